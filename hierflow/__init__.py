@@ -1,0 +1,73 @@
+"""Composable Equinox modules for studying how networks learn features.
+
+Names load on first use, so importing hierflow changes no JAX setting and creates no JAX array.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from . import control, dmft, dynamics, hermite, language, models, optim, runner, spectra
+    from ._core.results import Evidence, Status
+    from ._core.sharding import device_mesh
+    from .control import Controller, project_field
+    from .dynamics import train, train_ensemble
+    from .hermite import PopulationRisk
+    from .models import Teacher, ThreeLayer
+    from .optim import muon, spectral_power
+    from .spectra import BlockWishart
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BlockWishart",
+    "Controller",
+    "Evidence",
+    "PopulationRisk",
+    "Status",
+    "Teacher",
+    "ThreeLayer",
+    "control",
+    "device_mesh",
+    "dmft",
+    "dynamics",
+    "hermite",
+    "language",
+    "models",
+    "muon",
+    "optim",
+    "project_field",
+    "runner",
+    "spectra",
+    "spectral_power",
+    "train",
+    "train_ensemble",
+]
+
+_HOMES = {
+    "BlockWishart": "spectra",
+    "Controller": "control",
+    "Evidence": "_core.results",
+    "PopulationRisk": "hermite",
+    "Status": "_core.results",
+    "Teacher": "models",
+    "ThreeLayer": "models",
+    "device_mesh": "_core.sharding",
+    "muon": "optim",
+    "project_field": "control",
+    "spectral_power": "optim",
+    "train": "dynamics",
+    "train_ensemble": "dynamics",
+}
+
+if not TYPE_CHECKING:  # A visible __getattr__ would make type checkers accept any name.
+
+    def __getattr__(name: str) -> Any:
+        if name in _HOMES:
+            return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+        if name in __all__:
+            return importlib.import_module(f".{name}", __name__)
+        raise AttributeError(f"module 'hierflow' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return list(__all__)

@@ -1,0 +1,1 @@
+"""What every package shares: result types, input checks, chunking, sharding and files."""

@@ -1,0 +1,120 @@
+"""What a result says about itself: whether it succeeded, and how far it can be trusted."""
+
+import dataclasses
+import enum
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Int
+
+from .checks import is_traced
+
+
+class Evidence(enum.StrEnum):
+    """The four levels at which a reported quantity can stand."""
+
+    EXACT = "exact algebra"
+    THEOREM = "imported theorem"
+    CONJECTURE = "conjecture checked numerically"
+    MEASUREMENT = "measurement"
+
+
+# Checkpoints store a position in this table, so new entries go at the end.
+_MESSAGES = {
+    "ok": "succeeded",
+    "diverged": "the run reached a non-finite value; try a smaller learning rate",
+    "not_converged": "the solver stopped before it met its tolerance",
+    "non_finite": "an input or an intermediate value was NaN or infinite",
+    "out_of_steps": "the solver used all its steps; raise max_steps or loosen the tolerance",
+    "unreliable": "a few samples dominate the averages, so the errors cannot be trusted",
+    "failed_probe": "the forward and transpose products are not adjoint to each other",
+}
+_NAMES = tuple(_MESSAGES)
+
+
+class Status(eqx.Module):
+    """How a computation ended. It is a pytree of arrays, so it passes through `jit` and `vmap`.
+
+    Read it with `ok`, `name` and `message`. `step` is the step at which the trouble began, or -1.
+    A batched status, such as an ensemble's, has one entry per run and can be indexed.
+    """
+
+    code: Int[Array, "..."]
+    step: Int[Array, "..."]
+
+    @classmethod
+    def of(cls, name: str = "ok", *, where: ArrayLike = True, step: ArrayLike = -1) -> "Status":
+        """The status `name` wherever `where` holds, and "ok" elsewhere."""
+        code = jnp.where(where, _NAMES.index(name), 0).astype(jnp.int32)
+        return cls(code, jnp.where(code > 0, step, -1).astype(jnp.int32))
+
+    def then(self, later: "Status") -> "Status":
+        """The first failure of the two."""
+        return jax.tree.map(lambda mine, theirs: jnp.where(self.ok, theirs, mine), self, later)
+
+    @property
+    def ok(self) -> Bool[Array, "..."]:
+        """Whether the computation succeeded."""
+        return self.code == 0
+
+    @property
+    def name(self) -> Any:
+        """The name as a string, or an array of strings for a batch. Not available under `jit`."""
+        names = np.array(_NAMES)[np.asarray(self.code)]
+        return names if names.ndim else str(names)
+
+    @property
+    def message(self) -> str:
+        """One sentence on the outcome; for a batch, the count of failures and the first of them."""
+        codes, steps = np.ravel(self.code), np.ravel(self.step)
+        failed = np.flatnonzero(codes)
+        if not failed.size:
+            return _MESSAGES["ok"]
+        name, step = _NAMES[codes[failed[0]]], steps[failed[0]]
+        count = f"{failed.size} of {codes.size} failed, the first as " if codes.size > 1 else ""
+        return f"{count}{name}{f' at step {step}' if step >= 0 else ''}: {_MESSAGES[name]}"
+
+    def raise_if_failed(self, what: str) -> None:
+        """Raise a `RuntimeError` that names `what` unless every entry is ok. Not under `jit`."""
+        if np.any(self.code):
+            raise RuntimeError(f"{what} failed ({self.message}).")
+
+    def __getitem__(self, index: Any) -> "Status":
+        return Status(self.code[index], self.step[index])
+
+    def __bool__(self) -> bool:
+        return not np.any(self.code)
+
+    def __repr__(self) -> str:
+        if is_traced(self) or not isinstance(self.code, jax.Array | np.ndarray):
+            return "Status(...)"
+        return "Status(ok)" if self else f"Status({self.message})"
+
+
+class AbstractResult(eqx.Module):
+    """Base of result modules. Its `repr` shows small values in full and large ones by shape."""
+
+    def __repr__(self) -> str:
+        shown = [field.name for field in dataclasses.fields(self) if field.repr]
+        lines = [f"{name}={_describe(getattr(self, name))}," for name in shown]
+        body = "\n".join(lines).replace("\n", "\n  ")
+        return f"{type(self).__name__}(\n  {body}\n)"
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, jax.Array | np.ndarray) and not is_traced(value):
+        if value.ndim <= 1 and value.size <= 8 and jnp.issubdtype(value.dtype, jnp.floating):
+            text = ", ".join(f"{entry:.6g}" for entry in np.ravel(value).tolist())
+            return f"[{text}]" if value.ndim else text
+        if value.ndim <= 1 and value.size <= 8 and isinstance(value.dtype, np.dtype):
+            return str(value.tolist())
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key!r}: {_describe(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, enum.Enum):
+        return repr(value.value)
+    if isinstance(value, Status | AbstractResult | str):
+        return repr(value)
+    return eqx.tree_pformat(value)

@@ -1,0 +1,55 @@
+"""Splitting a leading axis over devices, on one host or several."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import PyTree
+
+from .checks import leading_size
+
+_AXIS = "devices"
+
+
+def device_mesh(devices: Sequence[Any] | None = None) -> Mesh:
+    """A one-axis mesh for any `mesh=` argument, over `devices` or all those of every process."""
+    return Mesh(np.array(jax.devices() if devices is None else devices), (_AXIS,))
+
+
+def device_count(mesh: Mesh | None) -> int:
+    """The number of devices that share the work; `None` stands for the default device alone."""
+    if mesh is not None and not isinstance(mesh, Mesh):
+        raise TypeError(f"mesh must be None or a Mesh such as hf.device_mesh(), not {mesh!r}.")
+    return 1 if mesh is None else mesh.size
+
+
+def map_shards(function: Callable[[PyTree], PyTree], batch: PyTree, mesh: Mesh | None) -> PyTree:
+    """`function(batch)`, with each device working on its own rows. Call it under `jit`.
+
+    `function` must treat rows independently and return arrays with one row per input row. It may
+    close over other arrays, traced or not. A count that does not divide evenly is padded with
+    copies of the last row, which are dropped again.
+    """
+    devices = device_count(mesh)
+    if devices == 1:
+        return function(batch)
+    rows = leading_size("the batch", batch)
+    if rows % devices:
+        index = np.minimum(np.arange(rows + -rows % devices), rows - 1)
+        batch = jax.tree.map(lambda leaf: jnp.asarray(leaf)[index], batch)
+    return jax.tree.map(lambda leaf: leaf[:rows], per_device(function, batch, mesh))
+
+
+def per_device(function: Callable[[PyTree], PyTree], batch: PyTree, mesh: Mesh | None) -> PyTree:
+    """Concatenate `function` of each device's equal share of the rows.
+
+    Every device gets the whole result, so that each process can read it with `np.asarray`.
+    """
+    if mesh is None or mesh.size == 1:
+        return function(batch)
+    flat, split = device_mesh(list(mesh.devices.flat)), PartitionSpec(_AXIS)
+    mapped = jax.shard_map(function, mesh=flat, in_specs=(split,), out_specs=split, check_vma=False)
+    return jax.lax.with_sharding_constraint(mapped(batch), NamedSharding(flat, PartitionSpec()))

@@ -1,0 +1,13 @@
+"""Tests run in float64 on four CPU devices; `with jax.enable_x64(False)` gives float32."""
+
+import os
+
+# Compiling dominates the suite's time, and optimising the machine code is most of compiling.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+os.environ.setdefault("MPLBACKEND", "Agg")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+import jax
+
+jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_num_cpu_devices", 4)
