@@ -1,0 +1,50 @@
+"""A student and teacher seen as `loss(head, h, z)`, the form that spectra and DMFT work on."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from .._core.checks import HIGHEST
+from .._core.results import AbstractResult
+from .teachers import as_teacher
+from .three_layer import Head, ThreeLayer, check_single
+
+
+class SquaredLoss(eqx.Module):
+    """`(head(h) - target(z))^2 / 2`."""
+
+    target: Callable[[Array], Array]
+
+    def __call__(self, head: Head, h: Float[Array, " m"], z: Float[Array, " k"]) -> Array:
+        prediction = head(h)
+        return (prediction - jnp.asarray(self.target(z), prediction.dtype)) ** 2 / 2
+
+
+class LossView(AbstractResult):
+    """All that the loss of a student depends on, for Gaussian inputs in any dimension.
+
+    With `h = W x` and `z = W* x`, the pair `(h, z)` is Gaussian with covariance
+    `[[gram, overlap], [overlap.T, I]]`.
+
+    Attributes:
+        loss: `loss(head, h, z)`, half the squared error on one sample.
+        head: The finite parameters.
+        overlap: `M = W W*^T`.
+        gram: `Q = W W^T`.
+    """
+
+    loss: SquaredLoss
+    head: Head
+    overlap: Float[Array, "m k"]
+    gram: Float[Array, "m m"]
+
+
+def loss_view(student: ThreeLayer, teacher: Any) -> LossView:
+    """Reduce a student and any kind of teacher to a `LossView`, at a cost of `m^2 d`."""
+    check_single("The student", student)
+    teacher, W = as_teacher(teacher), student.W
+    gram = jnp.dot(W, W.T, precision=HIGHEST)
+    return LossView(SquaredLoss(teacher.target), student.head, teacher.coordinates(W), gram)
