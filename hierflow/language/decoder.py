@@ -1,0 +1,133 @@
+"""GPT-2 and Llama-family decoders, with a gate site before and after each block."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+
+from .._core.checks import check_choice
+from .config import DecoderConfig
+from .layers import INITIAL_SCALE, Block, Geometry, KeysAndValues, Norm, rotary_angles
+
+Tap = Callable[..., Array]
+Cache = tuple[KeysAndValues, ...]
+HOOKS = ("output", "input")
+
+# All blocks have one structure, so a deep model is traced and differentiated once, not per block.
+_run_block = jax.jit(Block.__call__)
+
+
+class Decoder(eqx.Module):
+    """A causal transformer: `Decoder(config, key=key)(tokens)` gives next-token logits.
+
+    It is a gated function. Site `i` is the output of block `i`, before any final norm, and site
+    `"i.input"` is that block's input. There is no dropout. Matrices are stored (out, in).
+
+    Args:
+        config: The sizes and the family.
+        key: Draws the weights, normal with deviation 0.02, divided by `sqrt(2 * blocks)` in the
+            layers that write to the residual stream.
+        dtype: Of the weights; JAX's default float if `None`.
+    """
+
+    embedding: Float[Array, "vocabulary width"]
+    position_embedding: Float[Array, "context width"] | None
+    blocks: tuple[Block, ...]
+    norm: Norm
+    head: Float[Array, "vocabulary width"] | None
+    config: DecoderConfig = eqx.field(static=True)
+
+    def __init__(self, config: DecoderConfig, *, key: PRNGKeyArray, dtype: Any = None):
+        dtype = jnp.result_type(float) if dtype is None else dtype
+        keys = jax.random.split(key, 3 + config.blocks)
+
+        def table(rows: int, key: PRNGKeyArray) -> Array:
+            return INITIAL_SCALE * jax.random.normal(key, (rows, config.width), dtype)
+
+        self.config = config
+        self.embedding = table(config.vocabulary, keys[0])
+        learned_positions = config.family == "gpt2"
+        self.position_embedding = table(config.context, keys[1]) if learned_positions else None
+        self.head = None if config.tied else table(config.vocabulary, keys[2])
+        self.blocks = tuple(Block(config, block_key, dtype) for block_key in keys[3:])
+        self.norm = Norm(config, config.width, dtype)
+
+    def __call__(
+        self, tokens: Int[ArrayLike, " tokens"], tap: Tap | None = None
+    ) -> Float[Array, "tokens vocabulary"]:
+        """The logits of one sequence. Use `jax.vmap` for several."""
+        tokens = jnp.asarray(tokens)
+        if tokens.ndim != 1 or not 0 < len(tokens) <= self.config.context:
+            raise ValueError(
+                f"tokens must be one sequence of 1 to {self.config.context} ids, but it has shape "
+                f"{tokens.shape}."
+            )
+        return self.read_out(self.features(tokens, tap)[0])
+
+    @property
+    def unembedding(self) -> Float[Array, "vocabulary width"]:
+        """The matrix that turns features into logits."""
+        return self.embedding if self.head is None else self.head
+
+    def read_out(self, features: Float[Array, "*batch width"]) -> Float[Array, "*batch vocabulary"]:
+        """The logits of the whole vocabulary."""
+        return jnp.einsum("...c,vc->...v", features, self.unembedding)
+
+    def sites(self, hook: str = "output") -> tuple[int | str, ...]:
+        """The names of the sites at each block's `"output"` or `"input"`."""
+        check_choice("hook", hook, HOOKS)
+        return tuple(i if hook == "output" else f"{i}.input" for i in range(len(self.blocks)))
+
+    def features(
+        self,
+        tokens: Int[Array, " tokens"],
+        tap: Tap | None = None,
+        *,
+        positions: Int[Array, " tokens"] | None = None,
+        mask: Bool[Array, " tokens"] | None = None,
+        places: Int[Array, " places"] | None = None,
+        cache: Cache | None = None,
+    ) -> tuple[Float[Array, "tokens width"], Cache | None]:
+        """The residual stream after the final norm, and the updated cache.
+
+        Args:
+            tokens: One sequence, or several end to end.
+            tap: Called at each site as `tap(site, h, mask=mask)`.
+            positions: Each token's position in its own sequence. A token at position `p` sees
+                itself and the `p` tokens before it, so packed sequences stay apart.
+            mask: Which tokens are real. It is only handed to `tap`.
+            places: The tokens whose features are wanted. The last block then skips the others,
+                and its output site sees only these.
+            cache: Keys and values of the positions before `positions[0]`, one entry a block.
+        """
+        positions = jnp.arange(len(tokens)) if positions is None else positions
+        geometry = self._geometry(positions, cache)
+        # An id outside the table gives NaN: plain indexing would take the nearest row in silence.
+        h = self.embedding.at[tokens].get(mode="fill", wrap_negative_indices=False)
+        if self.position_embedding is not None:
+            h = h + self.position_embedding[positions]
+        entries = []
+        for i, block in enumerate(self.blocks):
+            wanted = places if i == len(self.blocks) - 1 else None
+            if tap is not None:
+                h = tap(f"{i}.input", h, mask=mask)
+            h, entry = _run_block(block, h, geometry, None if cache is None else cache[i], wanted)
+            if tap is not None:
+                h = tap(i, h, mask=mask if wanted is None or mask is None else mask[wanted])
+            entries.append(entry)
+        return self.norm(h), None if cache is None else tuple(entries)
+
+    def _geometry(self, positions: Array, cache: Cache | None) -> Geometry:
+        config = self.config
+        if cache is None:
+            distance = jnp.arange(len(positions))[:, None] - jnp.arange(len(positions))
+        else:
+            distance = positions[:, None] - jnp.arange(len(cache[0].keys))
+        reach = positions if config.window is None else jnp.minimum(positions, config.window - 1)
+        visible = (distance >= 0) & (distance <= reach[:, None])
+        if config.family == "gpt2":
+            return Geometry(positions, visible, None)
+        return Geometry(positions, visible, rotary_angles(config, positions, self.embedding.dtype))
