@@ -1,0 +1,250 @@
+"""Muon: momentum, the spectral map, weight decay and a clock for each block."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, ArrayLike, Int, PyTree
+
+from .._core.checks import check_positive, is_traced
+from .._core.results import Status
+from .layout import Layout
+from .patterns import best_match, check_patterns, flatten, is_absent
+from .settings import Moment, Scheduled, Setting, check_blocks, check_setting, evaluate
+from .spectral import Method, working_dtype
+from .transform import (
+    Leaf,
+    Scaling,
+    SpectralScaling,
+    SpectralState,
+    Transformation,
+    scale_by_spectral_power,
+)
+
+
+class MuonState(NamedTuple):
+    """The step count, the first failure, the momentum buffers and the vector optimizer's state."""
+
+    count: Int[Array, ""]
+    status: Status
+    velocity: PyTree
+    vectors: optax.OptState
+
+
+class Muon(eqx.Module):
+    """The module behind `muon`, which documents its fields."""
+
+    learning_rate: Scheduled
+    spectral: SpectralScaling
+    clocks: dict[str, Setting]
+    momentum: Scheduled | None
+    weight_decay: Scheduled | None
+    vector_optimizer: optax.GradientTransformation | None
+    nesterov: bool = eqx.field(static=True)
+
+    def __check_init__(self) -> None:
+        options = {"momentum": self.momentum, "weight_decay": self.weight_decay}
+        given = {name: value for name, value in options.items() if value is not None}
+        given["learning_rate"] = self.learning_rate
+        for name, value in given.items():
+            check_setting(name, value)
+        given |= {f"clocks[{label!r}]": clock for label, clock in self.clocks.items()}
+        for name, value in given.items():
+            if not callable(value):
+                check_positive(name, value, allow_zero=True)
+        if _is_known(self.momentum) and float(self.momentum) >= 1:  # type: ignore[arg-type]
+            raise ValueError(f"momentum must be below 1, but it is {self.momentum}.")
+        if self.nesterov and self.momentum is None:
+            raise ValueError("nesterov=True needs a momentum, such as momentum=0.95.")
+        other = self.vector_optimizer
+        if other is not None and not (hasattr(other, "init") and hasattr(other, "update")):
+            raise TypeError(
+                f"vector_optimizer must be an Optax optimizer like optax.adamw(1e-3), not {other!r}."
+            )
+
+    def plan(self, tree: PyTree) -> list[Leaf]:
+        """The treatment of each leaf."""
+        plan = self.spectral.plan(tree)
+        check_patterns("clocks", self.clocks, [leaf.label for leaf in plan], "label")
+        return plan
+
+    def clock_of(self, leaf: Leaf) -> tuple[str, Setting]:
+        """The option that sets a leaf's clock, by name and value."""
+        label = best_match(self.clocks, leaf.label)
+        return ("clocks", 1.0) if label is None else (f"clocks[{label!r}]", self.clocks[label])
+
+    def init(self, params: PyTree) -> MuonState:
+        """Check the options against `params`, and start at rest."""
+        plan = self.plan(params)
+        velocity = vectors = None
+        if self.momentum is not None:
+            zeros = lambda leaf: jnp.zeros_like(leaf, _working(leaf))
+            velocity = jax.tree.map(zeros, _keep(params, [self._steps(leaf) for leaf in plan]))
+        if self.vector_optimizer is not None:
+            vectors = self.vector_optimizer.init(self._delegated(plan, params))
+        return MuonState(*self.spectral.init(params), velocity, vectors)
+
+    def update(
+        self, updates: PyTree, state: MuonState, params: PyTree = None, **extra_args: Any
+    ) -> tuple[PyTree, MuonState]:
+        """One step. The result has the structure and the dtypes of `updates`."""
+        plan, (_, gradients, structure) = self.plan(updates), flatten(updates)
+        moment = Moment(state.count, updates, params)
+        directions, velocity = self._directions(plan, moment, state.velocity)
+        progress = SpectralState(state.count, state.status)
+        mapped, progress = self.spectral.apply(plan, directions, progress, moment)
+        steps, vectors = [None] * len(plan), None
+        if self.vector_optimizer is not None:
+            own, vectors = optax.with_extra_args_support(self.vector_optimizer).update(
+                self._delegated(plan, updates),
+                state.vectors,
+                None if params is None else self._delegated(plan, params),
+                **extra_args,
+            )
+            steps = structure.flatten_up_to(own)
+        weights = self._decaying(params, structure)
+
+        def finish(index: int, leaf: Leaf, gradient: Any, step: Any) -> Any:
+            if not leaf.trained:
+                return _no_update(gradient)
+            dtype = _working(gradient)
+            now = lambda name, setting: evaluate(name, setting, moment, dtype, gradient)
+            if self._steps(leaf):
+                direction = jnp.asarray(mapped.get(index, directions[index]), dtype)
+                if leaf.view and weights is not None:
+                    decay = now("weight_decay", self.weight_decay)
+                    direction += decay * jnp.asarray(weights[index], dtype)
+                step = -now("learning_rate", self.learning_rate) * direction
+            step = now(*self.clock_of(leaf)) * jnp.asarray(step, dtype)
+            return step.astype(jnp.result_type(gradient))
+
+        finished = map(finish, range(len(plan)), plan, gradients, steps)
+        return structure.unflatten(finished), MuonState(*progress, velocity, vectors)
+
+    def _steps(self, leaf: Leaf) -> bool:
+        """Whether Muon itself steps this leaf, rather than the vector optimizer."""
+        return leaf.trained and (leaf.view is not None or self.vector_optimizer is None)
+
+    def _delegated(self, plan: list[Leaf], tree: PyTree) -> PyTree:
+        return _keep(tree, [leaf.trained and not self._steps(leaf) for leaf in plan])
+
+    def _directions(
+        self, plan: list[Leaf], moment: Moment, velocity: PyTree
+    ) -> tuple[list[Any], PyTree]:
+        """Each leaf's gradient after momentum, and the new buffers."""
+        _, directions, structure = flatten(moment.gradient)
+        if self.momentum is None:
+            return directions, None
+        buffers = structure.flatten_up_to(velocity)
+        for index, leaf in enumerate(plan):
+            if self._steps(leaf):
+                gradient = jnp.asarray(directions[index], buffers[index].dtype)
+                momentum = evaluate("momentum", self.momentum, moment, gradient.dtype)
+                buffers[index] = buffer = momentum * buffers[index] + gradient
+                directions[index] = gradient + momentum * buffer if self.nesterov else buffer
+        return directions, structure.unflatten(buffers)
+
+    def _decaying(self, params: PyTree, structure: Any) -> list[Any] | None:
+        """The leaves of `params` if there is weight decay."""
+        if self.weight_decay is None:
+            return None
+        if params is not None:
+            return structure.flatten_up_to(params)
+        if _is_known(self.weight_decay) and self.weight_decay == 0:
+            return None
+        raise ValueError("weight_decay needs the parameters: call update(gradient, state, params).")
+
+
+def _is_known(setting: Any) -> bool:
+    return not (setting is None or callable(setting) or is_traced(setting))
+
+
+def _working(leaf: ArrayLike) -> Any:
+    return working_dtype(jnp.result_type(leaf))
+
+
+def _keep(tree: PyTree, kept: list[bool]) -> PyTree:
+    _, leaves, structure = flatten(tree)
+    return structure.unflatten(x if keep or is_absent(x) else None for x, keep in zip(leaves, kept))
+
+
+def _no_update(gradient: Any) -> Any:
+    """Integer leaves stay as they are. JAX gives them gradients of a dtype that cannot be added."""
+    if not eqx.is_array(gradient):
+        return gradient
+    return jnp.zeros(gradient.shape, bool if gradient.dtype == jax.float0 else gradient.dtype)
+
+
+def muon(
+    learning_rate: Scheduled,
+    power: Scheduled = 0.0,
+    *,
+    powers: Mapping[str, Setting] | None = None,
+    clocks: Mapping[str, Setting] | None = None,
+    momentum: Scheduled | None = None,
+    nesterov: bool = False,
+    weight_decay: Scheduled | None = None,
+    vector_optimizer: optax.GradientTransformation | None = None,
+    layout: Layout = None,
+    labels: Any = None,
+    exclude: Sequence[str] | Any = (),
+    method: Method = "accurate",
+    scaling: Scaling = "unit_rms",
+    tolerance: float | None = None,
+) -> Transformation:
+    """Muon with any spectral power, as an Optax optimizer on any pytree.
+
+    A matrix `W` with gradient `G` moves by
+    `-learning_rate * clock * (spectral_power(G, power) + weight_decay * W)`. Every other leaf
+    takes a plain gradient step, times its clock. Each number may be traced or be a schedule.
+    A step costs one factorisation for each matrix.
+
+    Args:
+        learning_rate: With the default scaling, the root mean square of a matrix's step.
+        power: 0 gives the polar factor, and 1 gives normalised gradient descent.
+        powers: Powers by label. A value is a number, a schedule `f(step)`, or a rule
+            `f(gradient, params)` on the whole trees, which may also name the keywords `step` and
+            `leaf` (this leaf's gradient). A key may be a parent path or hold shell wildcards;
+            the exact label wins, then the longest key.
+        clocks: Multipliers on the rate by label, for matrices and vectors, given like `powers`.
+        momentum: Replaces `G` by the buffer `B <- momentum * B + G`, before the spectral map.
+        nesterov: Uses `G + momentum * B` in place of `B`.
+        weight_decay: Decoupled decay of the matrices.
+        vector_optimizer: Takes over the leaves that are not matrices, with its own learning rate,
+            momentum and decay. Clocks still apply.
+        layout: Which axes form matrices: `"equinox"`, `"flax"`, an `Axes`, or a dict from leaf
+            paths to those or to `"vector"`. Without it, 2-D leaves are matrices and higher ranks
+            are refused.
+        labels: A tree of strings shaped like the parameters or a prefix of them, or a function
+            that returns one. By default a leaf's label is its path, such as `layers.0.weight`.
+        exclude: Labels or paths to treat as vectors, such as embeddings and heads, or a tree of
+            booleans.
+        method: The route of `spectral_power`.
+        scaling: `"unit_rms"`, or a multiple of the polar factor: `"orthogonal"` for 1, `"width"`
+            for `sqrt(max(1, out / in))` (the default of Optax and PyTorch), `"spectral"` for
+            `sqrt(out / in)`, `"adamw"` for `0.2 sqrt(max(in, out))`. Other powers get the same
+            Frobenius norm.
+        tolerance: The rank tolerance of `spectral_power`.
+
+    Returns:
+        An Optax transformation. Its `rule` is the Equinox module that holds the options. Its
+        state's `status` gives the first step at which a matrix could not be mapped.
+    """
+    spectral = scale_by_spectral_power(
+        power,
+        powers=powers,
+        layout=layout,
+        labels=labels,
+        exclude=exclude,
+        method=method,
+        scaling=scaling,
+        tolerance=tolerance,
+    )
+    blocks = check_blocks("clocks", clocks)
+    module = Muon(
+        learning_rate, spectral.rule, blocks, momentum, weight_decay, vector_optimizer, nesterov
+    )
+    return Transformation.of(module)

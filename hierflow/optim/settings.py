@@ -1,0 +1,107 @@
+"""Hyperparameters that are constants, schedules, or rules on the current gradient and parameters."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Int, PyTree
+
+from .._core.checks import as_float, check_finite
+
+Scheduled = ArrayLike | Callable[[Any], ArrayLike]
+Setting = ArrayLike | Callable[..., ArrayLike]
+
+_RULE_KEYWORDS = ("step", "leaf")
+_STATE_NAMES = ("gradient", "gradients", "grad", "grads", "params", "leaf")
+
+
+class Moment(NamedTuple):
+    """What a schedule or a rule may read."""
+
+    step: Int[Array, ""]
+    gradient: PyTree
+    params: PyTree
+
+
+def check_scalar(name: str, value: Any) -> None:
+    """Refuse anything but one finite real number, which may be traced."""
+    with jax.ensure_compile_time_eval():
+        array = as_float(name, value)
+    if array.ndim:
+        raise ValueError(
+            f"{name} must be a scalar, but it has shape {array.shape}. To sweep it, build the "
+            "optimizer inside jax.vmap."
+        )
+    check_finite(name, value)
+
+
+def check_setting(name: str, setting: Any, *, rule: bool = False) -> None:
+    """Refuse anything but a scalar, a schedule or, where `rule` allows it, a rule."""
+    if not callable(setting):
+        if isinstance(setting, Mapping):
+            raise TypeError(f"{name} cannot be a dict; per-block values go in powers= and clocks=.")
+        return check_scalar(name, setting)
+    arguments = _arguments(setting)
+    if is_rule(setting) and not rule:
+        raise TypeError(
+            f"{name} must be a number or a schedule f(step). A rule f(gradient, params) goes in "
+            'powers= or clocks=, where the label "*" stands for every block.'
+        )
+    if not is_rule(setting) and (len(arguments) > 1 or set(arguments) & set(_STATE_NAMES)):
+        raise TypeError(
+            f"{name} must be a schedule f(step) or a rule f(gradient, params), which may also name "
+            f"step and leaf, but it takes ({', '.join(arguments)})."
+        )
+
+
+def check_blocks(name: str, blocks: Any) -> dict[str, Setting]:
+    """`blocks` as a dict from labels to settings."""
+    if blocks is None:
+        return {}
+    if not isinstance(blocks, Mapping) or not all(isinstance(label, str) for label in blocks):
+        raise TypeError(f'{name} must be a dict by label, such as {{"V": 0.5}}, not {blocks!r}.')
+    for label, setting in blocks.items():
+        check_setting(f"{name}[{label!r}]", setting, rule=True)
+    return dict(blocks)
+
+
+def is_rule(setting: Any) -> bool:
+    """Whether `setting` is a function of the gradient and the parameters."""
+    arguments = _arguments(setting) if callable(setting) else []
+    return (
+        len(arguments) >= 2 and [a for a in arguments if a not in _RULE_KEYWORDS] == arguments[:2]
+    )
+
+
+def evaluate(name: str, setting: Any, moment: Moment, dtype: Any, leaf: Any = None) -> Array:
+    """The present value of a setting, for the block whose gradient is `leaf`."""
+    value = setting
+    if is_rule(setting):
+        offered = {"step": moment.step, "leaf": leaf}
+        named = inspect.signature(setting).parameters
+        keywords = {key: offered[key] for key in _RULE_KEYWORDS if key in named}
+        try:
+            value = setting(moment.gradient, moment.params, **keywords)
+        except (AttributeError, TypeError) as error:
+            if moment.params is None:
+                error.add_note(f"The rule in {name} got params=None; pass params to update().")
+            raise
+    elif callable(setting):
+        value = setting(moment.step)
+    if value is None or np.shape(value):
+        found = "None" if value is None else f"shape {np.shape(value)}"
+        raise ValueError(f"{name} must give a scalar, but it gave {found}.")
+    return jnp.asarray(value).astype(dtype)
+
+
+def _arguments(function: Callable) -> list[str]:
+    """The names of the arguments that have no default."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # Some built-in functions have no signature.
+        return []
+    variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+    return [p.name for p in parameters if p.default is p.empty and p.kind not in variadic]

@@ -1,0 +1,167 @@
+"""The spectral map `P diag(s) Q^T -> P diag(s^a) Q^T` at unit RMS, and the choice of its route."""
+
+import functools
+import math
+from typing import Any, Literal, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float
+
+from .._core.checks import as_float, check_choice, check_finite, check_positive, is_traced
+from .exact import PerMatrix, exact_power
+from .factorise import JACOBI_MAX_ROWS, Stack
+from .gram import gram_power
+
+Method = Literal["accurate", "fast", "svd", "jacobi", "gram"]
+
+_ACCURATE_UP_TO = 32
+
+
+def spectral_power(
+    matrix: Float[ArrayLike, "*batch m n"] | Any,
+    power: Float[ArrayLike, "*#batch"] | Any,
+    *,
+    method: Method = "accurate",
+    tolerance: float | None = None,
+) -> Float[Array, "*batch m n"]:
+    """Raise the singular values of `matrix` to `power`, and rescale to unit root mean square.
+
+    `P diag(s) Q^T` becomes a multiple of `P diag(s^power) Q^T`. Power 0 is the polar factor of
+    Muon, and power 1 only normalises. Singular values below the rank tolerance stay zero, and the
+    zero matrix maps to zero. The cost is `O(m n min(m, n))`.
+
+    Forward and reverse derivatives in both arguments are finite at repeated singular values. At
+    deficient rank they are those of the map at that rank. Second derivatives need distinct,
+    non-zero singular values.
+
+    Args:
+        matrix: The map acts on the last two axes, and on each matrix of a stack alone.
+        power: Any real number, or one for each matrix. It may be traced.
+        method: `"accurate"` uses an SVD; `"svd"` and `"jacobi"` name its two routes. `"fast"` picks
+            an approximate route by shape, dtype and platform; `"gram"`, `"polynomial"` and
+            `"polynomial_bfloat16"` name them. The polynomial routes need a power in [0, 1].
+        tolerance: The rank tolerance, relative to the largest singular value. With `N = max(m, n)`
+            the default is `max(N, 16) eps` in float64, `max(sqrt(N), 8) eps` in float32, and `eps`
+            in float16 and bfloat16.
+
+    Returns:
+        An array with the shape and dtype of `matrix`. Inside `jit` or `vmap`, where nothing can be
+        raised, a matrix that is not finite or whose factorisation fails comes back as all NaN.
+
+    Raises:
+        ValueError: If an input is not finite or has the wrong shape.
+        RuntimeError: If the factorisation fails.
+    """
+    matrix, power = as_float("matrix", matrix), _as_power(power)
+    if matrix.ndim < 2:
+        raise ValueError(f"matrix must have at least 2 axes, but it has shape {matrix.shape}.")
+    batch = matrix.shape[:-2]
+    if power.ndim > len(batch) or any(
+        p not in (1, b) for p, b in zip(power.shape[::-1], batch[::-1])
+    ):
+        raise ValueError(
+            f"power must be a scalar or hold one value for each matrix, but it has shape "
+            f"{power.shape} and matrix has shape {matrix.shape}."
+        )
+    check_method(method, tolerance)
+    check_power("power", power, method)
+    check_finite("matrix", matrix)
+    if not matrix.size:
+        return matrix
+    result = _spectral_power(matrix, power, method, tolerance and float(tolerance))
+    if not is_traced(result) and np.isnan(result).any():
+        raise RuntimeError(
+            f"The factorisation of a finite matrix of shape {matrix.shape} failed with "
+            f"method={method!r}. Try another method, or float64."
+        )
+    return result
+
+
+def check_method(method: str, tolerance: float | None) -> None:
+    """Refuse an unknown route, or a rank tolerance that would cut every singular value."""
+    check_choice("method", method, get_args(Method))
+    if tolerance is None:
+        return
+    if is_traced(tolerance) or np.ndim(tolerance):
+        raise TypeError("tolerance must be one plain number; it cannot be traced.")
+    check_positive("tolerance", tolerance, allow_zero=True)
+    if tolerance >= 1:
+        raise ValueError(f"tolerance is relative and must be below 1, but it is {tolerance}.")
+    if method.startswith("polynomial"):
+        raise ValueError(f"method={method!r} has no rank tolerance; leave tolerance out.")
+
+
+def check_power(name: str, power: Any, method: str) -> None:
+    """Refuse a power that the route cannot take."""
+    check_finite(name, power)
+    if method.startswith("polynomial") and not is_traced(power):
+        values = np.asarray(power, dtype=float)
+        if ((values < 0) | (values > 1)).any():
+            raise ValueError(f"method={method!r} needs {name} in [0, 1], but it is {values}.")
+
+
+def working_dtype(dtype: Any) -> np.dtype:
+    """Half precision is stored, but computed in float32."""
+    return np.dtype(dtype if jnp.finfo(dtype).bits >= 32 else np.float32)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def map_stack(
+    matrices: Stack, power: PerMatrix, method: str, tolerance: float | None, stored: np.dtype
+) -> tuple[Stack, PerMatrix, Bool[Array, " batch"]]:
+    """The unit-RMS map of wide matrices whose entries were rounded to the dtype `stored`.
+
+    Returns:
+        The mapped matrices, their ranks, and whether each input was finite.
+    """
+    _, rows, columns = matrices.shape
+    if method == "jacobi" and rows > JACOBI_MAX_ROWS:
+        raise ValueError(
+            f'method="jacobi" needs a side of at most {JACOBI_MAX_ROWS}, but the matrix has sides '
+            f'{rows} and {columns}. Use method="svd".'
+        )
+    info = jnp.finfo(matrices.dtype)
+    cut = _rank_tolerance(stored, columns) if tolerance is None else max(tolerance, float(info.eps))
+    # The map ignores scale, so dividing by a constant changes neither it nor its derivative.
+    largest = jax.lax.stop_gradient(jnp.abs(matrices)).max((1, 2))
+    finite = jnp.isfinite(matrices).all((1, 2))
+    usable = (finite & jnp.isfinite(power))[:, None, None]
+    scale = 1 / jnp.where(finite & (largest > 0), jnp.minimum(largest, 1 / info.tiny), 1)
+    matrices = jnp.where(usable, matrices * scale[:, None, None], 0)
+
+    if method == "fast" and columns <= _ACCURATE_UP_TO:
+        method = "accurate"
+    if method in ("accurate", "svd", "jacobi"):
+        result, rank = exact_power(matrices, power, cut, method)
+    else:
+        result, rank = gram_power(matrices, power, cut)
+        energy = jnp.square(result).mean((1, 2), keepdims=True)
+        result *= jnp.where(energy == 0, 0, jax.lax.rsqrt(jnp.where(energy == 0, 1, energy)))
+    return jnp.where(usable, result, jnp.nan), rank, usable[:, 0, 0]
+
+
+def _rank_tolerance(dtype: np.dtype, side: int) -> float:
+    """Above the rounding of the entries and of the SVD, and no higher.
+
+    The usual `side * eps` would cut real signal in float32, and everything in bfloat16.
+    """
+    info = jnp.finfo(dtype)
+    return float(info.eps) * {64: max(side, 16), 32: max(math.sqrt(side), 8)}.get(info.bits, 1)
+
+
+def _as_power(power: Any) -> Any:
+    """A NumPy array where the value is known, so that it can be checked inside `jit` too."""
+    with jax.ensure_compile_time_eval():
+        return as_float("power", power)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _spectral_power(matrix: Array, power: Array, method: str, tolerance: float | None) -> Array:
+    tall, dtype = matrix.shape[-2] > matrix.shape[-1], working_dtype(matrix.dtype)
+    wide = (matrix.mT if tall else matrix).astype(dtype)
+    powers = jnp.broadcast_to(power.astype(dtype), matrix.shape[:-2]).ravel()
+    stack = wide.reshape(-1, *wide.shape[-2:])
+    result = map_stack(stack, powers, method, tolerance, matrix.dtype)[0].reshape(wide.shape)
+    return (result.mT if tall else result).astype(matrix.dtype)

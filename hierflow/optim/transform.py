@@ -1,0 +1,202 @@
+"""The Optax primitive: the spectral map on every matrix of a pytree."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Int, PyTree
+
+from .._core.checks import check_choice
+from .._core.results import Status
+from .layout import Layout, MatrixView, check_layout, matrix_views
+from .patterns import best_match, check_patterns, flatten, spread
+from .settings import Moment, Scheduled, Setting, check_blocks, check_setting, evaluate
+from .spectral import Method, check_method, check_power, map_stack, working_dtype
+
+Scaling = Literal["unit_rms", "orthogonal", "width", "spectral", "adamw"]
+
+# The multiple of the polar factor that each scaling gives at power 0, from (inputs, outputs).
+_POLAR_MULTIPLES: dict[str, Callable[[int, int], float]] = {
+    "orthogonal": lambda inputs, outputs: 1.0,
+    "width": lambda inputs, outputs: math.sqrt(max(1, outputs / inputs)),
+    "spectral": lambda inputs, outputs: math.sqrt(outputs / inputs),
+    "adamw": lambda inputs, outputs: 0.2 * math.sqrt(max(inputs, outputs)),
+}
+
+
+class SpectralState(NamedTuple):
+    """The number of steps taken, and the first step whose matrices could not be mapped."""
+
+    count: Int[Array, ""]
+    status: Status
+
+
+@dataclasses.dataclass(frozen=True)
+class Leaf:
+    """How one leaf is treated. Only floating leaves are `trained`; matrices have a `view`."""
+
+    path: str
+    label: str
+    trained: bool
+    view: MatrixView | None
+
+
+class Transformation(optax.GradientTransformationExtraArgs):
+    """An Optax transformation that keeps its module, so its hyperparameters are pytree leaves."""
+
+    @classmethod
+    def of(cls, module: Any) -> "Transformation":
+        """Wrap a module's `init` and `update`. Unlike its bound methods, these can be jitted."""
+        bind = lambda method: jax.tree_util.Partial(method, module)
+        return cls(bind(type(module).init), bind(type(module).update))
+
+    @property
+    def rule(self) -> Any:
+        """The module that holds the hyperparameters."""
+        return self.update.args[0]  # type: ignore[attr-defined]
+
+
+class SpectralScaling(eqx.Module):
+    """The module behind `scale_by_spectral_power`, which documents its fields."""
+
+    power: Scheduled
+    powers: dict[str, Setting]
+    layout: Layout
+    labels: Any
+    exclude: Any
+    method: str = eqx.field(static=True)
+    scaling: str = eqx.field(static=True)
+    tolerance: float | None = eqx.field(static=True)
+
+    def __check_init__(self) -> None:
+        check_setting("power", self.power)
+        check_layout(self.layout)
+        check_method(self.method, self.tolerance)
+        check_choice("scaling", self.scaling, ("unit_rms", *_POLAR_MULTIPLES))
+        named = {f"powers[{label!r}]": power for label, power in self.powers.items()}
+        for name, power in {"power": self.power, **named}.items():
+            if not callable(power):
+                check_power(name, power, self.method)
+
+    def plan(self, tree: PyTree) -> list[Leaf]:
+        """The treatment of each leaf, in the order of `flatten`. It depends on shapes only."""
+        paths, leaves, _ = flatten(tree)
+        given = paths if self.labels is None else spread("labels", self.labels, tree, str)
+        labels = [path if label is None else label for path, label in zip(paths, given)]
+        trained = [_is_floating(leaf) for leaf in leaves]
+        excluded = self._excluded(tree, paths, labels)
+        views = matrix_views(self.layout, tree, [t and not e for t, e in zip(trained, excluded)])
+        for path, leaf, view in zip(paths, leaves, views):
+            if view and jnp.iscomplexobj(leaf):
+                raise TypeError(f"Muon needs real matrices, but {path!r} has dtype {leaf.dtype}.")
+            if view and not view.oriented and self.scaling in ("width", "spectral"):
+                raise ValueError(
+                    f"scaling={self.scaling!r} must know which axis of {path!r} is the input. Pass "
+                    'layout="equinox" for (out, in) weights, or layout="flax" for (in, out).'
+                )
+        plan = [Leaf(*fields) for fields in zip(paths, labels, trained, views)]
+        shaped = [leaf.label for leaf in plan if leaf.view or not leaf.trained]
+        check_patterns("powers", set(self.powers) - {"*"}, shaped, "label of a matrix")
+        return plan
+
+    def power_of(self, leaf: Leaf) -> tuple[str, Setting]:
+        """The option that sets a leaf's power, by name and value."""
+        label = best_match(self.powers, leaf.label)
+        return (
+            ("power", self.power) if label is None else (f"powers[{label!r}]", self.powers[label])
+        )
+
+    def init(self, params: PyTree) -> SpectralState:
+        """Check the options against `params`, and start the count."""
+        self.plan(params)
+        return SpectralState(jnp.zeros((), jnp.int32), Status.of())
+
+    def update(
+        self, updates: PyTree, state: SpectralState, params: PyTree = None, **extra_args: Any
+    ) -> tuple[PyTree, SpectralState]:
+        """Map the matrices, and pass the other leaves on."""
+        _, leaves, structure = flatten(updates)
+        moment = Moment(state.count, updates, params)
+        mapped, state = self.apply(self.plan(updates), leaves, state, moment)
+        cast = [mapped[i].astype(x.dtype) if i in mapped else x for i, x in enumerate(leaves)]
+        return structure.unflatten(cast), state
+
+    def apply(
+        self, plan: list[Leaf], directions: list[Any], state: SpectralState, moment: Moment
+    ) -> tuple[dict[int, Array], SpectralState]:
+        """The mapped `directions` of the matrix leaves by position, in their working dtypes.
+
+        Leaves with equal sides and dtype share one batched factorisation.
+        """
+        gradients = flatten(moment.gradient)[1]
+        groups: dict[Any, dict[int, MatrixView]] = collections.defaultdict(dict)
+        for index, leaf in enumerate(plan):
+            if leaf.view:
+                groups[leaf.view.sides, jnp.result_type(gradients[index])][index] = leaf.view
+
+        mapped, sound = {}, jnp.asarray(True)
+        for (sides, stored), views in groups.items():
+            dtype, stacks, powers = working_dtype(stored), [], []
+            for index, view in views.items():
+                power = evaluate(*self.power_of(plan[index]), moment, dtype, gradients[index])
+                powers.append(jnp.broadcast_to(power, view.count))
+                stacks.append(view.to_stack(jnp.asarray(directions[index], dtype)))
+            stack, power = jnp.concatenate(stacks), jnp.concatenate(powers)
+            result, rank, valid = map_stack(stack, power, self.method, self.tolerance, stored)
+            # A bad input stays NaN, so that the caller sees a divergence. A factorisation that
+            # fails on a good one must not destroy the weights: that matrix skips the step.
+            failed = ~jnp.isfinite(result).all((1, 2))
+            result = jnp.where((failed & valid)[:, None, None], 0, result)
+            sound &= ~failed.any()
+            if self.scaling != "unit_rms":
+                result *= jnp.sqrt(rank / math.prod(sides))[:, None, None]
+            parts = jax.lax.split(result, [view.count for view in views.values()])
+            for (index, view), part in zip(views.items(), parts):
+                multiple = _POLAR_MULTIPLES.get(self.scaling, _POLAR_MULTIPLES["orthogonal"])
+                mapped[index] = multiple(view.inputs, view.outputs) * view.from_stack(part)
+        status = state.status.then(Status.of("non_finite", where=~sound, step=state.count))
+        return mapped, SpectralState(jnp.asarray(optax.safe_increment(state.count)), status)
+
+    def _excluded(self, tree: PyTree, paths: list[str], labels: list[str]) -> list[bool]:
+        exclude = [self.exclude] if isinstance(self.exclude, str) else self.exclude
+        if isinstance(exclude, list | tuple | set) and all(isinstance(p, str) for p in exclude):
+            check_patterns("exclude", exclude, labels + paths, "label or leaf")
+            chosen = lambda name: best_match(exclude, name) is not None
+            return [chosen(path) or chosen(label) for path, label in zip(paths, labels)]
+        return [bool(value) for value in spread("exclude", exclude, tree, bool)]
+
+
+def _is_floating(leaf: Any) -> bool:
+    return isinstance(leaf, float) or (
+        eqx.is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact)
+    )
+
+
+def scale_by_spectral_power(
+    power: Scheduled = 0.0,
+    *,
+    powers: Mapping[str, Setting] | None = None,
+    layout: Layout = None,
+    labels: Any = None,
+    exclude: Sequence[str] | Any = (),
+    method: Method = "accurate",
+    scaling: Scaling = "unit_rms",
+    tolerance: float | None = None,
+) -> Transformation:
+    """Apply `spectral_power` to every matrix of the updates, and pass the other leaves on.
+
+    It has no learning rate and no minus sign: chain it as you would `optax.scale_by_adam`.
+    The arguments are those of `muon`.
+
+    Returns:
+        An Optax transformation. Its state has the fields `count` and `status`.
+    """
+    blocks = check_blocks("powers", powers)
+    module = SpectralScaling(power, blocks, layout, labels, exclude, method, scaling, tolerance)
+    return Transformation.of(module)
