@@ -1,0 +1,156 @@
+"""`hierflow run`: the runner's flags, a recipe's typed options, and the answer at the end."""
+
+import dataclasses
+import shlex
+import shutil
+import sys
+import textwrap
+import typing
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import tyro
+
+from ..runner.display import printable
+from ..runner.recipe import Recipe
+
+_Switch = tyro.conf.FlagCreatePairsOff[bool]
+_Unset = tyro.conf.DisallowNone
+
+
+@dataclasses.dataclass(frozen=True)
+class Runner:
+    """Options of every recipe."""
+
+    out: Annotated[Path | None, _Unset, tyro.conf.arg(metavar="DIR")] = None
+    """The run folder; by default runs/NAME, or runs/NAME-quick."""
+    quick: _Switch = False
+    """Use small sizes, to check the recipe in seconds."""
+    seed: int = 0
+    """The seed of all randomness."""
+    resume: _Switch = False
+    """Continue the run in the folder from its checkpoints."""
+    overwrite: _Switch = False
+    """Replace the run in the folder. Other files there are kept."""
+    dtype: Annotated[Literal["float32", "float64"] | None, _Unset] = None
+    """The precision; by default float64, unless the recipe or a TPU prefers float32."""
+    platform: Annotated[Literal["cpu", "gpu", "tpu"] | None, _Unset] = None
+    """The hardware; by default the best that JAX finds. A missing one is an error."""
+    devices: Annotated[int | None, _Unset] = None
+    """Devices for each process; by default all. On a CPU, each core is a device."""
+    distributed: _Switch = False
+    """Join the other processes of a Slurm, Open MPI or Cloud TPU job."""
+    coordinator: Annotated[str | None, _Unset, tyro.conf.arg(metavar="HOST:PORT")] = None
+    """Without a scheduler: the address of process 0."""
+    processes: Annotated[int | None, _Unset] = None
+    """Without a scheduler: the number of processes."""
+    process_id: Annotated[int | None, _Unset] = None
+    """Without a scheduler: this process's number, from 0."""
+
+
+def main(arguments: list[str]) -> None:
+    """Run the recipe that `arguments[0]` names."""
+    if not arguments or arguments[0].startswith("-"):
+        description = (
+            "Run a recipe. `hierflow list` names them; `run NAME --help` adds its options."
+        )
+        if {"-h", "--help"} & set(arguments):
+            tyro.cli(
+                Runner, args=["--help"], prog="hierflow run NAME|FILE.py", description=description
+            )
+        raise ValueError("Name a recipe first: hierflow run NAME|FILE.py. See `hierflow list`.")
+    name, *flags = arguments
+    recipe = Recipe.find(name)
+    program = f"hierflow run {shlex.quote(name)}"
+    if {"-h", "--help"} & set(flags):
+        _parse_options(recipe, program, ["--help"], quick="--quick" in flags)
+    # A recipe's file may create arrays, so JAX is set up before the recipe's own flags are read.
+    runner, _ = tyro.cli(Runner, args=flags, prog=program, return_unknown_args=True)
+    _set_up_jax(runner)
+
+    from ..runner.devices import is_writer
+    from ..runner.launch import launch
+
+    out = runner.out or Path("runs", recipe.name + ("-quick" if runner.quick else ""))
+    launch(
+        recipe,
+        lambda: _parse_options(recipe, program, flags, quick=runner.quick),
+        out,
+        quick=runner.quick,
+        seed=runner.seed,
+        dtype=runner.dtype,
+        platform=runner.platform,
+        devices=runner.devices,
+        resume=runner.resume,
+        overwrite=runner.overwrite,
+        command=shlex.join(["hierflow", "run", *arguments]),
+    )
+    if is_writer():
+        _print_answer(out.expanduser())
+
+
+def _set_up_jax(runner: Runner) -> None:
+    import jax
+
+    from ..runner.devices import join_cluster, split_cpu
+
+    if runner.platform == "cpu":
+        jax.config.update("jax_platforms", "cpu")  # Leaves a shared GPU's memory alone.
+    split_cpu(runner.devices)
+    cluster = (runner.coordinator, runner.processes, runner.process_id)
+    if runner.distributed or any(value is not None for value in cluster):
+        join_cluster(*cluster)
+
+
+def _parse_options(recipe: Recipe, program: str, flags: list[str], *, quick: bool) -> Any:
+    cls = recipe.options_class
+    defaults = recipe.quick_defaults() if quick else {}
+    for field in dataclasses.fields(cls):
+        if field.default is field.default_factory is dataclasses.MISSING:
+            defaults.setdefault(field.name, tyro.MISSING)
+    fields: list[Any] = [
+        ("recipe", cls, dataclasses.field(default_factory=lambda: cls(**defaults))),
+        ("runner", Runner, Runner()),
+    ]
+    parsed = tyro.cli(
+        dataclasses.make_dataclass("Command", fields),
+        args=_gather_repeats(flags, cls),
+        prog=program,
+        description=recipe.description,
+        config=(tyro.conf.OmitArgPrefixes,),
+    )
+    return parsed.recipe
+
+
+def _gather_repeats(flags: list[str], cls: type) -> list[str]:
+    """Rewrite `--x a --x b` as `--x a b` for every option that takes any number of values."""
+    repeatable = {
+        "--" + name.replace("_", "-")
+        for name, hint in typing.get_type_hints(cls).items()
+        for choice in (hint, *typing.get_args(hint))
+        if typing.get_origin(choice) is list or Ellipsis in typing.get_args(choice)
+    }
+    others: list[str] = []
+    gathered: dict[str, list[str]] = {}
+    target = others
+    for word in flags:
+        flag, equals, value = word.partition("=")
+        if (flag := flag.replace("_", "-")) in repeatable:
+            target = gathered.setdefault(flag, [flag])
+            target += [value] if equals else []
+            continue
+        if word.startswith("--"):
+            target = others
+        target.append(word)
+    return others + [word for words in gathered.values() for word in words]
+
+
+def _print_answer(out: Path) -> None:
+    from ..runner.folder import REPORT, SUMMARY
+    from ..runner.values import from_json
+
+    answer = printable(from_json((out / SUMMARY).read_bytes())["answer"])
+    if sys.stdout.isatty():
+        width = min(shutil.get_terminal_size().columns, 100)
+        answer = "\n".join(textwrap.fill(line, width) for line in answer.splitlines())
+    print(f"\n{answer}\n\nReport: {out / REPORT}" if answer else f"Report: {out / REPORT}")

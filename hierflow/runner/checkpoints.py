@@ -1,0 +1,117 @@
+"""Stages and loops that survive an interruption.
+
+A study always goes on from the stored form of a result, whether it was just computed or read
+back. Both routes then see the same types, layouts and device placement, and so the same bits.
+"""
+
+import re
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from .._core.checks import check_count
+from . import display
+from .devices import from_writer
+from .folder import CHECKPOINTS, RunFolder
+from .specs import SOURCES, digest
+from .storage import Packed, TemplateNeeded
+
+_KIND = "checkpoint"
+
+
+class Checkpoints:
+    """The checkpoints of one study. `folder` is `None` on every process but the writing one."""
+
+    def __init__(self, folder: RunFolder | None, resume: bool, note: Callable[[str], None]):
+        self._folder, self._resume, self._note = folder, resume, note
+        self._names: set[str] = set()
+
+    def stage(self, name: str, compute: Callable[[], Any]) -> Any:
+        """See `Study.stage`."""
+        if not callable(compute):
+            raise TypeError(f"The stage {name!r} needs a function, such as lambda: {{...}}.")
+        if (stored := self._restore(name)) is not None:
+            display.say(f"{name}: restored")
+            return stored.unpack(as_numpy=True)
+        with display.task(name):
+            packed = Packed.of(compute(), sources=dict(SOURCES))
+        try:
+            result = packed.unpack(as_numpy=True)
+        except TemplateNeeded as error:
+            raise TypeError(f"The stage {name!r} must return plain data. {error}") from None
+        self._save(name, packed)
+        return result
+
+    def iterate(self, name: str, state: Any, advance: Callable[[Any, int], Any], count: int) -> Any:
+        """See `Study.iterate`."""
+        count, done = check_count("count", count, minimum=0), 0
+        if (stored := self._restore(name)) is not None:
+            done = stored.extra.get("done", 0)
+            if not 0 < done <= count:
+                raise ValueError(
+                    f"The checkpoint {name!r} does not come from a loop of {count} rounds. Delete "
+                    f"{_file_name(name)} in the run folder to compute it again."
+                )
+            try:
+                state = stored.unpack(state)
+            except TemplateNeeded:  # The first state may be a placeholder, such as None.
+                state = stored.unpack(advance(state, 0))
+            display.say(f"{name}: restored at {done}/{count}")
+        if done == count:
+            return state
+        with display.task(name, count, done) as tick:
+            for index in range(done, count):
+                state = advance(state, index)
+                packed = Packed.of(state, sources=dict(SOURCES), done=index + 1)
+                self._save(name, packed)
+                state = packed.unpack(state)
+                tick()
+        return state
+
+    def _save(self, name: str, packed: Packed) -> None:
+        if self._folder is not None:
+            packed.save(self._folder.claim(_file_name(name)), _KIND)
+
+    def _restore(self, name: str) -> Packed | None:
+        if name in self._names:
+            raise ValueError(f"Two stages are named {name!r}; a resumed run would confuse them.")
+        self._names.add(name)
+        stored = self._read(_file_name(name)) if self._resume else None
+        for file, fingerprint in stored.extra["sources"].items() if stored else ():
+            if SOURCES.get(file, fingerprint) != fingerprint:
+                self._note(
+                    f"{file} was edited before this run was resumed, and the restored stages come "
+                    f"from its earlier code. If the edit changes a stage, delete that stage's file "
+                    f"and the later ones in {CHECKPOINTS}/, or start again with --overwrite."
+                )
+        return stored
+
+    def _read(self, file: str) -> Packed | None:
+        path = self._folder.checkpoint(file) if self._folder else None
+        if jax.process_count() == 1:
+            return _load(path) if path else None
+        # The hosts need not share a disk.
+        content = from_writer(lambda: path.read_bytes() if path else b"")
+        if not content:
+            return None
+        with tempfile.TemporaryDirectory() as scratch:
+            copy = Path(scratch, Path(file).name)
+            copy.write_bytes(content)
+            return _load(path or copy)
+
+
+def _load(path: Path) -> Packed:
+    try:
+        return Packed.load(path, _KIND)
+    except ValueError as error:
+        raise ValueError(f"{error} Delete it to compute that stage again.") from None
+
+
+def _file_name(name: str) -> str:
+    """A name that is distinct on any file system, also one that ignores case."""
+    stem = re.sub(r"[^a-z0-9_-]+", "-", name.lower())[:80]
+    suffix = "" if stem == name != "" else f".{digest(ascii(name).encode())[:8]}"
+    return f"{CHECKPOINTS}/{stem}{suffix}.safetensors"

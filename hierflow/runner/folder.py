@@ -1,0 +1,196 @@
+"""The run folder: who may write it, which of its files are ours, and whether it can be resumed.
+
+`config.json` lists each file before that file is written. Nothing outside the list is ever
+replaced or deleted, and nothing at all is touched until the study has something to store.
+"""
+
+import contextlib
+import errno
+import os
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from .._core.files import check_version, write_bytes
+from .values import from_json, to_json
+
+VERSION = 1
+FORMAT = "hierflow run"
+CONFIG, SUMMARY, ARRAYS, REPORT = "config.json", "summary.json", "arrays.npz", "report.html"
+CHECKPOINTS, MODELS = "checkpoints", "models"
+
+_LOCK = ".hierflow.lock"
+_LEFTOVER = re.compile(r"\.[0-9a-f]{32}\.partial(\.\w+)?")
+
+
+def read_config(folder: Path) -> dict[str, Any] | None:
+    """The folder's `config.json`, or `None` where there is none that hierflow wrote."""
+    try:
+        config = from_json((folder / CONFIG).read_bytes())
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return None
+    if config.get("format") != FORMAT:
+        return None
+    check_version(folder / CONFIG, config.get("format_version"), VERSION)
+    return config
+
+
+class RunFolder:
+    """A folder that one study is writing. Hold `locked(path)` for as long as it is in use."""
+
+    def __init__(self, path: Path, config: Mapping[str, Any], *, resume: bool, overwrite: bool):
+        self.path = path
+        self.config = {"format": FORMAT, "format_version": VERSION, **config}
+        self.config.update(resumed=[], files=[], tables={})
+        self.notes: list[str] = []
+        self._written: set[str] = set()
+        self._stale: list[str] = []
+        earlier = read_config(path)
+        self.is_resumed = resume and earlier is not None
+        if earlier is None:
+            for name in (CONFIG, SUMMARY, ARRAYS, REPORT):
+                self._refuse_foreign(name)
+        elif resume:
+            self._resume(earlier)
+        elif overwrite:
+            self._stale = earlier["files"]
+        else:
+            state = "a finished" if (path / SUMMARY).exists() else "an unfinished"
+            raise FileExistsError(
+                f"{path} already holds {state} run of {earlier['name']}. Continue it with "
+                "--resume, replace it with --overwrite, or choose another --out."
+            )
+
+    def claim(self, name: str) -> Path:
+        """List `name` as ours, and give the path to write it to."""
+        first = not self._written
+        if first:
+            self._clear()
+        if name not in self.config["files"]:
+            self._refuse_foreign(name)
+            self.config["files"].append(name)
+            first = True
+        if first:
+            self.save_config()
+        self._written.add(name)
+        (self.path / name).parent.mkdir(exist_ok=True)
+        return self.path / name
+
+    def checkpoint(self, name: str) -> Path | None:
+        """The path of a checkpoint that an earlier attempt at this run completed."""
+        path = self.path / name
+        return path if name in self.config["files"] and path.is_file() else None
+
+    def save_config(self) -> None:
+        """Write `config.json`."""
+        write_bytes(self.path / CONFIG, to_json(self.config))
+
+    def drop_unwritten(self) -> None:
+        """Remove the outputs of an earlier attempt that this one did not write again."""
+        kept = {n for n in self.config["files"] if n.startswith(f"{CHECKPOINTS}/")} | self._written
+        self._remove([name for name in self.config["files"] if name not in kept])
+        self.config["files"] = [name for name in self.config["files"] if name in kept]
+
+    def _resume(self, earlier: dict[str, Any]) -> None:
+        def settings(config: Mapping[str, Any]) -> dict[str, Any]:
+            named = {"recipe": config["name"], **config["options"]}
+            return named | {key: config[key] for key in ("seed", "dtype", "quick")}
+
+        if changes := _differences(settings(earlier), settings(self.config)):
+            raise ValueError(
+                f"Cannot resume {self.path} with other options: {'; '.join(changes)}. Repeat the "
+                "first run's options, or choose another --out."
+            )
+        now = {key: self.config[key] for key in ("started", "versions", "device", "source")}
+        changes = [
+            change
+            for attempt in (earlier, *earlier["resumed"])
+            for change in _differences(_platform(attempt), _platform(now))
+        ]
+        if changes:
+            self.notes.append(
+                f"This run was resumed on other versions or devices "
+                f"({'; '.join(dict.fromkeys(changes))}), so its numbers may differ from an "
+                "uninterrupted run's."
+            )
+        self.config = {**earlier, "resumed": [*earlier["resumed"], now]}
+
+    def _clear(self) -> None:
+        """Make room for the first write. Without `summary.json` a folder counts as unfinished."""
+        finished = [n for n in (SUMMARY, REPORT) if n in (*self._stale, *self.config["files"])]
+        self._remove([*finished, *self._stale])
+        for folder in (self.path, self.path / CHECKPOINTS, self.path / MODELS):
+            for file in folder.glob(".*.partial*"):
+                if _LEFTOVER.fullmatch(file.name):
+                    file.unlink()
+
+    def _remove(self, names: list[str]) -> None:
+        for name in names:
+            # The list comes from a file, so it is not trusted to stay inside the folder.
+            if Path(name).parent.as_posix() in (".", CHECKPOINTS, MODELS):
+                (self.path / name).unlink(missing_ok=True)
+
+    def _refuse_foreign(self, name: str) -> None:
+        if os.path.lexists(self.path / name):
+            raise FileExistsError(
+                f"{self.path / name} is in the way, and it is not part of a hierflow run, so it "
+                "is left alone. Move it, or choose another --out."
+            )
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Create the folder and keep other studies out. The system frees the lock of a killed one."""
+    if path.exists() and not path.is_dir():
+        raise NotADirectoryError(f"The run folder {path} is a file. Choose another --out.")
+    created = [folder for folder in (path, *path.parents) if not folder.exists()]
+    path.mkdir(parents=True, exist_ok=True)
+    lock = path / _LOCK
+    with lock.open("ab") as file:
+        # The last holder may have removed the file between our opening and locking it.
+        if not (_try_lock(file.fileno()) and lock.exists()) or not os.path.samestat(
+            os.fstat(file.fileno()), lock.stat()
+        ):
+            raise BlockingIOError(
+                f"Another process is writing {path}. Wait for it, or choose another --out."
+            )
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                lock.unlink()
+                for folder in created:
+                    folder.rmdir()  # Succeeds only if the study stored nothing.
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        else:
+            import fcntl
+
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        # Some cluster file systems have no locks, which must not stop every run there.
+        return error.errno not in (errno.EAGAIN, errno.EACCES)
+    return True
+
+
+def _platform(attempt: Mapping[str, Any]) -> dict[str, Any]:
+    return attempt["versions"] | {f"device {k}": value for k, value in attempt["device"].items()}
+
+
+def _differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+    def shown(values: Mapping[str, Any], key: str) -> str:
+        return repr(values[key]) if key in values else "absent"
+
+    return [
+        f"{key} was {shown(before, key)} and is now {shown(after, key)}"
+        for key in {**before, **after}
+        if before.get(key, ...) != after.get(key, ...)
+    ]

@@ -1,0 +1,235 @@
+"""Pytrees as safetensors files: arrays by tree path, and the structure as JSON. Nothing is pickled.
+
+Containers, named tuples, dataclasses (Equinox modules among them), enumerations and importable
+functions describe themselves. Any other node, such as a lambda or a Flax NNX module, comes back
+only with the help of a template that has the same node in the same place.
+"""
+
+import dataclasses
+import enum
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._core.files import load_tensors, save_tensors
+from .._core.trees import path_name
+from .devices import to_host
+from .specs import SOURCES, load_object, spec_of
+
+VERSION = 1
+_ABSENT: Any = object()
+
+
+class TemplateNeeded(TypeError):
+    """Part of a stored tree cannot be rebuilt from the file alone."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Packed:
+    """A tree on the host, ready to be written."""
+
+    structure: Any
+    tensors: dict[str, np.ndarray]
+    extra: dict[str, Any]
+
+    @classmethod
+    def of(cls, tree: Any, **extra: Any) -> "Packed":
+        """Pack `tree`. Every process must call this, since it gathers sharded arrays."""
+        tensors: dict[str, np.ndarray] = {}
+        return cls(_pack(tree, "", tensors), tensors, extra)
+
+    @classmethod
+    def load(cls, path: Path, kind: str) -> "Packed":
+        """Read a file that `save` wrote."""
+        tensors, metadata, _ = load_tensors(path, kind=kind, newest=VERSION)
+        return cls(metadata.pop("structure"), tensors, metadata)
+
+    def save(self, path: Path, kind: str) -> None:
+        """Write atomically."""
+        metadata = {"structure": self.structure, **self.extra}
+        save_tensors(path, self.tensors, kind=kind, version=VERSION, metadata=metadata)
+
+    def unpack(self, like: Any = _ABSENT, *, as_numpy: bool = False) -> Any:
+        """The tree again. `as_numpy` applies to the arrays that are not inside a module."""
+        return self._unpack(self.structure, like, as_numpy)
+
+    def _unpack(self, node: Any, like: Any, as_numpy: bool = False) -> Any:
+        if not isinstance(node, dict):
+            return node
+        match node["type"]:
+            case "array":
+                return _unpack_array(node, self.tensors[node["tensor"]], as_numpy)
+            case "strings":
+                return np.array(node["items"], dtype=str).reshape(node["shape"])
+            case "dtype":
+                return jnp.dtype(node["name"])
+            case "path":
+                return Path(node["name"])
+            case "list" | "tuple":
+                fits = isinstance(like, list | tuple) and len(like) == len(node["items"])
+                likes = like if fits else [_ABSENT] * len(node["items"])
+                items = [self._unpack(*pair, as_numpy) for pair in zip(node["items"], likes)]
+                return items if node["type"] == "list" else tuple(items)
+            case "dict":
+                likes = like if isinstance(like, Mapping) else {}
+                pairs = [(self._unpack(key, _ABSENT), item) for key, item in node["items"]]
+                return {k: self._unpack(v, likes.get(k, _ABSENT), as_numpy) for k, v in pairs}
+            case "enum":
+                return _class_of(node, like)[node["member"]]
+            case "record":
+                return self._unpack_record(node, like)
+            case "named":
+                return _unpack_named(node, like)
+            case _:
+                return self._unpack_opaque(node, like)
+
+    def _unpack_record(self, node: dict[str, Any], like: Any) -> Any:
+        cls = _class_of(node, like)
+        if set(_field_names(cls) or ()) != set(node["fields"]):
+            raise ValueError(f"{node['class']} was stored with other fields than it has now.")
+        fields = {
+            name: self._unpack(item, getattr(like, name, _ABSENT))
+            for name, item in node["fields"].items()
+        }
+        if issubclass(cls, tuple):
+            return tuple.__new__(cls, [fields[name] for name in _field_names(cls) or ()])
+        record = object.__new__(cls)  # As in unflattening a pytree, `__init__` must not run.
+        for name, value in fields.items():
+            object.__setattr__(record, name, value)
+        return record
+
+    def _unpack_opaque(self, node: dict[str, Any], like: Any) -> Any:
+        if type(like).__name__ != node["class"]:
+            raise _needs_template(node)
+        if node["leaves"] is None:
+            return like
+        pairs, structure = jax.tree.flatten_with_path(like)
+        names = [path_name(path) for path, _ in pairs]
+        if unmatched := sorted(set(names) ^ set(node["leaves"])):
+            raise TemplateNeeded(f"The template and the stored tree differ at {unmatched}.")
+        leaves = [self._unpack(node["leaves"][n], leaf) for n, (_, leaf) in zip(names, pairs)]
+        return structure.unflatten(leaves)
+
+
+def _pack(value: Any, path: str, tensors: dict[str, np.ndarray]) -> Any:
+    def child(name: Any, item: Any) -> Any:
+        return _pack(item, f"{path}.{name}" if path else str(name), tensors)
+
+    cls = type(value)
+    described = {"class": cls.__name__, "at": path}
+    if isinstance(value, enum.Enum):
+        return {"type": "enum", **described, "spec": spec_of(cls), "member": value.name}
+    if value is None or cls in (bool, int, float, str):
+        return value
+    if isinstance(value, str):
+        return str(value)
+    if isinstance(value, np.ndarray | np.generic | jax.Array):
+        return _pack_array(value, path, tensors)
+    if isinstance(value, np.dtype | Path):
+        return {"type": "path" if isinstance(value, Path) else "dtype", "name": str(value)}
+    if cls in (list, tuple):
+        return {"type": cls.__name__, "items": [child(*pair) for pair in enumerate(value)]}
+    if cls is dict:
+        return {"type": "dict", "items": [[child("", k), child(k, v)] for k, v in value.items()]}
+    if (names := _field_names(cls)) is not None:
+        fields = {name: child(name, getattr(value, name)) for name in names}
+        return {"type": "record", **described, "spec": spec_of(cls), "fields": fields}
+    if not jax.tree_util.all_leaves([value]):
+        pairs = [(path_name(keys), leaf) for keys, leaf in jax.tree.leaves_with_path(value)]
+        return {"type": "opaque", **described, "leaves": {n: child(n, leaf) for n, leaf in pairs}}
+    if callable(value) and (spec := spec_of(value)) is not None:
+        source = SOURCES.get(spec.rpartition(":")[0])
+        return {"type": "named", **described, "spec": spec, "source": source}
+    if callable(value):
+        return {"type": "opaque", **described, "leaves": None}
+    # Taking such a value from a template would silently undo every change made to it.
+    raise TypeError(
+        f"Cannot store the {cls.__name__} at {path or 'the top'!r}. Use arrays, numbers, strings, "
+        "containers and pytrees of these."
+    )
+
+
+def _pack_array(value: Any, path: str, tensors: dict[str, np.ndarray]) -> dict[str, Any]:
+    node: dict[str, Any] = {"type": "array", "home": "numpy"}
+    if isinstance(value, np.generic):
+        node["home"] = "scalar"
+    elif isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+        node.update(home="key", impl=str(jax.random.key_impl(value)))
+        value = jax.random.key_data(value)
+    elif isinstance(value, jax.Array):
+        node["home"] = "weak" if value.weak_type else "jax"
+    array = to_host(value)
+    if array.dtype.kind == "U":
+        return {"type": "strings", "items": array.ravel().tolist(), "shape": list(array.shape)}
+    if array.dtype.hasobject:
+        raise TypeError(f"Cannot store the array of Python objects at {path or 'the top'!r}.")
+    if array.dtype.kind not in "biuf":  # NumPy's safetensors lacks bfloat16 and complex128.
+        node.update(dtype=array.dtype.name, shape=list(array.shape))
+        array = array.ravel().view(np.uint8)
+    name = path or "value"
+    while name in tensors or name == "__metadata__":
+        name += "'"
+    tensors[name] = array
+    return {**node, "tensor": name}
+
+
+def _unpack_array(node: dict[str, Any], tensor: np.ndarray, as_numpy: bool) -> Any:
+    array = np.array(tensor, order="C")
+    if "dtype" in node:
+        array = array.view(jnp.dtype(node["dtype"])).reshape(node["shape"])
+    if node["home"] == "key":
+        return jax.random.wrap_key_data(array, impl=node["impl"])
+    if node["home"] == "scalar":
+        return array[()]
+    if as_numpy or node["home"] == "numpy":
+        return array
+    if node["home"] == "weak":  # A strong float64 would promote a float32 model.
+        if not array.ndim:
+            return jnp.asarray(array.item())
+        return jnp.full(array.shape, array.dtype.type(0).item()).at[...].set(array)
+    return jax.device_put(array)
+
+
+def _unpack_named(node: dict[str, Any], like: Any) -> Any:
+    name = node["spec"].rpartition(":")[2]
+    if callable(like) and (spec_of(like) or "").rpartition(":")[2] == name:
+        return like
+    try:
+        found = load_object(node["spec"])
+    except (ImportError, OSError, ValueError) as error:
+        if callable(like):
+            return like
+        raise _needs_template(node, f" ({error})") from error
+    file = node["spec"].rpartition(":")[0]
+    if node["source"] not in (None, SOURCES.get(file)):
+        warnings.warn(f"{file} has changed since {name} was stored.", stacklevel=2)
+    return found
+
+
+def _class_of(node: dict[str, Any], like: Any) -> Any:
+    if type(like).__name__ == node["class"]:
+        return type(like)
+    if node["spec"] is None:
+        raise _needs_template(node)
+    try:
+        return load_object(node["spec"])
+    except (ImportError, OSError, ValueError) as error:
+        raise _needs_template(node, f" ({error})") from error
+
+
+def _field_names(cls: type) -> tuple[str, ...] | None:
+    if dataclasses.is_dataclass(cls):
+        return tuple(field.name for field in dataclasses.fields(cls))
+    return getattr(cls, "_fields", None) if issubclass(cls, tuple) else None
+
+
+def _needs_template(node: dict[str, Any], cause: str = "") -> TemplateNeeded:
+    return TemplateNeeded(
+        f"The {node['class']} at {node['at'] or 'the top'!r} cannot be rebuilt from a file "
+        f"alone{cause}."
+    )

@@ -1,0 +1,210 @@
+"""What a recipe is handed: its key and devices, its checkpoints, and its report."""
+
+import re
+import time
+import zipfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import PRNGKeyArray, PyTree
+
+from .._core.files import atomic_path, write_bytes
+from .._core.results import Evidence
+from . import display, figures, tables
+from .checkpoints import Checkpoints
+from .devices import to_host
+from .folder import ARRAYS, CONFIG, MODELS, REPORT, SUMMARY, VERSION, RunFolder
+from .report import Report
+from .storage import Packed
+from .values import plain, to_json
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Item = TypeVar("Item")
+Levels = Evidence | Sequence[Evidence] | Mapping[str, Evidence] | None
+
+_RESERVED = ("format_version", "answer", "notes", "non_finite")
+
+
+class Study:
+    """One run of a recipe, from `hierflow run`, `run_recipe` or `open_study`.
+
+    With several processes, each runs the whole recipe and makes the same calls. Only the first
+    writes.
+
+    Attributes:
+        key: The root random key, made from the seed.
+        seed: The value of `--seed`.
+        dtype: float32 or float64. It is also JAX's default float while the study runs.
+        mesh: All devices of all processes, for any `mesh=` argument.
+        quick: Whether `--quick` was given.
+    """
+
+    def __init__(
+        self, folder: RunFolder | None, config: Mapping[str, Any], mesh: Mesh, resume: bool
+    ):
+        self.seed: int = config["seed"]
+        self.key: PRNGKeyArray = jax.random.key(self.seed)
+        self.dtype: np.dtype = np.dtype(config["dtype"])
+        self.mesh = mesh
+        self.quick: bool = config["quick"]
+        self._folder = folder
+        self._report = Report()
+        self._checkpoints = Checkpoints(folder, resume, self.note)
+        self._summary: dict[str, Any] = {}
+        self._arrays: dict[str, np.ndarray] = {}
+        self._tables: dict[str, Any] = {}
+        self._files = {CONFIG, SUMMARY, ARRAYS, REPORT}
+        self._start = time.monotonic()
+
+    def stage(self, name: str, compute: Callable[[], Any]) -> Any:
+        """`compute()`, stored as a checkpoint. A resumed run reads it back instead.
+
+        `compute` must depend only on the options, `key` and earlier stages. It must not add to
+        the report or change anything outside itself, because a resumed run skips it.
+
+        Args:
+            name: Any text, used once in the study.
+            compute: Returns arrays, numbers, strings and modules of those (a model, a result), in
+                any nesting of dicts, lists and tuples.
+
+        Returns:
+            The same structure. Arrays outside modules come back as NumPy arrays.
+        """
+        return self._checkpoints.stage(name, compute)
+
+    def iterate(self, name: str, state: Any, advance: Callable[[Any, int], Any], count: int) -> Any:
+        """`for index in range(count): state = advance(state, index)`, stored after each round.
+
+        Each round copies the state to the host and writes it, so make a round a compiled chunk
+        of seconds to minutes. The state comes back on the default device.
+
+        Args:
+            name: Any text, used once in the study.
+            state: Any pytree, typed keys and Optax states included. Its shapes and structure may
+                change from round to round, so it may start as `None` and become a growing `Run`.
+            advance: A deterministic function of the state and the round's index.
+            count: The number of rounds.
+        """
+        return self._checkpoints.iterate(name, state, advance, count)
+
+    def progress(
+        self, items: Iterable[Item], label: str, *, total: int | None = None
+    ) -> Iterator[Item]:
+        """Yield `items` under a progress bar, as `hf.runner.progress` does."""
+        return display.progress(items, label, total=total)
+
+    def answer(self, text: str) -> None:
+        """Add a paragraph to the answer, which leads the report and is printed at the end."""
+        self._report.answers.append(str(text))
+
+    def note(self, text: str) -> None:
+        """Add a warning, which is printed now and shown under the answer."""
+        if text not in self._report.notes:
+            self._report.notes.append(str(text))
+            display.say(f"Note: {text}")
+
+    def heading(self, text: str) -> None:
+        """Start a section of the report."""
+        self._report.add_text("h2", text)
+
+    def text(self, text: str) -> None:
+        """Add a paragraph of plain text to the report."""
+        self._report.add_text("p", text)
+
+    def table(
+        self,
+        name: str,
+        rows: Iterable[Mapping[str, Any]],
+        *,
+        caption: str = "",
+        evidence: Levels = None,
+        report: bool = True,
+    ) -> None:
+        """Write `name.csv` with every digit, and show the table with four.
+
+        Args:
+            name: The file's stem.
+            rows: One dict for each row, from column name to value. A cell may be left out.
+            caption: What the table shows.
+            evidence: One level, several, or a dict of them by the part that they apply to.
+            report: Whether the report shows the table. Turn it off for long per-seed tables.
+        """
+        listed = tables.as_rows(name, rows)
+        self._write(name, "csv", tables.to_csv(listed))
+        self._tables[name] = {"text_columns": tables.text_columns(listed)}
+        if report:
+            self._report.add_table(name, listed, caption, evidence)
+
+    def figure(
+        self, name: str, figure: "Figure", *, caption: str = "", evidence: Levels = None
+    ) -> None:
+        """Write `name.png` and `name.pdf`, and show the figure. Arguments are as in `table`."""
+        if self._folder is not None:
+            images = figures.render(figure)
+            for suffix, content in images.items():
+                self._write(name, suffix, content)
+            self._report.add_figure(name, images["png"], caption, evidence)
+
+    def summary(self, /, **values: Any) -> None:
+        """Add numbers, strings, or lists and dicts of them to `summary.json`."""
+        for name, value in values.items():
+            if name in _RESERVED:
+                raise ValueError(f"summary.json keeps the name {name!r} for itself; pick another.")
+            self._summary[name] = plain(value, f"The summary's {name}")
+
+    def arrays(self, /, **arrays: Any) -> None:
+        """Add arrays of numbers or strings to `arrays.npz`."""
+        for name, value in arrays.items():
+            array = np.array(to_host(value))
+            if array.dtype.hasobject:
+                raise TypeError(f"{name} must be one array, but it is a {type(value).__name__}.")
+            # The format has no bfloat16, and float32 holds every such value.
+            self._arrays[name] = array.astype(np.float32) if array.dtype.kind == "V" else array
+
+    def save_model(self, name: str, model: PyTree) -> None:
+        """Store any pytree by path, for `load_run(out).model(name)`."""
+        packed = Packed.of(model)
+        if path := self._claim(name, f"{MODELS}/{name}.safetensors"):
+            packed.save(path, "model")
+
+    def save_file(self, name: str, write: Callable[[Path], object]) -> None:
+        """Add a file in a format of your own. `write(path)` runs on the writing process only."""
+        if path := self._claim(name, name):
+            with atomic_path(path) as scratch:
+                write(scratch)
+
+    def _claim(self, name: str, file: str) -> Path | None:
+        if not re.fullmatch(r"\w[\w .,=+()-]{0,120}", name):
+            raise ValueError(f"{name!r} cannot name a file. Use letters, digits, '-' and '_'.")
+        if file.casefold() in self._files:
+            raise ValueError(f"The study already has a file {file}; pick another name.")
+        self._files.add(file.casefold())
+        return self._folder.claim(file) if self._folder else None
+
+    def _write(self, name: str, suffix: str, content: bytes) -> None:
+        if path := self._claim(name, f"{name}.{suffix}"):
+            write_bytes(path, content)
+
+    def _finish(self) -> None:
+        """Write the remaining files. `summary.json` comes last, since it marks a finished run."""
+        if (folder := self._folder) is None:
+            return
+        # `np.savez` would take an array named `file` or `allow_pickle` for its own argument.
+        with atomic_path(folder.claim(ARRAYS)) as scratch, zipfile.ZipFile(scratch, "w") as archive:
+            for name, array in self._arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, array, allow_pickle=False)
+        page = self._report.page(folder.config, time.monotonic() - self._start)
+        write_bytes(folder.claim(REPORT), page)
+        summary = folder.claim(SUMMARY)
+        folder.drop_unwritten()
+        folder.config["tables"] = self._tables
+        folder.save_config()
+        head = {"answer": "\n\n".join(self._report.answers), "notes": self._report.notes}
+        write_bytes(summary, to_json({"format_version": VERSION, **head, **self._summary}))
