@@ -1,0 +1,374 @@
+"""The metric ridge projection of a field on the range of a tangent."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+
+from .._core.checks import as_float, check_choice, check_count, check_finite, check_positive
+from .._core.results import AbstractResult, Evidence, Status
+from .._core.trees import all_finite
+from .ridge import RidgeProblem, Solve, Spectral, solve_in_box
+from .tangent import Tangent, normalise
+
+MAX_BYTES = 2**30
+# Past this many products, CG usually needs fewer, and the SVD stops being negligible.
+_MAX_DIRECT_PRODUCTS = 2048
+_DIRECT_COPIES = 4
+_DIRECT_BOX_STEPS = 50_000
+
+
+class Projection(AbstractResult):
+    """The update `u` that minimises `|B u - d|^2 + ridge u^T M u`, with the checks on it.
+
+    Residuals are relative to `|d|`, and zero for a zero field.
+
+    Attributes:
+        update: `u`. Gates of zero metric stay at zero.
+        range_residual: `|d - B u| / |d|`, recomputed from `u`. It includes the ridge bias and any
+            solver error, so it bounds the distance to the range from above.
+        converged: Whether `optimality` met the tolerance and the probes were clean.
+        remainder: `d - B u`.
+        optimality: `|B^T (d - B u) - ridge M u| / |B^T d|` in the norm of `M^-1`, recomputed.
+        steps: CG steps of this solve; zero on the direct route.
+        adjoint_gap: The relative gap between `<B v, y>` and `<v, B^T y>` on random probes.
+        symmetry_gap: The same between `a^T K b` and `b^T K a`, with `K = B M^-1 B^T`.
+        distance: The residual without ridge. The direct route gives it exactly; CG gives an upper
+            bound from a second solve at a far smaller ridge.
+        distance_converged: Whether `distance` is exact or that second solve converged.
+        ridge_bias: `sqrt(range_residual^2 - distance^2)`.
+        ridges: The ridges of the sweep.
+        ridge_residuals: The range residual at each, or NaN where its solve did not converge.
+        other_residuals: The same for each of the `other_fields`.
+        active: The number of gates with a positive metric.
+        rank: The numerical rank of `B`; `None` on a matrix-free route.
+        singular_values: Those of `B M^-1/2`; `None` on a matrix-free route.
+        bounded_update: The minimiser inside `bounds`, if they were given.
+        bounded_residual: Its range residual.
+        bounded_converged: Whether that solve met the tolerance.
+        field_norm: `|d|`.
+        ridge: The ridge.
+        tolerance: The tolerance on `optimality`.
+        method: The route taken: "direct", "primal" or "dual".
+    """
+
+    update: Float[Array, " gates"]
+    range_residual: Float[Array, ""]
+    converged: Bool[Array, ""]
+    remainder: Float[Array, " dimension"]
+    optimality: Float[Array, ""]
+    steps: Int[Array, ""]
+    adjoint_gap: Float[Array, ""]
+    symmetry_gap: Float[Array, ""]
+    distance: Float[Array, ""]
+    distance_converged: Bool[Array, ""]
+    ridge_bias: Float[Array, ""]
+    ridges: Float[Array, " ridges"]
+    ridge_residuals: Float[Array, " ridges"]
+    other_residuals: Float[Array, " others"]
+    active: Int[Array, ""]
+    rank: Int[Array, ""] | None
+    singular_values: Float[Array, " values"] | None
+    bounded_update: Float[Array, " gates"] | None
+    bounded_residual: Float[Array, ""] | None
+    bounded_converged: Bool[Array, ""] | None
+    field_norm: Float[Array, ""]
+    ridge: Float[Array, ""]
+    tolerance: Float[Array, ""]
+    status: Status
+    method: str = eqx.field(static=True)
+    evidence: Evidence = eqx.field(static=True, default=Evidence.MEASUREMENT)
+
+
+class Settings(eqx.Module):
+    """The checked options of one projection. Numbers are arrays, so a new value does not compile."""
+
+    ridge: Array
+    ridges: Array | None
+    tolerance: Array | None
+    probe_tolerance: Array
+    method: str = eqx.field(static=True)
+    max_steps: int | None = eqx.field(static=True)
+    tangents: int = eqx.field(static=True)
+    max_bytes: int = eqx.field(static=True)
+
+    def __init__(
+        self,
+        ridge: ArrayLike = 1e-4,
+        *,
+        ridges: Any = None,
+        method: str = "auto",
+        tolerance: ArrayLike | None = None,
+        probe_tolerance: ArrayLike = 1e-3,
+        max_steps: int | None = None,
+        tangents: int = 16,
+        max_bytes: int = MAX_BYTES,
+    ):
+        check_choice("method", method, ("auto", "direct", "primal", "dual"))
+        self.ridge = _setting("ridge", ridge, 0)
+        self.ridges = None if ridges is None else _setting("ridges", ridges, 1)
+        self.tolerance = None if tolerance is None else _setting("tolerance", tolerance, 0)
+        self.probe_tolerance = _setting("probe_tolerance", probe_tolerance, 0)
+        self.method = method
+        self.max_steps = None if max_steps is None else check_count("max_steps", max_steps)
+        self.tangents = check_count("tangents", tangents)
+        self.max_bytes = check_count("max_bytes", max_bytes)
+
+    def route(self, tangent: Tangent) -> str:
+        """The cheapest route that fits in `max_bytes`, unless one was named."""
+        rows, columns = tangent.rows, tangent.columns
+        needed = _DIRECT_COPIES * rows * columns * tangent.dtype.itemsize
+        if self.method == "direct" and needed > self.max_bytes:
+            raise ValueError(
+                f"The direct route needs {needed:,} bytes for a {rows} x {columns} tangent, over "
+                f'max_bytes={self.max_bytes:,}. Raise max_bytes or use method="primal".'
+            )
+        if self.method != "auto":
+            return self.method
+        if needed <= self.max_bytes and min(rows, columns) <= _MAX_DIRECT_PRODUCTS:
+            return "direct"
+        # The multiplier grows as 1 / ridge outside the range, which float32 cannot carry.
+        return "dual" if rows < columns and tangent.dtype == np.float64 else "primal"
+
+
+def project_field(
+    observable: Callable[[Array], Array],
+    gates: ArrayLike | Sequence[float],
+    field: ArrayLike | Sequence[float],
+    metric: ArrayLike | Sequence[float] | None = None,
+    ridge: ArrayLike = 1e-4,
+    *,
+    method: str = "auto",
+    bounds: tuple[Any, Any] | None = None,
+    ridges: ArrayLike | Sequence[float] | None = None,
+    other_fields: ArrayLike | None = None,
+    tolerance: float | None = None,
+    probe_tolerance: float = 1e-3,
+    max_steps: int | None = None,
+    tangents: int = 16,
+    max_bytes: int = MAX_BYTES,
+    key: PRNGKeyArray | None = None,
+) -> Projection:
+    """Minimise `|B u - field|^2 + ridge u^T diag(metric) u`, with `B` the observable's Jacobian.
+
+    The direct route builds `B` from `min(D, k)` products and takes its SVD. The primal and dual
+    routes are matrix-free: a CG step costs one forward and one transpose product. Every route is
+    probed for adjointness and judged by the recomputed primal optimality residual.
+
+    Args:
+        observable: A map from `k` gates to `D` numbers. A plain function is compiled on every
+            call; an `equinox.Module` or `equinox.Partial` is compiled once for its shapes.
+        gates: Where to linearise it.
+        field: The displacement `d` to imitate.
+        metric: The diagonal of `M`, by default ones. A gate with a zero entry is left out.
+        ridge: The absolute ridge. Compare it with the squared singular values of `B M^-1/2`.
+        method: "direct", "primal", "dual", or "auto" to choose by cost.
+        bounds: Lower and upper bounds on `u`, for a box-constrained solve beside the free one.
+        ridges: A sweep. By default nine decades around `ridge` on the direct route, else none.
+        other_fields: Further fields, one a row, to project on the same tangent.
+        tolerance: On the optimality residual: 1e-5 in float32 and 1e-10 in float64 by default.
+        probe_tolerance: The largest adjoint or symmetry gap that passes.
+        max_steps: The budget of each iterative solve; by default `20 min(D, k)`, kept between
+            1,000 and 20,000.
+        tangents: How many products the direct route evaluates at once. It sets the memory.
+        max_bytes: The most that the direct route may spend on `B` and its SVD.
+        key: For the probes; a fixed one by default.
+
+    Returns:
+        The update, its residual and the checks. An unconverged solve returns its last iterate.
+    """
+    settings = Settings(
+        ridge,
+        ridges=ridges,
+        method=method,
+        tolerance=tolerance,
+        probe_tolerance=probe_tolerance,
+        max_steps=max_steps,
+        tangents=tangents,
+        max_bytes=max_bytes,
+    )
+    point = as_float("gates", gates, ndim=1)
+    point = point.astype(jnp.promote_types(point.dtype, jnp.float32))
+    check_finite("gates", point)
+    if not isinstance(observable, eqx.Module):
+        # Tracing afresh makes captured arrays arguments, and sees any that changed since last time.
+        function = observable
+        observable = eqx.filter_closure_convert(lambda values: function(values), point)
+    inputs = Inputs.checked(field, metric, bounds, other_fields)
+    key = jax.random.key(0) if key is None else key
+    return _project_function(observable, point, inputs, settings, key)
+
+
+class Inputs(NamedTuple):
+    """What is projected, in which metric, and inside which bounds."""
+
+    field: Array
+    metric: Array | None = None
+    bounds: tuple[Array, Array] | None = None
+    other_fields: Array | None = None
+
+    @classmethod
+    def checked(
+        cls, field: Any, metric: Any, bounds: Any = None, other_fields: Any = None
+    ) -> "Inputs":
+        field = as_float("field", field)
+        check_finite("field", field)
+        if metric is not None:
+            metric = as_float("metric", metric, ndim=1)
+            check_positive("metric", metric, allow_zero=True)
+        if bounds is not None:
+            lower, upper = bounds = tuple(as_float("bounds", bound) for bound in bounds)
+            ordered = jnp.all(lower <= upper)
+            if not isinstance(ordered, jax.core.Tracer) and not ordered:
+                raise ValueError("bounds must be (lower, upper) with lower <= upper and no NaN.")
+        if other_fields is not None:
+            other_fields = as_float("other_fields", other_fields, ndim=2)
+            check_finite("other_fields", other_fields)
+        return cls(field, metric, bounds, other_fields)
+
+
+@eqx.filter_jit
+def _project_function(
+    observable: Callable, gates: Array, inputs: Inputs, settings: Settings, key: PRNGKeyArray
+) -> Projection:
+    with jax.default_matmul_precision("highest"):
+        # The coarser of the two types sets the precision that the products really have.
+        output = jax.eval_shape(lambda values: jnp.asarray(observable(values)), gates).dtype
+        if output not in (np.float32, np.float64):
+            raise TypeError(f"The observable must return float32 or float64, not {output}.")
+        dtype = min(output, gates.dtype, key=lambda dtype: dtype.itemsize)
+        flat = lambda values: jnp.ravel(observable(values.astype(gates.dtype))).astype(dtype)
+        return project(Tangent.of_function(flat, gates.astype(dtype))[1], inputs, settings, key)
+
+
+def project(tangent: Tangent, inputs: Inputs, settings: Settings, key: PRNGKeyArray) -> Projection:
+    """`project_field` on a pair of products. Call it under `jit`."""
+    method, dtype = settings.route(tangent), tangent.dtype
+    _check_shapes(tangent, inputs)
+    cast = lambda value: jnp.asarray(value, dtype)
+    metric = jnp.ones(tangent.columns, dtype) if inputs.metric is None else cast(inputs.metric)
+    active = metric > 0
+    scales = jnp.where(active, jax.lax.rsqrt(jnp.where(active, metric, 1)), 0)
+    field, field_norm = map(cast, normalise(inputs.field.ravel()))
+    others = jnp.zeros((0, tangent.rows)) if inputs.other_fields is None else inputs.other_fields
+    others = cast(jax.vmap(normalise)(others)[0])
+    ridge = cast(settings.ridge)
+    default_tolerance = 1e-10 if dtype == np.float64 else 1e-5
+    tolerance = cast(default_tolerance if settings.tolerance is None else settings.tolerance)
+    decades = 10.0 ** np.arange(-4, 5) if method == "direct" else []
+    ridges = ridge * cast(decades) if settings.ridges is None else cast(settings.ridges)
+    # One batch of solves: the field, the sweep, then the other fields.
+    fields = jnp.concatenate([jnp.tile(field, (1 + len(ridges), 1)), others])
+    all_ridges = jnp.concatenate([ridge[None], ridges, jnp.full(len(others), ridge)])
+
+    whitened = tangent.scaled(scales)
+    probe_key, power_key = jax.random.split(key)
+    rank = singular_values = None
+    if method == "direct":
+        matrix, whitened = whitened.dense(settings.tangents)
+        spectral = Spectral.of(matrix, tolerance, settings.max_steps or _DIRECT_BOX_STEPS)
+        problem, singular_values = spectral.problem, spectral.values
+        solves = jax.vmap(spectral.solve)(fields, all_ridges)
+        distance, distance_converged = spectral.distance(field), jnp.asarray(True)
+        rank = jnp.sum(singular_values > 0)
+    else:
+        budget = int(np.clip(20 * min(tangent.rows, tangent.columns), 1000, 20_000))
+        top = whitened.top_singular_value(power_key)
+        problem = RidgeProblem(whitened, top, tolerance, settings.max_steps or budget)
+        solves, floor = _iterate(problem, method, fields, all_ridges)
+        distance, distance_converged = jnp.linalg.norm(floor.remainder), floor.converged
+    adjoint_gap, symmetry_gap = whitened.probe(probe_key)
+
+    solve: Solve = jax.tree.map(lambda leaf: leaf[0], solves)
+    residual = jnp.linalg.norm(solve.remainder)
+    distance = jnp.minimum(distance, residual)
+    residuals = jnp.where(solves.converged, jnp.linalg.norm(solves.remainder, axis=1), jnp.nan)
+    gap = jnp.maximum(adjoint_gap, symmetry_gap)
+    status = (
+        Status.of("non_finite", where=~all_finite((field, metric, gap, solve.remainder)))
+        .then(Status.of("failed_probe", where=gap > cast(settings.probe_tolerance)))
+        .then(Status.of("not_converged", where=~solve.converged, step=solve.steps))
+    )
+
+    to_gates = scales * field_norm
+    bounded_update = bounded_residual = bounded_converged = None
+    if inputs.bounds is not None:
+        lower, upper = map(cast, inputs.bounds)
+        moves = to_gates > 0
+        box = [jnp.where(moves, bound / jnp.where(moves, to_gates, 1), 0) for bound in (lower, upper)]
+        bounded = solve_in_box(problem, field, ridge, solve, *box)
+        bounded_update = jnp.clip(bounded.update * to_gates, lower, upper)
+        bounded_residual, bounded_converged = jnp.linalg.norm(bounded.remainder), bounded.converged
+
+    return Projection(
+        update=solve.update * to_gates,
+        range_residual=residual,
+        converged=status.ok,
+        remainder=solve.remainder * field_norm,
+        optimality=solve.optimality,
+        steps=solve.steps,
+        adjoint_gap=adjoint_gap,
+        symmetry_gap=symmetry_gap,
+        distance=distance,
+        distance_converged=distance_converged,
+        ridge_bias=jnp.sqrt((residual - distance) * (residual + distance)),
+        ridges=ridges,
+        ridge_residuals=residuals[1 : 1 + len(ridges)],
+        other_residuals=residuals[1 + len(ridges) :],
+        active=jnp.sum(active),
+        rank=rank,
+        singular_values=singular_values,
+        bounded_update=bounded_update,
+        bounded_residual=bounded_residual,
+        bounded_converged=bounded_converged,
+        field_norm=field_norm,
+        ridge=ridge,
+        tolerance=tolerance,
+        status=status,
+        method=method,
+    )
+
+
+def _iterate(
+    problem: RidgeProblem, method: str, fields: Array, ridges: Array
+) -> tuple[Solve, Solve]:
+    """A CG solve of each field at its ridge, and one of the first field at almost no ridge."""
+    zero = jnp.zeros(problem.tangent.columns, fields.dtype)
+    # The floor follows the tangent's scale, so that it exposes a ridge that swamps all of it.
+    floor = jnp.minimum(ridges[0] / 100, float(jnp.finfo(fields.dtype).eps) * problem.top**2)
+    if method == "dual":
+        solves = jax.lax.map(lambda pair: problem.dual(*pair), (fields, ridges))
+        start = jnp.where(solves.converged[0], solves.update[0], zero)
+        return solves, problem.primal(fields[0], floor, start)
+
+    def one(start: Array, task: tuple[Array, Array, Array]) -> tuple[Array, Solve]:
+        field, ridge, position = task
+        solve = problem.primal(field, ridge, jnp.where(position == len(fields), start, zero))
+        return jnp.where(position == 0, solve.update, start), solve
+
+    tasks = (jnp.vstack([fields, fields[0]]), jnp.append(ridges, floor), jnp.arange(len(fields) + 1))
+    solves = jax.lax.scan(one, zero, tasks)[1]
+    return jax.tree.map(lambda leaf: leaf[:-1], solves), jax.tree.map(lambda leaf: leaf[-1], solves)
+
+
+def _check_shapes(tangent: Tangent, inputs: Inputs) -> None:
+    rows, columns = tangent.rows, tangent.columns
+    if not rows or not columns:
+        raise ValueError(f"There is nothing to project: {rows} observed numbers, {columns} gates.")
+    if inputs.field.size != rows:
+        raise ValueError(f"field has {inputs.field.size} entries, but the observable has {rows}.")
+    if inputs.other_fields is not None and inputs.other_fields.shape[1] != rows:
+        raise ValueError(f"other_fields needs {rows} columns, not {inputs.other_fields.shape[1]}.")
+    if inputs.metric is not None and inputs.metric.size != columns:
+        raise ValueError(f"metric has {inputs.metric.size} entries, but there are {columns} gates.")
+    if any(bound.shape not in ((), (columns,)) for bound in inputs.bounds or ()):
+        raise ValueError(f"Each of the bounds must be a number or have one for all {columns} gates.")
+
+
+def _setting(name: str, value: Any, ndim: int) -> Array:
+    check_positive(name, value, allow_zero=name.startswith("ridge"))
+    return as_float(name, value, ndim=ndim)

@@ -1,0 +1,115 @@
+"""A linear map known through its two products, and the probes that check them."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from .._core.checks import HIGHEST
+
+Product = Callable[[Array], Array]
+
+_PROBES = 3
+_POWER_STEPS = 12
+
+
+class Tangent(NamedTuple):
+    """`v -> B v` and `y -> B^T y` for a `rows x columns` matrix. Lives inside one trace."""
+
+    forward: Product
+    transpose: Product
+    rows: int
+    columns: int
+    dtype: jnp.dtype
+
+    @classmethod
+    def of_function(cls, function: Product, point: Array) -> tuple[Array, "Tangent"]:
+        """The value and the Jacobian at `point`. One linearisation serves both products."""
+        value, forward = jax.linearize(function, point)
+        transpose = jax.linear_transpose(forward, point)
+        return value, cls(forward, lambda y: transpose(y)[0], value.size, point.size, value.dtype)
+
+    @classmethod
+    def of_matrix(cls, matrix: Float[Array, "rows columns"]) -> "Tangent":
+        return cls(
+            lambda v: jnp.matmul(matrix, v, precision=HIGHEST),
+            lambda y: jnp.matmul(y, matrix, precision=HIGHEST),
+            matrix.shape[0],
+            matrix.shape[1],
+            matrix.dtype,
+        )
+
+    def scaled(self, scales: Array) -> "Tangent":
+        """`B diag(scales)`. Each product is traced once, however often it is used."""
+        return self._replace(
+            forward=jax.jit(lambda v: self.forward(scales * v)),
+            transpose=jax.jit(lambda y: scales * self.transpose(y)),
+        )
+
+    def dense(self, tangents: int) -> tuple[Float[Array, "rows columns"], "Tangent"]:
+        """`B` from `min(rows, columns)` products, `tangents` at a time.
+
+        The second result pairs that matrix with the product that did not build it, for probing.
+        """
+        if self.columns <= self.rows:
+            matrix = map_basis(self.forward, self.columns, tangents, self.dtype).T
+            return matrix, self._replace(forward=Tangent.of_matrix(matrix).forward)
+        matrix = map_basis(self.transpose, self.rows, tangents, self.dtype)
+        return matrix, self._replace(transpose=Tangent.of_matrix(matrix).transpose)
+
+    def probe(self, key: PRNGKeyArray) -> tuple[Array, Array]:
+        """The adjoint gap of `<B v, y>` and the symmetry gap of `a^T B B^T b`.
+
+        Each is `sum |left - right| / sum (|left| + |right|)` over several random pairs, since a
+        single inner product can be small by chance.
+        """
+        left_key, right_key = jax.random.split(key)
+        left = jax.random.normal(left_key, (_PROBES, self.rows), self.dtype)
+        right = jax.random.normal(right_key, (_PROBES, self.columns), self.dtype)
+        pulled = jax.lax.map(self.transpose, left)
+        pushed = jax.lax.map(self.forward, jnp.concatenate([right, pulled]))
+        products = jnp.matmul(pushed, left.T, precision=HIGHEST)
+        kernel = products[_PROBES:] * (1 - jnp.eye(_PROBES, dtype=self.dtype))
+        adjoint = _gap(products[:_PROBES], jnp.matmul(right, pulled.T, precision=HIGHEST))
+        return adjoint, _gap(kernel, kernel.T)
+
+    def top_singular_value(self, key: PRNGKeyArray) -> Array:
+        """A lower estimate of `|B|` by power iteration."""
+
+        def step(vector: Array, _: None) -> tuple[Array, Array]:
+            image, size = normalise(self.forward(vector))
+            return normalise(self.transpose(image))[0], size
+
+        start = normalise(jax.random.normal(key, (self.columns,), self.dtype))[0]
+        return jax.lax.scan(step, start, length=_POWER_STEPS)[1][-1]
+
+
+def map_basis(product: Product, size: int, tangents: int, dtype: jnp.dtype) -> Array:
+    """`product` of each unit vector, stacked. Equal batches keep it to one compiled copy."""
+    batches = -(-size // tangents)
+    width = -(-size // batches)
+    indices = jnp.arange(batches * width).reshape(batches, width)
+    on_batch = jax.vmap(lambda index: product(jax.nn.one_hot(index, size, dtype=dtype)))
+    return jax.lax.collapse(jax.lax.map(on_batch, indices), 0, 2)[:size]
+
+
+def normalise(vector: Array) -> tuple[Array, Array]:
+    """The unit vector and the norm, free of overflow and underflow. Zero stays zero."""
+    peak = jnp.max(jnp.abs(vector))
+    # The barrier stops the compiler from merging both divisions into one that can overflow.
+    scaled = jax.lax.optimization_barrier(vector / jnp.where(peak > 0, peak, 1))
+    size = jnp.linalg.norm(scaled)
+    return scaled / jnp.where(size > 0, size, 1), peak * size
+
+
+def relative_error(value: Array, target: Array) -> Array:
+    """`|value - target| / |target|`, and zero when the two are equal."""
+    error = normalise(value - target)[1]
+    return jnp.where(error == 0, 0, error / normalise(target)[1])
+
+
+def _gap(left: Array, right: Array) -> Array:
+    scale = jnp.sum(jnp.abs(left) + jnp.abs(right))
+    return jnp.sum(jnp.abs(left - right)) / jnp.where(scale == 0, 1, scale)
