@@ -1,0 +1,183 @@
+"""Examples packed end to end into rows of one length, so that a data set compiles once."""
+
+import dataclasses
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import ArrayLike, Bool, Int
+
+from .._core.checks import check_count
+from .encoding import Encoded, encode, truncate
+from .examples import Example, Examples, as_examples
+from .model import LanguageModel
+
+DEFAULT_MAX_LENGTH = 1024
+
+
+class Batch(eqx.Module):
+    """Rows of packed examples. Padding is known by position, never by a token's id.
+
+    Attributes:
+        tokens: The inputs. An example's last token is only a target, so it is not among them.
+        positions: Each token's position in its own example.
+        real: False on padding.
+        places: Where in the row each supervised prediction is made.
+        targets: The token to predict there.
+        supervised: False where `places` is padding.
+        candidates: For the top-k observable, the target and then the best other tokens.
+    """
+
+    tokens: Int[ArrayLike, "rows length"]
+    positions: Int[ArrayLike, "rows length"]
+    real: Bool[ArrayLike, "rows length"]
+    places: Int[ArrayLike, "rows places"]
+    targets: Int[ArrayLike, "rows places"]
+    supervised: Bool[ArrayLike, "rows places"]
+    candidates: Int[ArrayLike, "rows places kept"] | None = None
+
+    def __len__(self) -> int:
+        return np.shape(self.tokens)[0]
+
+    def __getitem__(self, row: int) -> "Batch":
+        """One row, as a batch."""
+        start = range(len(self))[row]
+        return jax.tree.map(lambda leaf: leaf[start : start + 1], self)
+
+    def __iter__(self) -> Iterator["Batch"]:
+        return (self[row] for row in range(len(self)))
+
+    def count(self) -> int:
+        """The number of supervised tokens."""
+        return int(np.sum(self.supervised))
+
+
+@dataclasses.dataclass(frozen=True)
+class Usage:
+    """How much of a set of examples was used.
+
+    Attributes:
+        examples: Examples used.
+        available: Examples that were given.
+        tokens: Supervised tokens.
+        max_length: The length at which examples were cut.
+        truncated: Examples that were cut.
+        lost_tokens: Tokens that they lost, supervised or not.
+    """
+
+    examples: int
+    available: int
+    tokens: int
+    max_length: int
+    truncated: int
+    lost_tokens: int
+
+    def __str__(self) -> str:
+        share = "" if self.examples == self.available else f" of {self.available}"
+        cut = f"; {self.truncated} cut to {self.max_length} tokens" if self.truncated else ""
+        return f"{self.examples}{share} examples, {self.tokens} supervised tokens{cut}"
+
+
+def pack(
+    model: LanguageModel,
+    examples: Examples,
+    *,
+    batch_tokens: int = 256,
+    max_length: int | None = None,
+    chat: bool = False,
+) -> tuple[Batch, Usage]:
+    """Tokenise examples and pack them, in order, into rows. No example sees another.
+
+    Args:
+        model: Gives the tokenizer and the context length.
+        examples: A file's path, or `Example`s, dictionaries, `(prompt, completion)` or texts.
+        batch_tokens: The most tokens in a row, unless one example is longer.
+        max_length: Longer examples lose the start of their prompt and then their end, with a
+            warning. By default the model's context, up to 1,024.
+        chat: Put pairs through the chat template. Chats always go through it.
+
+    Returns:
+        All the rows, as NumPy arrays, and an account of what was used and cut.
+    """
+    given, context = as_examples(examples), model.config.context
+    check_count("batch_tokens", batch_tokens)
+    limit = min(context, DEFAULT_MAX_LENGTH) if max_length is None else max_length
+    if check_count("max_length", limit, 2) > context:
+        raise ValueError(f"max_length is {limit}, but the model's context is {context} tokens.")
+    if model.tokenizer.chat_template is None and (chat or any(e.messages for e in given)):
+        warnings.warn("The model has no chat template; turns read 'User: ...'.", stacklevel=2)
+    sequences, cut, skipped, lost = [], [], [], 0
+    for index, example in enumerate(given):
+        where = f"index {index}" if example.line is None else f"line {example.line}"
+        encoded = _encode_checked(model, example, chat, where)
+        if not encoded.supervised.any():
+            skipped.append(where)
+            continue
+        if len(encoded.ids) > limit:
+            cut, lost = [*cut, where], lost + len(encoded.ids) - limit
+            encoded = truncate(encoded, limit, len(model.tokenizer.start_ids))
+        sequences.append(encoded)
+    if not sequences:
+        raise ValueError("No example has a token to supervise: a plain text needs at least two.")
+    _warn(skipped, "skipped, having no token to supervise")
+    _warn(cut, f"truncated to {limit} tokens, losing {lost} in all")
+    batch = _fill(_assign_rows(sequences, batch_tokens))
+    return batch, Usage(len(sequences), len(given), batch.count(), limit, len(cut), lost)
+
+
+def _encode_checked(model: LanguageModel, example: Example, chat: bool, where: str) -> Encoded:
+    try:
+        encoded = encode(model.tokenizer, example, chat)
+        if encoded.ids.max(initial=0) >= model.config.vocabulary:
+            raise ValueError(f"its token {encoded.ids.max()} is outside the model's vocabulary")
+    except ValueError as error:
+        raise ValueError(f"The example at {where} cannot be used: {error}.") from None
+    return encoded
+
+
+def _warn(places: Sequence[str], what: str) -> None:
+    if places:
+        listed = ", ".join(places[:5]) + (", ..." if len(places) > 5 else "")
+        warnings.warn(f"{len(places)} example(s) were {what} ({listed}).", stacklevel=3)
+
+
+def _assign_rows(sequences: Sequence[Encoded], batch_tokens: int) -> list[list[Encoded]]:
+    capacity = max(batch_tokens, *(len(ids) - 1 for ids, _ in sequences))
+    rows: list[list[Encoded]] = []
+    used = capacity
+    for sequence in sequences:
+        size = len(sequence.ids) - 1
+        if used + size > capacity:
+            rows.append([])
+            used = 0
+        rows[-1].append(sequence)
+        used += size
+    return rows
+
+
+def _fill(rows: Sequence[Sequence[Encoded]]) -> Batch:
+    tokens = [np.concatenate([ids[:-1] for ids, _ in row]) for row in rows]
+    positions = [np.concatenate([np.arange(len(ids) - 1) for ids, _ in row]) for row in rows]
+    places = [np.flatnonzero(np.concatenate([flags[1:] for _, flags in row])) for row in rows]
+    targets = [np.concatenate([ids[flags] for ids, flags in row]) for row in rows]
+    return Batch(
+        tokens=_stack(tokens, np.int32),
+        positions=_stack(positions, np.int32),
+        real=_stack([np.ones(len(row)) for row in tokens], bool),
+        places=_stack(places, np.int32),
+        targets=_stack(targets, np.int32),
+        supervised=_stack([np.ones(len(row)) for row in places], bool),
+    )
+
+
+def _stack(rows: Sequence[np.ndarray], dtype: Any) -> np.ndarray:
+    """Pad to a multiple of 8, and above 128 to one of eight lengths between powers of two."""
+    longest = max(map(len, rows))
+    step = max(8, 2 ** (longest.bit_length() - 4))
+    stacked = np.zeros((len(rows), longest + -longest % step), dtype)
+    for target, row in zip(stacked, rows):
+        target[: len(row)] = row
+    return stacked

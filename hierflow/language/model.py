@@ -1,0 +1,153 @@
+"""A pretrained decoder with its tokenizer, and how to load one."""
+
+import dataclasses
+import os
+import weakref
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from .._core.checks import is_traced
+from ..control import Controller, fingerprint
+from .architectures import translate
+from .config import DecoderConfig
+from .decoder import Decoder, Tap
+from .hub import find_config, find_folder, read_json
+from .tokenizer import Tokenizer, read_tokenizer
+from .weights import read_decoder
+
+# JAX arrays are immutable, so a hash holds for as long as the very same arrays live.
+_FINGERPRINTS: dict[tuple[Any, ...], str] = {}
+
+
+class LanguageModel(eqx.Module):
+    """A `Decoder` and its tokenizer, as `load` returns them.
+
+    Attributes:
+        decoder: The network. Its leaves are the model's only leaves.
+        tokenizer: Has `encode(text)`, `decode(ids)` and `render(messages)`.
+    """
+
+    decoder: Decoder
+    tokenizer: Tokenizer = eqx.field(static=True, default=Tokenizer())
+
+    @property
+    def config(self) -> DecoderConfig:
+        """The decoder's sizes and options."""
+        return self.decoder.config
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of the config and the weights, whatever their files' names, shards and types."""
+        leaves = jax.tree.leaves(self.decoder)
+        key = (self.config, *map(id, leaves))
+        if key not in _FINGERPRINTS:
+            _FINGERPRINTS[key] = fingerprint(self.decoder, dataclasses.asdict(self.config))
+            for leaf in leaves:
+                weakref.finalize(leaf, _FINGERPRINTS.pop, key, None)
+        return _FINGERPRINTS[key]
+
+    def logits(
+        self,
+        token_ids: Int[ArrayLike, " tokens"] | Sequence[int],
+        controller: Controller | None = None,
+    ) -> Float[Array, "tokens vocabulary"]:
+        """The next-token logits at each position, with the controller's gates if one is given.
+
+        The length is padded to a power of two, so nearby lengths share one compilation.
+        """
+        ids = check_ids(self.config, token_ids)
+        check_controller(self, controller)
+        padding = bucket(len(ids), self.config.context) - len(ids)
+        padded = (jnp if is_traced(ids) else np).pad(ids, (0, padding))
+        return _logits(self.decoder, padded, controller)[: len(ids)]
+
+
+def load(
+    source: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    dtype: Any = "float32",
+    ignore: Collection[str] = (),
+) -> LanguageModel:
+    """Load a GPT-2, Llama, Mistral, Qwen2 or Qwen3 checkpoint in safetensors form.
+
+    Args:
+        source: A folder, or a name on the Hugging Face Hub.
+        revision: A branch, tag or commit of a hub model.
+        dtype: `"float32"` or `"float64"`, whatever type the weights are stored in. Anything
+            coarser would drown the effect of a small weight step in rounding.
+        ignore: Options of `config.json` to pass over. An option that is not known to be harmless
+            is otherwise refused.
+
+    Returns:
+        The model, on the default device.
+    """
+    kind = jnp.dtype(dtype)
+    if kind not in (np.float32, np.float64):
+        raise ValueError(f"dtype must be float32 or float64, but it is {kind}.")
+    if kind == np.float64 and jnp.result_type(float) != kind:
+        raise ValueError("float64 needs `jax.config.update('jax_enable_x64', True)` first.")
+    settings = read_json(find_config(source, revision))
+    try:
+        config = translate(settings, [ignore] if isinstance(ignore, str) else ignore)
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"Cannot load {source}: {str(error).rstrip('.')}.") from None
+    folder = find_folder(source, revision)
+    return LanguageModel(read_decoder(folder, config, kind), read_tokenizer(folder))
+
+
+def bucket(length: int, limit: int) -> int:
+    """The next power of two, at least 16 and at most `limit`."""
+    return min(max(16, 1 << (length - 1).bit_length()), limit)
+
+
+def check_ids(config: DecoderConfig, token_ids: Any) -> Any:
+    """One sequence of token ids that the model can read."""
+    ids = jnp.asarray(token_ids) if is_traced(token_ids) else np.asarray(token_ids)
+    if ids.ndim != 1 or not ids.size or not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise ValueError(
+            f"token_ids must be one non-empty sequence of integers, but it has shape {ids.shape} "
+            f"and dtype {ids.dtype}. `model.tokenizer.encode(text)` gives one."
+        )
+    if len(ids) > config.context:
+        raise ValueError(f"There are {len(ids)} tokens, but the context is {config.context}.")
+    if not is_traced(ids) and (outside := ids[(ids < 0) | (ids >= config.vocabulary)]).size:
+        raise ValueError(f"Token {outside[0]} is outside the vocabulary of {config.vocabulary}.")
+    return ids.astype(np.int32)
+
+
+def check_controller(model: LanguageModel, controller: Controller | None) -> None:
+    """Refuse a controller that is tied to another model, or whose gates have no place in this."""
+    if controller is None:
+        return
+    if not isinstance(controller, Controller):
+        raise TypeError(
+            f"controller must be a Controller, not {type(controller).__name__}; "
+            "`hf.Controller.load(path)` reads a file."
+        )
+    if not is_traced(model):
+        controller.check_model(model)
+    config, sites = model.config, model.decoder.sites() + model.decoder.sites("input")
+    for site, width in controller.widths.items():
+        if site not in sites:
+            last = config.blocks - 1
+            raise ValueError(
+                f"The model has no site {site!r}. Its sites are the block outputs 0 to {last} and "
+                f"the block inputs '0.input' to '{last}.input'."
+            )
+        if width > config.width:
+            raise ValueError(
+                f"Channel {width - 1} is out of range at site {site!r}, which has {config.width}."
+            )
+
+
+@eqx.filter_jit
+def _logits(decoder: Decoder, tokens: Array, tap: Tap | None) -> Array:
+    with jax.default_matmul_precision("highest"):
+        return decoder(tokens, tap)

@@ -1,0 +1,127 @@
+"""The loss and the logit observables, as gated functions `f(model, batch, tap)`."""
+
+import dataclasses
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from .._core.checks import check_choice, check_count
+from ..control import Controller
+from .batches import Batch
+from .decoder import Decoder, Tap
+from .model import LanguageModel, check_controller
+
+OBSERVABLES = ("target", "top_k", "full")
+
+
+def completion_loss(model: LanguageModel, batch: Batch, tap: Tap | None = None) -> Float[Array, ""]:
+    """The mean next-token cross-entropy over the batch's supervised tokens, in nats.
+
+    Logits are built at the supervised places only. All rows are held at once, so pass a large
+    batch row by row, as `iter(batch)`.
+    """
+    return token_scores(model, batch, tap)[0].sum() / jnp.maximum(batch.supervised.sum(), 1)
+
+
+def token_scores(
+    model: LanguageModel, batch: Batch, tap: Tap | None
+) -> tuple[Float[Array, "rows places"], Bool[Array, "rows places"]]:
+    """Each supervised token's loss, and whether it is the likeliest. Padding scores nothing."""
+    with jax.default_matmul_precision("highest"):
+        logits = model.decoder.read_out(_features(model.decoder, batch, tap, everywhere=False))
+    # A comparison, since the transpose of a gather would write a second array of this size.
+    is_target = jnp.arange(logits.shape[-1]) == jnp.asarray(batch.targets)[..., None]
+    losses = jax.nn.logsumexp(logits, -1) - jnp.where(is_target, logits, 0).sum(-1)
+    correct = logits.argmax(-1) == batch.targets
+    return jnp.where(batch.supervised, losses, 0), correct & batch.supervised
+
+
+class LogitObservable(eqx.Module):
+    """Centred logits at a batch's `P` supervised places. Padding gives zeros.
+
+    Target and top-k gather rows of the output matrix and centre those, so they never build the
+    logits of the whole vocabulary, and the large offset common to all logits is never formed.
+
+    Args:
+        kind: `"target"` is the target's logit less the vocabulary's mean (`D = P`). `"top_k"` is
+            the target and the `top_k` best others of one baseline pass, centred over those
+            (`D = P * top_k`). `"full"` is every logit, centred (`D = P * (vocabulary - 1)`).
+        top_k: How many other tokens the top-k observable keeps.
+    """
+
+    kind: str = eqx.field(static=True, default="top_k")
+    top_k: int = eqx.field(static=True, default=32)
+
+    def __check_init__(self) -> None:
+        check_choice("observable", self.kind, OBSERVABLES)
+        check_count("top_k", self.top_k)
+
+    def prepare(
+        self, model: LanguageModel, batch: Batch, controller: Controller | None = None
+    ) -> Batch:
+        """The batch with the top-k tokens fixed by a baseline pass, with `controller` attached."""
+        if self.kind != "top_k":
+            return batch
+        check_controller(model, controller)
+        if self.top_k >= model.config.vocabulary:
+            raise ValueError(
+                f"top_k is {self.top_k}, but the vocabulary has only {model.config.vocabulary} "
+                "tokens. Lower it, or use the full observable."
+            )
+        rows = [_candidates(model.decoder, row, controller, self.top_k) for row in batch]
+        return dataclasses.replace(batch, candidates=jnp.concatenate(rows))
+
+    def dimension(self, model: LanguageModel, batch: Batch) -> int:
+        """`D`, the number of coordinates that are free after centring."""
+        free = {"target": 1, "top_k": self.top_k, "full": model.config.vocabulary - 1}
+        return batch.count() * free[self.kind]
+
+    def __call__(
+        self, model: LanguageModel, batch: Batch, tap: Tap | None = None
+    ) -> Float[Array, "rows places kept"]:
+        if self.kind == "top_k" and batch.candidates is None:
+            raise ValueError("The top-k observable needs `observable.prepare(model, batch)` first.")
+        matrix = model.decoder.unembedding
+        with jax.default_matmul_precision("highest"):
+            features = _features(model.decoder, batch, tap, everywhere=True)
+            if self.kind == "full":
+                values = jnp.einsum("rpc,vc->rpv", features, matrix - matrix.mean(0))
+            else:
+                if self.kind == "target":
+                    rows = matrix[batch.targets][:, :, None] - matrix.mean(0)
+                else:
+                    rows = matrix[batch.candidates]
+                    rows = rows - rows.mean(2, keepdims=True)
+                values = jnp.einsum("rpc,rpkc->rpk", features, rows)
+        return jnp.where(jnp.asarray(batch.supervised)[..., None], values, 0)
+
+
+def _features(
+    decoder: Decoder, batch: Batch, tap: Tap | None, everywhere: bool
+) -> Float[Array, "rows places width"]:
+    """The features at the supervised places.
+
+    With `everywhere`, the last site also sees the other tokens, as its activation metric needs.
+    """
+
+    def of_row(row: Batch) -> Array:
+        tokens, positions, real, places = map(
+            jnp.asarray, (row.tokens, row.positions, row.real, row.places)
+        )
+        features, _ = decoder.features(
+            tokens, tap, positions=positions, mask=real, places=None if everywhere else places
+        )
+        return features[places] if everywhere else features
+
+    return jax.vmap(of_row)(batch)
+
+
+@eqx.filter_jit
+def _candidates(decoder: Decoder, batch: Batch, tap: Tap | None, top_k: int) -> Array:
+    with jax.default_matmul_precision("highest"):
+        logits = decoder.read_out(_features(decoder, batch, tap, everywhere=False))
+    targets = jnp.asarray(batch.targets)[..., None]
+    others = jnp.where(jnp.arange(logits.shape[-1]) == targets, -jnp.inf, logits)
+    return jnp.concatenate([targets, jax.lax.top_k(others, top_k)[1]], axis=-1)
