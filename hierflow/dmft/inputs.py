@@ -1,0 +1,166 @@
+"""Coercion and checks for the parts of a `Problem`."""
+
+import inspect
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.typing import DTypeLike
+from jaxtyping import Array, PyTree
+
+from .._core.checks import as_float, check_count, check_finite, check_positive, is_traced
+from .rules import AbstractRule, GradientDescent
+
+MAX_BYTES = 4 * 2**30
+"""The default limit on the arrays of one call."""
+
+
+def check_memory(needed: float, max_bytes: Any, remedy: str) -> None:
+    """Refuse a request whose arrays would take more than `max_bytes`."""
+    check_positive("max_bytes", max_bytes)
+    if needed > max_bytes:
+        raise ValueError(
+            f"This request needs about {needed / 2**30:.3g} GiB of memory, but max_bytes allows "
+            f"{max_bytes / 2**30:.3g} GiB. Raise max_bytes, or {remedy}."
+        )
+
+
+def check_key(key: Any) -> None:
+    """Refuse a missing key or a bare seed."""
+    if not eqx.is_array(key) or not (jnp.issubdtype(key.dtype, jax.dtypes.prng_key) or key.ndim):
+        raise TypeError(f"key must be a random key, such as jax.random.key(0), but it is {key!r}.")
+
+
+def is_optax(value: Any) -> bool:
+    """Whether `value` is an Optax transformation."""
+    return isinstance(value, optax.GradientTransformation)
+
+
+def common_dtype(*given: PyTree) -> DTypeLike:
+    """The widest float type of the arrays given, at least float32. Lists follow the arrays."""
+    typed = [leaf for leaf in jax.tree.leaves(given) if eqx.is_inexact_array(leaf)]
+    return jnp.result_type(jnp.float32, *typed) if typed else jnp.result_type(float)
+
+
+def as_moments(overlap: Any, gram: Any, head: PyTree) -> tuple[Array, Array]:
+    """`M` and `Q` as arrays of one type, provided that some `W` has them."""
+    dtype = common_dtype(overlap, gram, head)
+    overlap = as_float("overlap", overlap, 2).astype(dtype)
+    gram = as_float("gram", gram, 2).astype(dtype)
+    if gram.shape != (len(overlap),) * 2 or not len(gram):
+        raise ValueError(
+            f"overlap must be (m, k) and gram (m, m), with m at least 1, but their shapes are "
+            f"{overlap.shape} and {gram.shape}."
+        )
+    check_finite("overlap", overlap)
+    check_finite("gram", gram)
+    if is_traced((overlap, gram)):
+        return overlap, gram
+    M, Q = np.asarray(overlap, np.float64), np.asarray(gram, np.float64)
+    # Moments are often computed in float32 and handed over in float64.
+    slack = 4 * np.finfo(np.float32).eps * np.abs(np.diag(Q)).sum()
+    if np.abs(Q - Q.T).max() > slack:
+        raise ValueError("gram is W W^T, so it must be symmetric, but it is not.")
+    lowest = np.linalg.eigvalsh(Q - M @ M.T)[0]
+    if lowest < -slack:
+        raise ValueError(
+            f"gram - overlap @ overlap.T must be positive semidefinite, since it is the Gram "
+            f"matrix of W outside the teacher's subspace, but it has the eigenvalue {lowest:.3g}."
+        )
+    return overlap, gram
+
+
+def as_head(head: PyTree, dtype: DTypeLike) -> PyTree:
+    """Numbers and nested lists as arrays. In a module, only floating arrays are parameters."""
+
+    def is_numeric(node: Any) -> bool:
+        if isinstance(node, list):
+            items = bool(node) and all(map(is_numeric, node))
+            return items and len({np.shape(item) for item in node}) == 1
+        return isinstance(node, numbers.Real) and not isinstance(node, bool)
+
+    def convert(node: Any) -> Any:
+        if is_numeric(node) or eqx.is_inexact_array(node):
+            return as_float("head", node).astype(dtype)
+        if isinstance(node, eqx.Module):
+            return jax.tree.map(lambda x: convert(x) if eqx.is_inexact_array(x) else x, node)
+        return jnp.asarray(node) if eqx.is_array(node) else node
+
+    head = jax.tree.map(convert, head, is_leaf=lambda x: is_numeric(x) or isinstance(x, eqx.Module))
+    check_finite("head", head)
+    return head
+
+
+def as_rates(ratio: Any, batch_fraction: Any, dtype: DTypeLike) -> tuple[Array, Array]:
+    """The ratio, which may be infinite, and the batch fraction."""
+    ratio, fraction = as_float("ratio", ratio, 0), as_float("batch_fraction", batch_fraction, 0)
+    if not is_traced(ratio) and not float(ratio) > 0:
+        raise ValueError(f"ratio is n / d, so it must be positive, but it is {ratio}.")
+    if not is_traced(fraction) and not 0 < float(fraction) <= 1:
+        raise ValueError(f"batch_fraction must be in (0, 1], but it is {fraction}.")
+    return ratio.astype(dtype), fraction.astype(dtype)
+
+
+def as_layers(layers: Any, width: int) -> tuple[tuple[str, int], ...]:
+    """Pairs of a name and a count of rows."""
+    if layers is None:
+        return (("W", width),)
+    if not isinstance(layers, Mapping) or "head" in layers:
+        raise TypeError(
+            "layers must map names other than 'head' to counts of rows, as in {'V': 3, 'U': 2}, "
+            f"but it is {layers!r}."
+        )
+    pairs = tuple((name, check_count(f"Layer {name!r}", rows)) for name, rows in layers.items())
+    if sum(rows for _, rows in pairs) != width:
+        raise ValueError(f"The layers {dict(pairs)} must add up to the {width} rows of gram.")
+    return pairs
+
+
+def as_rules(rule: Any, names: list[str]) -> Any:
+    """One rule per layer, or a bare Optax transformation as it is."""
+    if is_optax(rule):
+        return rule
+    if isinstance(rule, Mapping):
+        if set(rule) != set(names):
+            raise ValueError(f"rule must name the layers {names}, but it names {list(rule)}.")
+        rules = tuple(rule[name] for name in names)
+    else:
+        rules = (GradientDescent() if rule is None else rule,) * len(names)
+    for each in rules:
+        if not isinstance(each, AbstractRule):
+            raise TypeError(f"A layer's rule must be like hf.dmft.Muon(0.0), but it is {each!r}.")
+    return rules
+
+
+def check_loss(loss: Callable[..., Array], head: PyTree, overlap: Array, noise: Any) -> Any:
+    """Refuse a loss that is not a scalar function of one sample. Returns the noise to pass it."""
+    if not callable(loss):
+        raise TypeError(f"loss must be a function loss(head, h, z), but it is {loss!r}.")
+    if noise is not None and not _accepts(loss, 4):
+        if is_traced(noise) or noise:
+            raise TypeError(
+                "With noise, the loss must take the sample's label noise as a fourth argument: "
+                "loss(head, h, z, label_noise)."
+            )
+        noise = None
+    h, z = (jax.ShapeDtypeStruct((size,), overlap.dtype) for size in overlap.shape)
+    arguments = (head, h, z) if noise is None else (head, h, z, noise)
+    shape = eqx.filter_eval_shape(lambda *given: jnp.asarray(loss(*given)), *arguments).shape
+    if shape != ():
+        raise ValueError(f"The loss of one sample must be a scalar, but it has shape {shape}.")
+    return noise
+
+
+def _accepts(function: Callable[..., Any], count: int) -> bool:
+    try:
+        inspect.signature(function).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:  # No signature is known, so the call itself will tell.
+        pass
+    return True

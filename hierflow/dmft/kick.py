@@ -1,0 +1,57 @@
+"""A macroscopic kick to the weights."""
+
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from .._core.checks import as_float, check_count, check_finite
+from .matrices import dot
+from .problem import Problem
+
+
+class Kick(eqx.Module):
+    """Adds `mixing @ W + teacher @ W*` to the update that leads from `step` to `step + 1`.
+
+    It moves every column of `W` at once, so it changes the order parameters, the head and the
+    preconditioner. A kick to one column, which `Kernels.response` describes, changes none of them.
+
+    Args:
+        step: The update that receives the kick, from 0.
+        mixing: `(m, m)`, or `None` for zero.
+        teacher: `(m, k)`, or `None` for zero.
+    """
+
+    step: Int[Array, ""]
+    mixing: Float[Array, "m m"] | None
+    teacher: Float[Array, "m k"] | None
+
+    def __init__(self, step: int, *, mixing: Any = None, teacher: Any = None) -> None:
+        self.step = jnp.asarray(check_count("step", step, 0), jnp.int32)
+        self.mixing = None if mixing is None else as_float("mixing", mixing, 2)
+        self.teacher = None if teacher is None else as_float("teacher", teacher, 2)
+        check_finite("The kick", {"mixing": self.mixing, "teacher": self.teacher})
+
+
+def check_kick(kick: Any, problem: Problem) -> None:
+    """Refuse a kick that does not fit the problem. `None` fits all."""
+    if kick is None:
+        return
+    if not isinstance(kick, Kick):
+        raise TypeError(f"kick must be a hf.dmft.Kick, but it is {kick!r}.")
+    for name, shape in {"mixing": problem.gram.shape, "teacher": problem.overlap.shape}.items():
+        given = getattr(kick, name)
+        if given is not None and given.shape != shape:
+            raise ValueError(f"The kick's {name} must have shape {shape}, not {given.shape}.")
+
+
+def kick_update(kick: Kick | None, weights: Array, frame: Array, step: Array) -> Array:
+    """What the kick adds to the update at `step`. `frame` is `W*` in the basis of `weights`."""
+    total = jnp.zeros_like(weights)
+    if kick is None:
+        return total
+    for matrix, rows in ((kick.mixing, weights), (kick.teacher, frame)):
+        if matrix is not None:
+            total += dot(matrix.astype(weights.dtype), rows)
+    return jnp.where(step == kick.step, total, 0)

@@ -1,0 +1,56 @@
+"""Products and powers of the small matrices that the closures carry."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float
+
+from .._core.checks import HIGHEST
+
+
+def dot(left: Array, right: Array) -> Array:
+    """`left @ right` at the highest precision."""
+    return jnp.matmul(left, right, precision=HIGHEST)
+
+
+def inner(left: Float[Array, "a n"], right: Float[Array, "b n"]) -> Float[Array, "a b"]:
+    """The inner product of each row of `left` with each row of `right`."""
+    return jnp.einsum("an,bn->ab", left, right, precision=HIGHEST)
+
+
+def psd_power(matrix: Array, power: ArrayLike, scale: ArrayLike | None = None) -> Array:
+    """`matrix^power` on the range of a positive semidefinite matrix, and zero on its null space.
+
+    Eigenvalues within rounding of `scale`, by default the trace, count as zero. The derivative is
+    the divided-difference formula of Daleckii and Krein, which is finite at repeated eigenvalues.
+    """
+    scale = jnp.trace(matrix) if scale is None else scale
+    cutoff = 8 * jnp.finfo(matrix.dtype).eps * jnp.asarray(scale, matrix.dtype)
+    return _power((matrix + matrix.T) / 2, jnp.asarray(power, matrix.dtype), cutoff)
+
+
+def _decompose(matrix: Array, power: Array, cutoff: Array) -> tuple[Array, Array, Array, Array]:
+    values, vectors = jnp.linalg.eigh(matrix)
+    # Written so that a NaN eigenvalue is kept, and shows in the result.
+    kept = ~(values <= jnp.maximum(cutoff, 0))
+    values = jnp.where(kept, values, 1)
+    return values, jnp.where(kept, values**power, 0), vectors, kept
+
+
+@jax.custom_jvp
+def _power(matrix: Array, power: Array, cutoff: Array) -> Array:
+    _, mapped, vectors, _ = _decompose(matrix, power, cutoff)
+    return inner(vectors * mapped, vectors)
+
+
+@_power.defjvp
+def _power_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    power, (matrix_dot, power_dot, _) = primals[1], tangents
+    values, mapped, vectors, kept = _decompose(*primals)
+    logs, slopes = jnp.log(values), mapped / values
+    gaps = logs[:, None] - logs
+    safe_gaps = jnp.where(gaps == 0, 1, gaps)
+    factors = jnp.where(gaps == 0, power, jnp.expm1(power * safe_gaps) / jnp.expm1(safe_gaps))
+    divided = jnp.where(kept[:, None] & kept, factors * slopes, slopes[:, None] + slopes)
+    rotated = divided * dot(vectors.T, dot(matrix_dot, vectors))
+    rotated += jnp.diag(mapped * logs * power_dot)
+    return inner(vectors * mapped, vectors), inner(dot(vectors, rotated), vectors)

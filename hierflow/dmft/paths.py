@@ -1,0 +1,162 @@
+"""One solve of the reused-batch equations, marching forward in time.
+
+The column process `w` is linear in `w*`, its start and the forces `u`. So it is stored exactly, as
+coefficients `W` on orthonormal coordinates: `k` of the teacher, `m` of the start, and `m` new ones
+per step for the part of `u_t` that earlier forces do not predict. Then `C(t, s) = W_t W_s^T`.
+
+Each sampled path carries one feature per coordinate. Let `f_t` be `g_t` made orthonormal to the
+earlier gradients, and `xi_t` new standard normals. The features of step `t` are
+`xi_t + f_t / sqrt(ratio)`, and both effective processes become products with the features `x`:
+
+    h_t = W_t x            xi gives the Gaussian field omega, and f the memory term
+    gamma_t = E[g_t x^T]   xi gives the responses (Stein's lemma), and f the force u
+
+No kernel is inverted, so a singular `C` does no harm, and no derivative of `g` is taken, so
+neither does a kink.
+
+With `N` paths, the sampling error of `E[g xi^T]` on each coordinate acts exactly as a further force
+and memory of strength `1/N`. Left alone, it would turn `1/ratio` into `1/ratio + t m / N`. The new
+features therefore take only the variance still owed, `1/ratio - t m / N`, and none once that is
+spent. What remains is a bias of order `1/N` that does not grow with the count of coordinates.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+
+from . import averages
+from .averages import Points, spread
+from .kick import Kick, kick_update
+from .matrices import dot, inner
+from .problem import (
+    Problem,
+    descent_of,
+    head_optimizer,
+    initial_rule_states,
+    precondition,
+    residual_power,
+)
+from .results import Record
+
+
+class Plan(NamedTuple):
+    """The static choices of a solve."""
+
+    steps: int
+    samples: int
+    blocks: int  # How many steps may add coordinates.
+    probes: int  # How many paths are kept for the kernels; 0 for no kernels.
+    memory: bool
+    mesh: Mesh | None
+
+
+class History(NamedTuple):
+    """What the kernels need from each step."""
+
+    weights: Float[Array, "time m coordinates"]
+    preconditioner: Float[Array, "time m m"]
+    h: Float[Array, "time m probes"]
+    batch: Float[Array, "time probes"]
+
+
+class _State(NamedTuple):
+    weights: Float[Array, "m coordinates"]
+    velocity: Float[Array, "m coordinates"]
+    features: Float[Array, "coordinates samples"]
+    forces: Float[Array, "added samples"]
+    rule_states: tuple[PyTree, ...]
+    params: PyTree
+    head_state: PyTree
+
+
+def march(
+    problem: Problem, kick: Kick | None, grid: Array, key: PRNGKeyArray, plan: Plan
+) -> tuple[Record, History, Points]:
+    """Extend every path step by step, in time of order `samples * m^2 * blocks * steps`."""
+    (m, k), dtype, samples = problem.overlap.shape, problem.gram.dtype, plan.samples
+    train_key, test_key, batch_key, force_key = jax.random.split(key, 4)
+    draw = lambda key: spread(averages.shifted_normals(grid, key, dtype), plan.mesh)
+    points, unseen = Points.split(problem, draw(train_key)), Points.split(problem, draw(test_key))
+    descent = descent_of(problem)
+
+    def advance(state: _State, step: Array) -> tuple[_State, tuple[Record, History]]:
+        weights, features, forces = state.weights, state.features, state.forces
+        h = dot(weights, features)
+        if not plan.memory:
+            owed = _variance_owed(problem, jnp.arange(len(forces)) // m, plan)
+            h -= dot(weights[:, k + m :] * jnp.sqrt(owed), forces)
+        batch = averages.batch_weights(problem, jax.random.fold_in(batch_key, step), samples)
+        found = averages.gradients(problem, state.params, h, points, batch)
+
+        force, noise = _innovations(found.g, forces, jax.random.fold_in(force_key, step))
+        owed = _variance_owed(problem, step, plan)
+        added = jnp.where(owed > 0, noise + jnp.sqrt(jnp.where(owed > 0, owed, 1)) * force, 0)
+        # Steps that add nothing write zeros to a spare last block.
+        row = m * jnp.minimum(step, plan.blocks)
+        features = jax.lax.dynamic_update_slice_in_dim(features, added, k + m + row, 0)
+        forces = jax.lax.dynamic_update_slice_in_dim(forces, jnp.where(owed > 0, force, 0), row, 0)
+
+        direction, velocity = descent.direction(inner(found.g, features) / samples, state.velocity)
+        preconditioner, rule_states = precondition(
+            problem, inner(direction, direction), state.rule_states, step
+        )
+        update = descent.update(preconditioner, direction, weights, step)
+        update += kick_update(kick, weights, jnp.eye(k, len(features), dtype=dtype), step)
+        head = averages.step_head(problem, *state[-2:], found, (h, points, batch))
+
+        overlap, gram = weights[:, :k], inner(weights, weights)
+        test_loss = averages.unseen_loss(problem, state.params, overlap, gram, unseen)
+        effective = averages.effective_samples(found.g)
+        record = Record(overlap, gram, found.losses.mean(), test_loss, state.params, effective)
+        history = History(weights, preconditioner, h[:, : plan.probes], batch[: plan.probes])
+        features, forces = spread((features, forces), plan.mesh)
+        state = _State(weights + update, velocity, features, forces, rule_states, *head)
+        return state, (record, history)
+
+    added = m * (plan.blocks + 1)
+    root, occupied = (residual_power(problem.overlap, problem.gram, power) for power in (0.5, 0.0))
+    weights = jnp.concatenate([problem.overlap, root, jnp.zeros((m, added), dtype)], axis=1)
+    forces = jnp.zeros((added, samples), dtype)
+    # A direction that W does not occupy gets no feature, or sampling error would fill it.
+    features = jnp.concatenate([points.z, dot(occupied, points.residual), forces])
+    params = averages.head_params(problem)
+    start = _State(
+        weights,
+        jnp.zeros_like(weights),
+        *spread((features, forces), plan.mesh),
+        initial_rule_states(problem),
+        params,
+        head_optimizer(problem).init(params),
+    )
+    _, (records, history) = jax.lax.scan(advance, start, jnp.arange(plan.steps + 1, dtype="int32"))
+    return records, history, points
+
+
+def _variance_owed(problem: Problem, step: Array, plan: Plan) -> Array:
+    supplied = step.astype(problem.ratio.dtype) * (len(problem.gram) / plan.samples)
+    return jnp.where(step < plan.blocks, jnp.maximum(1 / problem.ratio - supplied, 0), 0)
+
+
+def _innovations(g: Array, forces: Array, key: PRNGKeyArray) -> tuple[Array, Array]:
+    """`g` made orthonormal to `forces`, and new normals that are orthogonal to both.
+
+    On a smooth path `g` soon lies in the span of its past. A jitter keeps the new directions well
+    defined there; it changes the covariance of the force by a fraction of order `1/samples`.
+    """
+    (m, samples), dtype = g.shape, g.dtype
+    jitter, noise = jnp.split(jax.random.normal(key, (2 * m, samples), jnp.float32).astype(dtype), 2)
+    size = jnp.max(jnp.abs(jax.lax.stop_gradient(g)), axis=1, keepdims=True)
+    g = g / jnp.where(size > 0, size, 1)
+    g = g * jax.lax.rsqrt(jnp.where(size > 0, jnp.mean(g**2, axis=1, keepdims=True), 1))
+    force = g + max(samples**-0.5, 32 * float(jnp.finfo(dtype).eps) ** 0.5) * jitter
+    # One Gram-Schmidt pass loses orthogonality as eps / jitter^2, which float32 cannot afford.
+    for _ in range(1 if dtype == jnp.float64 else 2):
+        both = jnp.concatenate([force, noise])
+        force, noise = jnp.split(both - dot(inner(both, forces) / samples, forces), 2)
+        factor = jnp.linalg.cholesky(inner(force, force) / samples)
+        identity = jnp.eye(m, dtype=dtype)
+        force = dot(jax.scipy.linalg.solve_triangular(factor, identity, lower=True), force)
+    return force, noise - dot(inner(noise, force) / samples, force)

@@ -1,0 +1,135 @@
+"""Learning curves and two-time kernels, with their standard errors."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PyTree
+
+from .._core.checks import check_choice
+from .._core.results import AbstractResult, Evidence, Status
+from .problem import layer_rows
+
+FEWEST_EFFECTIVE_SAMPLES = 20
+"""Below this, `E[g g^T]` is uncertain by a quarter, and so is any estimate of that error."""
+
+Kernel = Float[Array, "time time rows columns"]
+
+
+class Kernels(AbstractResult):
+    """Two-time kernels. Entry `[t, s]` is a matrix over the rows of `W`, for `t, s = 0..steps`.
+
+    `w` is one column of `sqrt(d) W`, and `g = dloss/dh` belongs to one sample. Each field `x` has
+    its standard error in `x_error`. Direct training measures only the correlation.
+
+    Attributes:
+        correlation: `C(t, s) = W_t W_s^T`.
+        response: `R(t, s) = dw_t/dw_s`, the response to a kick to the weights at step `s`.
+        memory: `(dw_t/du_s) / ratio`, where `u` is a force added to the gradient. A sample feels
+            its own past through `sum_s memory[t, s] g_s`.
+        gradient_response: `E[dg_t/dh_s]`. At `s = t` it is the mean Hessian in `h`.
+        noise_covariance: `E[g_t g_s^T] / ratio`, the covariance of the force `u`.
+    """
+
+    layers: tuple[tuple[str, int], ...] = eqx.field(static=True, repr=False)
+    correlation: Kernel
+    correlation_error: Kernel
+    response: Kernel | None = None
+    response_error: Kernel | None = None
+    memory: Kernel | None = None
+    memory_error: Kernel | None = None
+    gradient_response: Kernel | None = None
+    gradient_response_error: Kernel | None = None
+    noise_covariance: Kernel | None = None
+    noise_covariance_error: Kernel | None = None
+
+    def between(self, first: str, second: str | None = None) -> "Kernels":
+        """The kernels within one layer, or from `second` at step `s` to `first` at step `t`."""
+        if not self.layers:
+            raise ValueError("These kernels are already those of one pair of layers.")
+        rows, second = layer_rows(self.layers), first if second is None else second
+        check_choice("first", first, list(rows))
+        check_choice("second", second, list(rows))
+        block = jax.tree.map(lambda kernel: kernel[..., rows[first], rows[second]], self)
+        return dataclasses.replace(block, layers=())
+
+
+class Curves(AbstractResult):
+    """The course of training, predicted or measured. Entry `t` is the state after `t` steps.
+
+    Each field `x` is a mean over independent solves or data sets, with its standard error in
+    `x_error`. The error is zero under exact quadrature, and NaN for a single solve.
+
+    Attributes:
+        overlap: `M = W W*^T`.
+        gram: `Q = W W^T`.
+        train_loss: The mean loss on the data that the next step will use, before any minibatch
+            is picked.
+        test_loss: The mean loss on unseen samples, label noise included.
+        head: The floating arrays of the head, each with a leading time axis.
+        effective_samples: How many samples carry `E[|g|^2]`, in the median solve.
+        kernels: The two-time kernels, where they were computed.
+        status: "unreliable" from the first step at which fewer than 20 samples carry the
+            average, or "diverged" from the first that is not finite. Later entries are then NaN.
+    """
+
+    overlap: Float[Array, "time m k"]
+    overlap_error: Float[Array, "time m k"]
+    gram: Float[Array, "time m m"]
+    gram_error: Float[Array, "time m m"]
+    train_loss: Float[Array, " time"]
+    train_loss_error: Float[Array, " time"]
+    test_loss: Float[Array, " time"]
+    test_loss_error: Float[Array, " time"]
+    head: PyTree
+    head_error: PyTree
+    effective_samples: Float[Array, " time"]
+    kernels: Kernels | None
+    status: Status
+    evidence: Evidence = eqx.field(static=True)
+
+
+class Record(NamedTuple):
+    """What one solve notes at each step."""
+
+    overlap: Array
+    gram: Array
+    train_loss: Array
+    test_loss: Array
+    head: PyTree
+    effective_samples: Array
+
+
+def with_errors(solves: dict[str, PyTree], exact: bool = False) -> dict[str, PyTree]:
+    """The mean over axis 0 of each entry, and its standard error under `name_error`."""
+
+    def error(values: Array) -> Array:
+        if len(values) == 1:
+            return values[0] * (0 if exact else jnp.nan)
+        return jnp.std(values, axis=0, ddof=1) / len(values) ** 0.5
+
+    means = jax.tree.map(lambda values: values.mean(0), solves)
+    return means | {f"{name}_error": jax.tree.map(error, solves[name]) for name in solves}
+
+
+def summarise(
+    records: Record,
+    *,
+    kernels: Kernels | None = None,
+    evidence: Evidence = Evidence.CONJECTURE,
+    exact: bool = False,
+) -> Curves:
+    """Curves from records whose leading axes are `(solves, time)`."""
+    fields: dict[str, Any] = records._asdict()
+    effective = jnp.median(fields.pop("effective_samples"), axis=0)
+    by_step = lambda leaf: jnp.isfinite(leaf).all((0, *range(2, leaf.ndim)))
+    finite = jnp.stack([by_step(leaf) for leaf in jax.tree.leaves(fields)]).all(0)
+    lost = jnp.cumsum(~finite) > 0
+    dominated = (effective < FEWEST_EFFECTIVE_SAMPLES) & ~lost & (not exact)
+    status = Status.of("unreliable", where=dominated.any(), step=jnp.argmax(dominated))
+    status = status.then(Status.of("diverged", where=lost.any(), step=jnp.argmax(lost)))
+    blank = lambda leaf: jnp.where(lost.reshape(-1, *[1] * (leaf.ndim - 1)), jnp.nan, leaf)
+    fields = jax.tree.map(blank, with_errors(fields, exact) | {"effective_samples": effective})
+    return Curves(**fields, kernels=kernels, status=status, evidence=evidence)
