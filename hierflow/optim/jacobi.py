@@ -6,81 +6,78 @@ keep their accuracy. The batch is the last axis, which turns every operation int
 
 import functools
 import math
-import operator
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from .batching import TINY
+
 _MAX_SWEEPS = 30
-_MAX_UNROLLED = 8
 
-# One row of every matrix, followed by the same row of the accumulated rotation.
-Row = Float[Array, "columns+rows batch"]
+# The rows of every matrix, each followed by the same row of the accumulated rotation.
+Rows = Float[Array, "rows width batch"]
+Mask = Bool[Array, " batch"]
 
 
-def jacobi_svd(
-    matrices: Float[Array, "batch rows columns"],
-) -> tuple[
-    Float[Array, "batch rows rows"], Float[Array, "batch rows"], Float[Array, "batch rows columns"]
-]:
+def jacobi_svd(matrices: Float[Array, "rows columns batch"]) -> tuple[Array, Array, Array]:
     """The unsorted thin SVD of wide matrices whose largest entries are near 1.
 
     A matrix that has converged is no longer rotated, so its result does not depend on the rest of
     the batch. One that does not converge gets NaN singular values. Right vectors of singular
     values below `eps` are meaningless.
     """
-    batch, size, columns = matrices.shape
-    identity = jnp.broadcast_to(jnp.eye(size, dtype=matrices.dtype), (batch, size, size))
-    rows = list(jnp.concatenate([matrices, identity], axis=-1).transpose(1, 2, 0))
-    active = jnp.zeros(batch, bool)
-    if size > 1:
-        rows, active = _orthogonalise(rows, columns)
-    values = jnp.stack([jnp.sqrt(_dot(row, row, columns)) for row in rows], axis=-1)
-    rotated = jnp.stack(rows).transpose(2, 0, 1)
-    right = rotated[..., :columns] / jnp.where(values > 0, values, 1)[..., None]
-    return rotated[..., columns:].mT, jnp.where(active[:, None], jnp.nan, values), right
-
-
-def _orthogonalise(rows: list[Row], columns: int) -> tuple[list[Row], Bool[Array, " batch"]]:
-    """Sweep until all rows are orthogonal. Also returns which matrices are still not."""
-    size = len(rows)
-    seats = size - 1 + size % 2
-
-    def play_round(rows: list[Row], active: Array) -> list[Row]:
-        # A round-robin tournament. Rows move one seat on, so every round runs the same code,
-        # and they are back in their places after a sweep.
-        rows = list(rows)
-        pairs = [(i, seats - i) for i in range(1, seats // 2 + 1)] + [(0, seats)] * (seats < size)
-        for i, j in pairs:
-            rows[i], rows[j] = _rotate(rows[i], rows[j], columns, active)
-        return [*rows[1:seats], rows[0], *rows[seats:]]
+    size, columns, batch = matrices.shape
+    identity = jnp.broadcast_to(jnp.eye(size, dtype=matrices.dtype)[..., None], (size, size, batch))
+    rows = jnp.concatenate([matrices, identity], axis=1)
 
     def sweep(state: tuple) -> tuple:
         rows, active, count = state
-        rows = jax.lax.fori_loop(0, seats, lambda _, rows: play_round(rows, active), rows)
+        play = lambda _, rows: _play_round(rows, columns, active)
+        rows = jax.lax.fori_loop(0, size - 1 + size % 2, play, rows)
         return rows, active & _unfinished(rows, columns), count + 1
 
-    start = (rows, jnp.ones(rows[0].shape[-1], bool), 0)
-    return jax.lax.while_loop(lambda s: s[1].any() & (s[2] < _MAX_SWEEPS), sweep, start)[:2]
+    active = jnp.full(batch, size > 1)
+    if size > 1:
+        more = lambda state: state[1].any() & (state[2] < _MAX_SWEEPS)
+        rows, active, _ = jax.lax.while_loop(more, sweep, (rows, active, 0))
+    values = jnp.where(active, jnp.nan, jnp.sqrt(_dot(rows, rows, columns)))
+    right = rows[:, :columns] * (1 / jnp.where(values > 0, values, 1))[:, None]
+    return rows[:, columns:].swapaxes(0, 1), values, right
 
 
-def _rotate(first: Row, second: Row, columns: int, active: Array) -> tuple[Row, Row]:
-    """Rotate two rows by the smaller angle that makes them orthogonal."""
-    a, b, c = (
-        _dot(first, first, columns),
-        _dot(second, second, columns),
-        _dot(first, second, columns),
-    )
+def _play_round(rows: Rows, columns: int, active: Mask) -> Rows:
+    """Make row `k` orthogonal to row `half + k`, by the smaller angle, and change partners."""
+    half = len(rows) // 2
+    upper, lower = rows[:half], rows[half : 2 * half]
+    a, b = _dot(upper, upper, columns), _dot(lower, lower, columns)
+    c = _dot(upper, lower, columns)
     gap = (b - a) / 2
     root = jnp.sqrt(gap * gap + c * c)
     turn = active & _oblique(a, b, c, 1.0)
     tangent = jnp.where(turn, c, 0) / jnp.where(turn, gap + jnp.where(gap < 0, -root, root), 1)
-    cosine = jax.lax.rsqrt(1 + tangent * tangent)
-    return cosine * (first - tangent * second), cosine * (second + tangent * first)
+    # XLA does not vectorise a float64 rsqrt on a CPU.
+    cosine = jnp.sqrt(1 / (1 + tangent * tangent))
+    turned = [cosine[k] * (upper[k] - tangent[k] * lower[k]) for k in range(half)]
+    turned += [cosine[k] * (lower[k] + tangent[k] * upper[k]) for k in range(half)]
+    turned += list(rows[2 * half :])
+    return jnp.stack([turned[seat] for seat in _next_seats(len(rows))])
 
 
-def _unfinished(rows: list[Row], columns: int) -> Bool[Array, " batch"]:
+def _next_seats(size: int) -> list[int]:
+    """Where each seat's next row comes from, in a round-robin tournament.
+
+    Rows move round a ring, so every round runs the same code. After a sweep every two rows have
+    met once and are back in their seats. With an even count, row 0 stays; with an odd one, the
+    last seat sits out.
+    """
+    half = size // 2
+    ring = [*range(1 - size % 2, half), *range(size - 1, half - 1, -1)]
+    sources = dict(zip(ring, ring[1:] + ring[:1]))
+    return [sources.get(seat, seat) for seat in range(size)]
+
+
+def _unfinished(rows: Rows, columns: int) -> Mask:
     squares = [_dot(row, row, columns) for row in rows]
     slack = 2 + math.sqrt(columns)
     oblique = [
@@ -88,10 +85,10 @@ def _unfinished(rows: list[Row], columns: int) -> Bool[Array, " batch"]:
         for i in range(len(rows))
         for j in range(i)
     ]
-    return functools.reduce(operator.or_, oblique)
+    return functools.reduce(jnp.logical_or, oblique)
 
 
-def _oblique(a: Array, b: Array, c: Array, slack: float) -> Bool[Array, " batch"]:
+def _oblique(a: Array, b: Array, c: Array, slack: float) -> Array:
     """Whether rows with squared norms `a`, `b` and product `c` have a cosine over `slack * eps`.
 
     False for a row of pure rounding error, which could shrink for ever, and for NaN.
@@ -100,7 +97,8 @@ def _oblique(a: Array, b: Array, c: Array, slack: float) -> Bool[Array, " batch"
     return (jnp.square(c / (slack * eps)) > a * b) & (jnp.minimum(a, b) > (eps / 4) ** 2)
 
 
-def _dot(first: Row, second: Row, columns: int) -> Float[Array, " batch"]:
-    if columns > _MAX_UNROLLED:
-        return (first[:columns] * second[:columns]).sum(0)
-    return functools.reduce(operator.add, (first[k] * second[k] for k in range(columns)))
+def _dot(first: Array, second: Array, columns: int) -> Array:
+    """Products of rows, without the accumulated rotation. Short ones are written out, to fuse."""
+    if columns > TINY:
+        return (first[..., :columns, :] * second[..., :columns, :]).sum(-2)
+    return functools.reduce(jnp.add, (first[..., k, :] * second[..., k, :] for k in range(columns)))

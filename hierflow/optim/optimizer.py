@@ -13,8 +13,9 @@ from .._core.checks import check_positive, is_traced
 from .._core.results import Status
 from .layout import Layout
 from .patterns import best_match, check_patterns, flatten, is_absent
+from .routes import Method
 from .settings import Moment, Scheduled, Setting, check_blocks, check_setting, evaluate
-from .spectral import Method, working_dtype
+from .spectral import working_dtype
 from .transform import (
     Leaf,
     Scaling,

@@ -1,22 +1,15 @@
-"""The spectral map `P diag(s) Q^T -> P diag(s^a) Q^T` at unit RMS, and the choice of its route."""
+"""The spectral map `P diag(s) Q^T -> P diag(s^a) Q^T` at unit RMS."""
 
 import functools
-import math
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from .._core.checks import as_float, check_choice, check_finite, check_positive, is_traced
-from .exact import PerMatrix, exact_power
-from .factorise import JACOBI_MAX_ROWS, Stack
-from .gram import gram_power
-
-Method = Literal["accurate", "fast", "svd", "jacobi", "gram"]
-
-_ACCURATE_UP_TO = 32
+from .routes import Method, map_stack
 
 
 def spectral_power(
@@ -107,50 +100,6 @@ def working_dtype(dtype: Any) -> np.dtype:
     return np.dtype(dtype if jnp.finfo(dtype).bits >= 32 else np.float32)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
-def map_stack(
-    matrices: Stack, power: PerMatrix, method: str, tolerance: float | None, stored: np.dtype
-) -> tuple[Stack, PerMatrix, Bool[Array, " batch"]]:
-    """The unit-RMS map of wide matrices whose entries were rounded to the dtype `stored`.
-
-    Returns:
-        The mapped matrices, their ranks, and whether each input was finite.
-    """
-    _, rows, columns = matrices.shape
-    if method == "jacobi" and rows > JACOBI_MAX_ROWS:
-        raise ValueError(
-            f'method="jacobi" needs a side of at most {JACOBI_MAX_ROWS}, but the matrix has sides '
-            f'{rows} and {columns}. Use method="svd".'
-        )
-    info = jnp.finfo(matrices.dtype)
-    cut = _rank_tolerance(stored, columns) if tolerance is None else max(tolerance, float(info.eps))
-    # The map ignores scale, so dividing by a constant changes neither it nor its derivative.
-    largest = jax.lax.stop_gradient(jnp.abs(matrices)).max((1, 2))
-    finite = jnp.isfinite(matrices).all((1, 2))
-    usable = (finite & jnp.isfinite(power))[:, None, None]
-    scale = 1 / jnp.where(finite & (largest > 0), jnp.minimum(largest, 1 / info.tiny), 1)
-    matrices = jnp.where(usable, matrices * scale[:, None, None], 0)
-
-    if method == "fast" and columns <= _ACCURATE_UP_TO:
-        method = "accurate"
-    if method in ("accurate", "svd", "jacobi"):
-        result, rank = exact_power(matrices, power, cut, method)
-    else:
-        result, rank = gram_power(matrices, power, cut)
-        energy = jnp.square(result).mean((1, 2), keepdims=True)
-        result *= jnp.where(energy == 0, 0, jax.lax.rsqrt(jnp.where(energy == 0, 1, energy)))
-    return jnp.where(usable, result, jnp.nan), rank, usable[:, 0, 0]
-
-
-def _rank_tolerance(dtype: np.dtype, side: int) -> float:
-    """Above the rounding of the entries and of the SVD, and no higher.
-
-    The usual `side * eps` would cut real signal in float32, and everything in bfloat16.
-    """
-    info = jnp.finfo(dtype)
-    return float(info.eps) * {64: max(side, 16), 32: max(math.sqrt(side), 8)}.get(info.bits, 1)
-
-
 def _as_power(power: Any) -> Any:
     """A NumPy array where the value is known, so that it can be checked inside `jit` too."""
     with jax.ensure_compile_time_eval():
@@ -163,5 +112,5 @@ def _spectral_power(matrix: Array, power: Array, method: str, tolerance: float |
     wide = (matrix.mT if tall else matrix).astype(dtype)
     powers = jnp.broadcast_to(power.astype(dtype), matrix.shape[:-2]).ravel()
     stack = wide.reshape(-1, *wide.shape[-2:])
-    result = map_stack(stack, powers, method, tolerance, matrix.dtype)[0].reshape(wide.shape)
+    result = map_stack(stack, powers, method, tolerance, matrix.dtype).matrix.reshape(wide.shape)
     return (result.mT if tall else result).astype(matrix.dtype)

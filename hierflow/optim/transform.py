@@ -16,8 +16,9 @@ from .._core.checks import check_choice
 from .._core.results import Status
 from .layout import Layout, MatrixView, check_layout, matrix_views
 from .patterns import best_match, check_patterns, flatten, spread
+from .routes import Method, map_stack
 from .settings import Moment, Scheduled, Setting, check_blocks, check_setting, evaluate
-from .spectral import Method, check_method, check_power, map_stack, working_dtype
+from .spectral import check_method, check_power, working_dtype
 
 Scaling = Literal["unit_rms", "orthogonal", "width", "spectral", "adamw"]
 
@@ -140,7 +141,7 @@ class SpectralScaling(eqx.Module):
             if leaf.view:
                 groups[leaf.view.sides, jnp.result_type(gradients[index])][index] = leaf.view
 
-        mapped, sound = {}, jnp.asarray(True)
+        mapped, failed = {}, jnp.asarray(False)
         for (sides, stored), views in groups.items():
             dtype, stacks, powers = working_dtype(stored), [], []
             for index, view in views.items():
@@ -148,19 +149,21 @@ class SpectralScaling(eqx.Module):
                 powers.append(jnp.broadcast_to(power, view.count))
                 stacks.append(view.to_stack(jnp.asarray(directions[index], dtype)))
             stack, power = jnp.concatenate(stacks), jnp.concatenate(powers)
-            result, rank, valid = map_stack(stack, power, self.method, self.tolerance, stored)
+            result, rank, valid, sound = map_stack(
+                stack, power, self.method, self.tolerance, stored
+            )
             # A bad input stays NaN, so that the caller sees a divergence. A factorisation that
             # fails on a good one must not destroy the weights: that matrix skips the step.
-            failed = ~jnp.isfinite(result).all((1, 2))
-            result = jnp.where((failed & valid)[:, None, None], 0, result)
-            sound &= ~failed.any()
+            result = jnp.where((valid & ~sound)[:, None, None], 0, result)
+            failed |= ~sound.all()
             if self.scaling != "unit_rms":
+                rank = jax.lax.stop_gradient(jnp.where(sound, rank, 0))
                 result *= jnp.sqrt(rank / math.prod(sides))[:, None, None]
             parts = jax.lax.split(result, [view.count for view in views.values()])
             for (index, view), part in zip(views.items(), parts):
                 multiple = _POLAR_MULTIPLES.get(self.scaling, _POLAR_MULTIPLES["orthogonal"])
                 mapped[index] = multiple(view.inputs, view.outputs) * view.from_stack(part)
-        status = state.status.then(Status.of("non_finite", where=~sound, step=state.count))
+        status = state.status.then(Status.of("non_finite", where=failed, step=state.count))
         return mapped, SpectralState(jnp.asarray(optax.safe_increment(state.count)), status)
 
     def _excluded(self, tree: PyTree, paths: list[str], labels: list[str]) -> list[bool]:
