@@ -198,7 +198,10 @@ class Controller(eqx.Module):
                 f"These controllers are for different models, with fingerprints "
                 f"{self.identity[:12]} and {other.identity[:12]}."
             )
-        gates = [*zip(self.sites, self.channels.tolist()), *zip(other.sites, other.channels.tolist())]
+        gates = [
+            *zip(self.sites, self.channels.tolist()),
+            *zip(other.sites, other.channels.tolist()),
+        ]
         slots = {gate: slot for slot, gate in enumerate(dict.fromkeys(gates))}
         values = jnp.concatenate([self.values, other.values])
         targets = np.array([slots[gate] for gate in gates], np.int32)
@@ -213,7 +216,9 @@ class Controller(eqx.Module):
         )
 
     def __mul__(self, weight: ArrayLike) -> "Controller":
-        return self.with_values(self.values * as_float("A weight", weight).astype(self.values.dtype))
+        return self.with_values(
+            self.values * as_float("A weight", weight).astype(self.values.dtype)
+        )
 
     __rmul__ = __mul__
     __array_ufunc__ = None  # Makes NumPy scalars defer to __rmul__.

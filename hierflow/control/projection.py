@@ -299,7 +299,9 @@ def project(tangent: Tangent, inputs: Inputs, settings: Settings, key: PRNGKeyAr
     if inputs.bounds is not None:
         lower, upper = map(cast, inputs.bounds)
         moves = to_gates > 0
-        box = [jnp.where(moves, bound / jnp.where(moves, to_gates, 1), 0) for bound in (lower, upper)]
+        box = [
+            jnp.where(moves, bound / jnp.where(moves, to_gates, 1), 0) for bound in (lower, upper)
+        ]
         bounded = solve_in_box(problem, field, ridge, solve, *box)
         bounded_update = jnp.clip(bounded.update * to_gates, lower, upper)
         bounded_residual, bounded_converged = jnp.linalg.norm(bounded.remainder), bounded.converged
@@ -350,7 +352,11 @@ def _iterate(
         solve = problem.primal(field, ridge, jnp.where(position == len(fields), start, zero))
         return jnp.where(position == 0, solve.update, start), solve
 
-    tasks = (jnp.vstack([fields, fields[0]]), jnp.append(ridges, floor), jnp.arange(len(fields) + 1))
+    tasks = (
+        jnp.vstack([fields, fields[0]]),
+        jnp.append(ridges, floor),
+        jnp.arange(len(fields) + 1),
+    )
     solves = jax.lax.scan(one, zero, tasks)[1]
     return jax.tree.map(lambda leaf: leaf[:-1], solves), jax.tree.map(lambda leaf: leaf[-1], solves)
 
@@ -366,7 +372,9 @@ def _check_shapes(tangent: Tangent, inputs: Inputs) -> None:
     if inputs.metric is not None and inputs.metric.size != columns:
         raise ValueError(f"metric has {inputs.metric.size} entries, but there are {columns} gates.")
     if any(bound.shape not in ((), (columns,)) for bound in inputs.bounds or ()):
-        raise ValueError(f"Each of the bounds must be a number or have one for all {columns} gates.")
+        raise ValueError(
+            f"Each of the bounds must be a number or have one for all {columns} gates."
+        )
 
 
 def _setting(name: str, value: Any, ndim: int) -> Array:

@@ -79,7 +79,9 @@ def list_sites(function: GatedFunction, model: PyTree, batch: PyTree) -> dict[Si
     """
     widths: dict[SiteName, int] = {}
 
-    def tap(site: Any, hidden: Array, *, axis: int = -1, mask: Any = None, index: Any = None) -> Any:
+    def tap(
+        site: Any, hidden: Array, *, axis: int = -1, mask: Any = None, index: Any = None
+    ) -> Any:
         count = channel_count(site, hidden, axis)
         for name in tapped_names(site, index):
             if widths.setdefault(name, count) != count:

@@ -1,0 +1,64 @@
+"""One batch or a stream of them, and weighted means over the stream."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PyTree
+
+from .._core.checks import check_positive
+
+
+def as_batch(batch: Any) -> PyTree:
+    """A batch with its nested lists of numbers turned into arrays."""
+    if isinstance(batch, Iterator):
+        raise TypeError("One batch is needed here, but this is an iterator of batches.")
+
+    def is_numbers(node: Any) -> bool:
+        leaves = jax.tree.leaves(node) if isinstance(node, list) else []
+        return bool(leaves) and all(isinstance(leaf, int | float) for leaf in leaves)
+
+    def convert(leaf: Any) -> Any:
+        numeric = isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "OSU"
+        return jnp.asarray(leaf) if numeric or is_numbers(leaf) else leaf
+
+    return jax.tree.map(convert, batch, is_leaf=is_numbers)
+
+
+def each_batch(batches: Any, *, repeat: bool = False) -> Iterator[PyTree]:
+    """The items of an iterator; anything else is one batch, given once or for ever."""
+    if isinstance(batches, Iterator):
+        return map(as_batch, batches)
+    batch = as_batch(batches)
+    return itertools.repeat(batch) if repeat else iter([batch])
+
+
+def weighted_mean(
+    function: Callable[[PyTree], PyTree], batches: Any, weight: Callable[[PyTree], Any] | None
+) -> tuple[PyTree, int]:
+    """The mean of `function` over the batches and their count, holding two results at a time."""
+    mean, total, count = None, 0.0, 0
+    for batch in each_batch(batches):
+        share = 1.0 if weight is None else float(weight(batch))
+        check_positive("The weight of a batch", share, allow_zero=True)
+        if share == 0:
+            continue
+        total, count = total + share, count + 1
+        if mean is None:
+            mean = function(batch)
+        else:
+            # Waiting keeps the host from queueing a buffer for every batch.
+            mean = jax.block_until_ready(_blend((function(batch), np.asarray(share / total)), mean))
+    if mean is None:
+        raise ValueError("There is no batch of positive weight; an iterator may be used up.")
+    return mean, count
+
+
+@eqx.filter_jit(donate="all-except-first")
+def _blend(news: tuple[PyTree, Array], mean: PyTree) -> PyTree:
+    value, share = news
+    return jax.tree.map(lambda old, new: old + share.astype(old.dtype) * (new - old), mean, value)

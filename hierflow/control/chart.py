@@ -1,0 +1,133 @@
+"""The observable as a function of gate updates, and the activation energies that measure them."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+from jaxtyping import Array, Float, PyTree
+
+from .._core.checks import check_count, leading_size
+from .._core.chunks import chunked_map, chunked_sum
+from .._core.sharding import device_count
+from .controller import Controller, spread
+from .taps import GatedFunction, Tap, position_mask
+
+
+def outputs(model: PyTree, batch: PyTree, tap: Tap) -> Array:
+    """The default observable: `model(x, tap)` for each input of a batch `x` or `(x, y, ...)`.
+
+    The model is mapped over the leading axis, unless it has a true attribute `batched`.
+    """
+    inputs = batch[0] if isinstance(batch, tuple | list) else batch
+    if getattr(model, "batched", False):
+        return model(inputs, tap)
+    return jax.vmap(lambda x: model(x, tap))(inputs)
+
+
+def widen(tree: PyTree) -> PyTree:
+    """Floating leaves in at least float32: a small step is lost in half precision."""
+
+    def leaf_widened(leaf: Any) -> Any:
+        narrow = eqx.is_inexact_array(leaf) and leaf.dtype.itemsize < 4
+        return leaf.astype(jnp.float32) if narrow else leaf
+
+    return jax.tree.map(leaf_widened, tree)
+
+
+class Chart(eqx.Module):
+    """An observable on the calibration batch, with a controller attached at a fixed state.
+
+    `chart(model, step)` applies the gates of the controller `step` on top of that state.
+    """
+
+    observable: GatedFunction
+    batch: PyTree
+    state: Controller
+    chunk_size: int | None = eqx.field(static=True, default=None)
+    mesh: Mesh | None = eqx.field(static=True, default=None)
+
+    def __check_init__(self) -> None:
+        device_count(self.mesh)
+        if self.chunk_size is not None:
+            check_count("chunk_size", self.chunk_size)
+
+    def __call__(self, model: PyTree, step: Controller | None = None) -> Array:
+        def on_rows(batch: PyTree) -> Array:
+            return self._observe(model, batch, step)
+
+        if not self._is_split:
+            return on_rows(self.batch)
+        # Without rematerialising, a transpose product would keep the activations of every chunk.
+        on_chunk = on_rows if self.chunk_size is None else jax.checkpoint(on_rows)
+        return chunked_map(on_chunk, self.batch, self.chunk_size, self.mesh)
+
+    def energies(self, model: PyTree, gates: Controller) -> Float[Array, " gates"]:
+        """The mean square of each gated channel of `gates`, over its unmasked positions.
+
+        The sums leave the model as a cotangent, which is the one way out that passes through
+        `vmap`, `scan`, `remat` and `jit` alike. The compiler drops the rest of the backward pass.
+        """
+
+        def on_rows(batch: PyTree) -> Array:
+            def total(sinks: Array) -> Array:
+                def record(
+                    site: Any, hidden: Array, *, axis: int = -1, mask: Any = None, index: Any = None
+                ) -> Array:
+                    sink = spread(gates, sinks, site, hidden, axis, index)
+                    if sink is None:
+                        return hidden
+                    kept = position_mask(site, hidden, axis, mask)
+                    last = [jnp.moveaxis(array, axis, -1) for array in (hidden, kept)]
+                    return jnp.moveaxis(_record(*last, sink), -1, axis)
+
+                return self._observe(model, batch, record).sum()
+
+            return jax.grad(total)(jnp.zeros((gates.size, 2), gates.values.dtype))
+
+        if self._is_split:
+            squares, counts = chunked_sum(on_rows, self.batch, self.chunk_size, self.mesh).T
+        else:
+            squares, counts = on_rows(self.batch).T
+        return squares / jnp.maximum(counts, 1)
+
+    @property
+    def _is_split(self) -> bool:
+        return self.chunk_size is not None or device_count(self.mesh) > 1
+
+    def _observe(self, model: PyTree, batch: PyTree, second: Tap | None) -> Array:
+        def function(model: PyTree, batch: PyTree, first: Tap) -> Any:
+            def both(site: Any, hidden: Array, **where: Any) -> Array:
+                return second(site, first(site, hidden, **where), **where)  # type: ignore[misc]
+
+            return self.observable(model, batch, first if second is None else both)
+
+        with jax.default_matmul_precision("highest"):
+            value = self.state.apply(function, widen(model), widen(batch))
+        if not eqx.is_inexact_array(value) or value.dtype.itemsize < 4:
+            raise TypeError(
+                "The observable must return one float32 or float64 array, but it returns "
+                f"{eqx.tree_pformat(value)}. Pass observable= to choose what is observed."
+            )
+        if self._is_split and value.shape[:1] != (leading_size("calibration", batch),):
+            raise ValueError(
+                "With chunk_size or mesh, the observable must return one row for each example, "
+                f"but it has shape {value.shape}."
+            )
+        return value
+
+
+@jax.custom_vjp
+def _record(hidden: Array, kept: Array, sink: Array) -> Array:
+    return hidden
+
+
+def _record_forward(hidden: Array, kept: Array, sink: Array) -> tuple[Array, Array]:
+    kept = jnp.broadcast_to(kept, hidden.shape)
+    squares = jnp.where(kept, jnp.square(hidden.astype(sink.dtype)), 0)
+    axes = tuple(range(hidden.ndim - 1))
+    return hidden, jnp.stack([squares.sum(axes), kept.sum(axes, dtype=sink.dtype)], axis=-1)
+
+
+_record.defvjp(_record_forward, lambda sums, cotangent: (cotangent, None, sums))

@@ -1,0 +1,79 @@
+"""The compiled core of a diagnosis: project a field, then take the steps and see what they do."""
+
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray, PyTree
+
+from .chart import Chart
+from .controller import Controller, clipping_statistics
+from .projection import Inputs, Projection, Settings, project
+from .tangent import Tangent, relative_error
+
+
+class Ladder(NamedTuple):
+    """A projection with its realized residuals and clipping statistics."""
+
+    projection: Projection
+    metric: Array
+    realized_residual: Array
+    clipped_residual: Array
+    bounded_realized_residual: Array
+    clipped_fraction: Array
+    boundary_fraction: Array
+    clipped_norm: Array
+
+
+@eqx.filter_jit
+def climb(
+    model: PyTree,
+    chart: Chart,
+    gates: Controller,
+    field: Array,
+    other_fields: Array,
+    metric: str,
+    settings: Settings,
+    key: PRNGKeyArray,
+) -> Ladder:
+    """The ladder of `field` for steps of `gates`, whose values say where each starts in its box.
+
+    The chart holds the attached controller. `gates` is that one, or a random control beside it.
+    """
+    start = gates.values.astype(field.dtype)
+    zero = jnp.zeros_like(start)
+    observe = lambda update: chart(model, gates.with_values(update)).ravel()
+    energies = chart.energies(model, gates.with_values(zero))
+    weights = energies if metric == "activation" else (energies > 0).astype(field.dtype)
+    bounds = (-gates.box - start, gates.box - start)
+    inputs = Inputs(field.ravel(), weights, bounds, other_fields)
+    projection = project(Tangent.of_function(observe, zero)[1], inputs, settings, key)
+
+    update, wanted = projection.update, start + projection.update
+    values = jnp.clip(wanted, -gates.box, gates.box)
+    steps = jnp.stack([zero, update, jnp.clip(update, *bounds), projection.bounded_update])
+    observed = jax.lax.map(observe, steps)
+    displacements = observed[1:] - observed[0]
+    residuals = jax.vmap(relative_error, (0, None))(displacements, inputs.field)
+    statistics = clipping_statistics(wanted, values, update, gates.box)
+    return Ladder(projection, weights, *residuals, *statistics)
+
+
+def observed_space(baseline: Array, field: Array, key: PRNGKeyArray) -> tuple[int, np.ndarray]:
+    """The dimension in which the observable can move, and a Gaussian field inside that space.
+
+    An entry that is zero in both arrays is padding. If every row along the last axis sums to zero
+    in both, the observable is centred, and each row has one dimension less.
+    """
+    both = np.stack([np.atleast_1d(baseline), np.atleast_1d(field)])
+    live = (both != 0).any(axis=0)
+    counts = live.sum(axis=-1, keepdims=True)
+    slack = np.sqrt(np.finfo(both.dtype).eps) * np.abs(both).sum(axis=-1).max(-1, keepdims=True)
+    centred = bool((np.abs(both.sum(axis=-1)) <= slack).all())
+    generator = np.random.default_rng(np.asarray(jax.random.bits(key, (4,), np.uint32)))
+    noise = generator.standard_normal(live.shape) * live
+    if centred:
+        noise -= live * noise.sum(axis=-1, keepdims=True) / np.maximum(counts, 1)
+    return int(counts.sum() - centred * (counts > 0).sum()), noise.astype(both.dtype).ravel()
