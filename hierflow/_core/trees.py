@@ -6,6 +6,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, PyTree
 
 
@@ -42,3 +43,8 @@ def all_finite(tree: PyTree) -> Bool[Array, ""]:
 def select(condition: ArrayLike, if_true: PyTree, if_false: PyTree) -> PyTree:
     """`jnp.where` on every leaf, with one scalar condition."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+
+
+def cast(tree: PyTree, dtype: DTypeLike) -> PyTree:
+    """The tree with its floating array leaves in `dtype`."""
+    return jax.tree.map(lambda x: x.astype(dtype) if eqx.is_inexact_array(x) else x, tree)

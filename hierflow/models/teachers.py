@@ -1,6 +1,6 @@
 """Teachers: functions of `k` orthonormal coordinates of the input."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import equinox as eqx
@@ -27,7 +27,7 @@ class Teacher(eqx.Module):
             entries of `x`, which loses nothing while inputs and initial weights are isotropic.
     """
 
-    target: Callable[[Array], Array]
+    target: Any
     basis: Float[Array, "k d"] | None
     k: int = eqx.field(static=True)
 

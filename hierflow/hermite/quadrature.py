@@ -1,0 +1,85 @@
+"""Gaussian expectations by fixed rules: Gauss-Hermite grids, or Sobol points in more dimensions."""
+
+import functools
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from .._core.checks import HIGHEST, check_count
+from .._core.chunks import chunked_sum
+from ..models.table import hermite_values
+from .indexing import basis
+
+_MAX_GRID = 2**24
+_MAX_NODES = 256
+_GRID_DIMENSION = 4
+_CHUNK_ENTRIES = 2**20
+
+
+def gauss_hermite(k: int, nodes: int) -> tuple[np.ndarray, np.ndarray]:
+    """Points `(nodes^k, k)` and weights that sum to one, for a standard Gaussian in `k` dimensions.
+
+    The rule is exact for polynomials of degree below `2 nodes` in each coordinate, so five nodes
+    give the risk of `he2` models. It takes at most 256 nodes and `2^24` points.
+    """
+    k, nodes = check_count("k", k), check_count("nodes", nodes)
+    if nodes > _MAX_NODES or nodes**k > _MAX_GRID:
+        raise ValueError(
+            f"A grid takes at most {_MAX_NODES} nodes per axis and {_MAX_GRID:,} points, but "
+            f"{nodes}^{k} were asked for."
+        )
+    line, weights = np.polynomial.hermite_e.hermegauss(nodes)
+    index = np.indices((nodes,) * k).reshape(k, -1).T
+    return line[index], (weights / weights.sum())[index].prod(1)
+
+
+class Rule(NamedTuple):
+    """One set of weighted points, or two independent sets whose product estimates a square.
+
+    Squaring noisy coefficients would add their variance to every sector's error.
+    """
+
+    points: Float[np.ndarray, "sets n k"]
+    weights: Float[np.ndarray, "sets n"]
+
+
+def variants(k: int) -> range:
+    """The variants of `rule` against which its error is estimated."""
+    return range(1, 3 if k <= _GRID_DIMENSION else 5)
+
+
+@functools.lru_cache(maxsize=32)
+def rule(k: int, points: int, variant: int = 0) -> Rule:
+    """A rule of about `points` points. Other variants are finer grids, or other scramblings."""
+    if k <= _GRID_DIMENSION:
+        nodes = min(max(round(points ** (1 / k)), 5), 100)
+        finest = min(2 * nodes, int(_MAX_GRID ** (1 / k)))
+        grid, weights = gauss_hermite(k, (nodes, nodes + 1, finest)[variant])
+        return Rule(grid[None], weights[None])
+    from scipy.stats import norm, qmc  # Slow to import, and most users never need it.
+
+    power = max(points - 1, 2).bit_length() - 1
+    seeds = (2 * variant, 2 * variant + 1)
+    uniform = np.stack([qmc.Sobol(k, seed=seed).random_base2(power) for seed in seeds])
+    # Sobol points lie on a lattice of 30 bits that includes zero, where the quantile is infinite.
+    return Rule(norm.ppf(uniform + 2.0**-31), np.full((2, 2**power), 2.0**-power))
+
+
+def mean(values: Float[Array, "sets n"], on: Rule) -> Float[Array, ""]:
+    """The expectation of a function, from its values at the rule's points."""
+    return (on.weights.astype(values.dtype) * values).sum(1).mean()
+
+
+def project(values: Float[Array, "sets n"], on: Rule) -> Float[Array, "sets terms"]:
+    """Each set's estimate of the Hermite coefficients through order four."""
+    terms, dtype = basis(on.points.shape[-1]), values.dtype
+
+    def moments(chunk: tuple[Array, Array]) -> Array:
+        polynomials = hermite_values(chunk[0], terms.indices)
+        return jnp.einsum("ns,nst->st", chunk[1], polynomials, precision=HIGHEST)
+
+    data = jnp.asarray(on.points.swapaxes(0, 1), dtype), (on.weights.astype(dtype) * values).T
+    total = chunked_sum(moments, data, max(1, _CHUNK_ENTRIES // len(terms.orders)))
+    return total / terms.factorials.astype(dtype)
