@@ -14,13 +14,13 @@ Matrix = Float[Array, "rows columns"]
 
 Factors = tuple[Float[Array, "rows rows *batch"], Float[Array, " rows *batch"], Array]
 
-_JACOBI_MAX_COLUMNS = 64
+JACOBI_MAX_COLUMNS = 64
 
 
 def uses_jacobi(shape: tuple[int, ...], method: str) -> bool:
     """Whether a batch of matrices of this shape goes to `factorise_many`."""
-    tiny = shape[0] <= TINY and shape[1] <= _JACOBI_MAX_COLUMNS
-    return method == "jacobi" or (method == "accurate" and tiny)
+    tiny = shape[0] <= TINY and shape[1] <= JACOBI_MAX_COLUMNS
+    return tiny and method in ("accurate", "jacobi")
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -57,4 +57,8 @@ def _factorise_jvp(method: str, primals: tuple, tangents: tuple) -> tuple[Factor
 
 def _library_svd(matrix: Matrix) -> Factors:
     left, values, right = jnp.linalg.svd(matrix, full_matrices=False)
+    if matrix.shape[1] > JACOBI_MAX_COLUMNS:
+        # Rounding adds up along long rows: LAPACK gives `ones((4, 10_000))` a second value of
+        # 50 eps. In `p^T G q` such errors are of second order, so the rank tolerance can be small.
+        values = jnp.abs((product(left.T, matrix) * right).sum(1))
     return left, values, right

@@ -23,7 +23,7 @@ _FLOOR_IN_EPS = 8
 def gram_power(matrix: Matrix, power: Scalar, tolerance: float) -> tuple[Matrix, Scalar]:
     """Map each singular value `s` to `s max(s, floor)^(power - 1)`, up to a common factor.
 
-    A `tolerance` above the floor, which half precision has, cuts the values below it.
+    A `tolerance` that reaches the floor, as in half precision, cuts the values below it.
     Also returns the rank: the squared norm of the result at power 0, rounded.
     """
     preconditioner, rank = _gram_function(product(matrix, matrix.T), (power - 1) / 2, tolerance)
@@ -43,7 +43,7 @@ def _gains(values: Float[Array, " rows"], exponent: Scalar, tolerance: float) ->
     relative = values / jnp.where(values[-1] == 0, 1, values[-1])
     floored = jnp.maximum(relative, floor)
     gain, weight = floored**exponent, jnp.maximum(relative, 0) / floored
-    if tolerance**2 > floor:
+    if tolerance**2 >= floor:
         cut = (relative <= tolerance**2) & (exponent != 0)
         gain, weight = jnp.where(cut, 0, gain), jnp.where(cut, 0, weight)
     return relative, floored, gain, jnp.round(weight.sum())

@@ -135,7 +135,7 @@ def _view(path: str, shape: tuple[int, ...], axes: Any) -> MatrixView:
 
 
 def _equinox_layers(tree: PyTree) -> dict[str, Any]:
-    """The entry of each leaf of a known layer. Axes count from the end, so layers can be stacked."""
+    """The entry of each leaf of a known layer. Axes count from the end, to allow stacks."""
     nn = eqx.nn
     convolutions = (nn.Conv, nn.ConvTranspose)
     dense = (nn.Linear, nn.GRUCell, nn.LSTMCell)

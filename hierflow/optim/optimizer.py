@@ -63,7 +63,8 @@ class Muon(eqx.Module):
         other = self.vector_optimizer
         if other is not None and not (hasattr(other, "init") and hasattr(other, "update")):
             raise TypeError(
-                f"vector_optimizer must be an Optax optimizer like optax.adamw(1e-3), not {other!r}."
+                f"vector_optimizer must be an Optax optimizer, like optax.adam(1e-3), but it is "
+                f"{other!r}."
             )
 
     def plan(self, tree: PyTree) -> list[Leaf]:

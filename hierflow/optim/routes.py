@@ -1,7 +1,6 @@
 """Choosing a route for a stack of matrices, and guarding it against extreme or non-finite input."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
@@ -12,14 +11,18 @@ from jaxtyping import Array, Bool, Float
 
 from .batching import TINY, batch_last
 from .exact import Scalar, assemble, exact_power
-from .factorise import Matrix, factorise_many, uses_jacobi
+from .factorise import JACOBI_MAX_COLUMNS, Matrix, factorise_many, uses_jacobi
 from .gram import gram_power
+from .polynomial import polynomial_power
 
-Method = Literal["accurate", "fast", "svd", "jacobi", "gram"]
+Method = Literal["accurate", "fast", "svd", "jacobi", "gram", "polynomial", "polynomial_bfloat16"]
 Route = Callable[[Array, Array], tuple[Array, Array]]
 
 _FAST_IS_ACCURATE_UP_TO = 32
 _JACOBI_MIN_STACK = 32
+# The rank tolerance by the bits of the stored dtype. Half precision is computed in float32, so only
+# its storage rounds. The usual `max(m, n) eps` would cut signal in float32, and all in bfloat16.
+_TOLERANCE_IN_EPS = {64: 256, 32: 8, 16: 1}
 
 
 class Mapped(NamedTuple):
@@ -41,23 +44,32 @@ def map_stack(
 ) -> Mapped:
     """The unit-RMS map of wide matrices whose entries were rounded to the dtype `stored`."""
     count, rows, columns = matrices.shape
-    if method == "jacobi" and rows > TINY:
+    if method == "jacobi" and not uses_jacobi((rows, columns), method):
         raise ValueError(
-            f'method="jacobi" needs a side of at most {TINY}, but the matrix has sides {rows} and '
-            f'{columns}. Use method="svd".'
+            f'method="jacobi" takes sides of at most {TINY} and {JACOBI_MAX_COLUMNS}, but the '
+            f'matrix has sides {rows} and {columns}. Use method="svd".'
         )
-    eps = float(jnp.finfo(matrices.dtype).eps)
-    cut = _rank_tolerance(stored, columns) if tolerance is None else max(tolerance, eps)
+    cut = _TOLERANCE_IN_EPS.get(jnp.finfo(stored).bits, 1) * float(jnp.finfo(stored).eps)
+    if tolerance is not None:
+        cut = max(tolerance, float(jnp.finfo(matrices.dtype).eps))
     if method == "fast" and columns <= _FAST_IS_ACCURATE_UP_TO:
         method = "accurate"
+    elif method == "fast" and (matrices.dtype == np.float64 or tolerance is not None):
+        method = "gram"
+    elif method == "fast":
+        on = lambda route: lambda *pair: map_stack(*pair, route, tolerance, stored)
+        accelerator = on("polynomial_bfloat16")
+        return jax.lax.platform_dependent(matrices, powers, cpu=on("gram"), default=accelerator)
 
     tiny = uses_jacobi((rows, columns), method)
     if tiny:
         one = lambda matrix, power: _tiny(matrix, power, cut, method)
     elif method in ("accurate", "svd"):
-        one = functools.partial(_guarded, lambda *pair: exact_power(*pair, cut, method))
+        one = lambda matrix, power: _differentiable(matrix, power, cut, method)
     else:
-        one = functools.partial(_guarded, _approximate(method, cut, stored))
+        one = functools.partial(_guarded, functools.partial(_approximate, method, cut, stored))
+    if method.startswith("polynomial"):
+        powers = jnp.where((powers >= 0) & (powers <= 1), powers, jnp.nan)
     if count == 1:
         return jax.tree.map(lambda field: field[None], one(matrices[0], powers[0]))
     if tiny and count < _JACOBI_MIN_STACK:  # Too few to repay compiling the Jacobi kernel.
@@ -65,24 +77,17 @@ def map_stack(
     return jax.vmap(one)(matrices, powers)
 
 
-def _rank_tolerance(dtype: np.dtype, side: int) -> float:
-    """Above the rounding of the entries and of the SVD, and no higher.
-
-    The usual `side * eps` would cut real signal in float32, and everything in bfloat16.
-    """
-    info = jnp.finfo(dtype)
-    return float(info.eps) * {64: max(side, 16), 32: max(math.sqrt(side), 8)}.get(info.bits, 1)
-
-
-def _approximate(method: str, tolerance: float, stored: np.dtype) -> Route:
-    gram = lambda matrix, power: gram_power(matrix, power, tolerance)
-
-    def route(matrix: Matrix, power: Scalar) -> tuple[Matrix, Scalar]:
-        result, rank = gram(matrix, power)
-        energy = jnp.square(result).mean()
-        return result * jax.lax.rsqrt(jnp.where(energy == 0, 1, energy)), rank
-
-    return route
+def _approximate(
+    method: str, tolerance: float, stored: np.dtype, matrix: Matrix, power: Scalar
+) -> tuple[Matrix, Scalar]:
+    if method == "gram":
+        result, rank = gram_power(matrix, power, tolerance)
+    else:
+        half = method == "polynomial_bfloat16" or stored == jnp.bfloat16
+        operands = jnp.bfloat16 if half else matrix.dtype
+        result, rank = polynomial_power(matrix, power, tolerance, operands)
+    energy = jnp.square(result).mean()
+    return result * jax.lax.rsqrt(jnp.where(energy == 0, 1, energy)), rank
 
 
 def _guarded(route: Route, matrix: Array, power: Array) -> Mapped:

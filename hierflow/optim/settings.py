@@ -1,4 +1,4 @@
-"""Hyperparameters that are constants, schedules, or rules on the current gradient and parameters."""
+"""Hyperparameters that are constants, schedules, or rules on the gradient and the parameters."""
 
 import inspect
 from collections.abc import Callable, Mapping

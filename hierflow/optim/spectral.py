@@ -35,9 +35,8 @@ def spectral_power(
         method: `"accurate"` uses an SVD; `"svd"` and `"jacobi"` name its two routes. `"fast"` picks
             an approximate route by shape, dtype and platform; `"gram"`, `"polynomial"` and
             `"polynomial_bfloat16"` name them. The polynomial routes need a power in [0, 1].
-        tolerance: The rank tolerance, relative to the largest singular value. With `N = max(m, n)`
-            the default is `max(N, 16) eps` in float64, `max(sqrt(N), 8) eps` in float32, and `eps`
-            in float16 and bfloat16.
+        tolerance: The rank tolerance, relative to the largest singular value. The default is
+            5.7e-14 in float64, 9.5e-7 in float32, 9.8e-4 in float16 and 7.8e-3 in bfloat16.
 
     Returns:
         An array with the shape and dtype of `matrix`. Inside `jit` or `vmap`, where nothing can be
@@ -83,7 +82,7 @@ def check_method(method: str, tolerance: float | None) -> None:
     if tolerance >= 1:
         raise ValueError(f"tolerance is relative and must be below 1, but it is {tolerance}.")
     if method.startswith("polynomial"):
-        raise ValueError(f"method={method!r} has no rank tolerance; leave tolerance out.")
+        raise ValueError(f"method={method!r} has a fixed rank tolerance; leave tolerance out.")
 
 
 def check_power(name: str, power: Any, method: str) -> None:
@@ -101,7 +100,7 @@ def working_dtype(dtype: Any) -> np.dtype:
 
 
 def _as_power(power: Any) -> Any:
-    """A NumPy array where the value is known, so that it can be checked inside `jit` too."""
+    """Keep a known value concrete, so that it can be checked inside `jit` too."""
     with jax.ensure_compile_time_eval():
         return as_float("power", power)
 

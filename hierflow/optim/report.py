@@ -1,0 +1,63 @@
+"""A table of the rule that each leaf gets."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PyTree
+
+from .._core.checks import is_traced
+from .optimizer import Muon
+from .patterns import flatten
+from .settings import is_rule
+from .transform import Leaf, Transformation
+
+
+def describe(optimizer: Transformation, params: PyTree) -> None:
+    """Print the rule that each leaf of `params` gets: its label, matrices, power and clock.
+
+    Args:
+        optimizer: The result of `muon` or `scale_by_spectral_power`, before any `optax.chain`.
+        params: The model or its parameters.
+    """
+    if not isinstance(optimizer, Transformation):
+        raise TypeError(
+            "describe needs the result of hf.muon or hf.optim.scale_by_spectral_power itself, "
+            f"before any chain or wrapper, but it got a {type(optimizer).__name__}."
+        )
+    rule = optimizer.rule
+    pairs = zip(rule.plan(params), flatten(params)[1])
+    rows = [_row(rule, leaf, value) for leaf, value in pairs if leaf.trained]
+    columns = ["leaf", "label", "array", "rule", "power", "clock"]
+    if all(row["label"] == row["leaf"] for row in rows):
+        columns.remove("label")
+    lines = [columns, *([row[column] for column in columns] for row in rows)]
+    widths = [max(map(len, cells)) for cells in zip(*lines)]
+    for line in lines:
+        print("  ".join(cell.ljust(width) for cell, width in zip(line, widths)).rstrip())
+
+
+def _row(rule: Any, leaf: Leaf, value: Any) -> dict[str, str]:
+    whole, view = isinstance(rule, Muon), leaf.view
+    spectral = rule.spectral if whole else rule
+    if view is None and not whole:
+        treatment = "unchanged"
+    elif view is None:
+        treatment = "gradient descent" if rule.vector_optimizer is None else "vector_optimizer"
+    else:
+        treatment = "matrix" if view.count == 1 else f"{view.count} matrices"
+        treatment += f", {view.inputs} in, {view.outputs} out" if view.oriented else ""
+    return {
+        "leaf": leaf.path,
+        "label": leaf.label,
+        "array": f"{jnp.result_type(value)}{list(np.shape(value))}",
+        "rule": treatment,
+        "power": _show(spectral.power_of(leaf)[1]) if view else "-",
+        "clock": _show(rule.clock_of(leaf)[1]) if whole else "-",
+    }
+
+
+def _show(setting: Any) -> str:
+    if callable(setting):
+        return "rule" if is_rule(setting) else "schedule"
+    return "traced" if is_traced(setting) else f"{float(setting):.4g}"
