@@ -175,7 +175,7 @@ class PopulationRisk(eqx.Module):
 
     @eqx.filter_jit
     def schur_complements(self, model: ThreeLayer) -> dict[int, Array]:
-        """`S_r = J_r (I - Pi) J_r^T` for `r = 2, 3, 4`: how order `r` can move with lower ones held.
+        """`S_r = J_r (I - Pi) J_r^T` for `r = 2, 3, 4`: what can move with lower orders held.
 
         `Pi` projects on the rows of `J_0 .. J_(r-1)`, whose rank an SVD decides at rounding level.
         Exact algebra, for `he2` links and `d <= 20`.
@@ -194,7 +194,7 @@ class PopulationRisk(eqx.Module):
         if self._dimension not in (None, model.dimension):
             raise ValueError(
                 f"The student's input dimension is {model.dimension} but the teacher's is "
-                f"{self._dimension}. To embed a teacher in more dimensions, pass hf.Teacher(teacher)."
+                f"{self._dimension}. To embed it in more dimensions, pass hf.Teacher(teacher)."
             )
 
     def _needs_quadrature(self, model: ThreeLayer) -> bool:

@@ -46,6 +46,11 @@ class Teacher(eqx.Module):
                 basis = span if basis is None else jnp.dot(span, basis, precision=HIGHEST)
         self.target, self.basis, self.k = target, basis, k
 
+    @property
+    def dimension(self) -> int:
+        """The least input dimension that the teacher can read."""
+        return self.k if self.basis is None else self.basis.shape[1]
+
     def frame(self, dimension: int) -> Float[Array, "k d"]:
         """The orthonormal rows `W*` with `z = W* x`, for inputs of `dimension` entries."""
         self._check_dimension(dimension)
@@ -69,11 +74,10 @@ class Teacher(eqx.Module):
         return jnp.asarray(self.target(z), z.dtype)
 
     def _check_dimension(self, dimension: int) -> None:
-        least = self.k if self.basis is None else self.basis.shape[1]
-        if dimension < least:
+        if dimension < self.dimension:
             raise ValueError(
-                f"The teacher reads {least} input coordinates, but the input dimension is only "
-                f"{dimension}."
+                f"The teacher reads {self.dimension} input coordinates, but the input dimension "
+                f"is only {dimension}."
             )
 
 

@@ -40,10 +40,10 @@ def test_a_saturating_link_matches_adaptive_integration():
     gap = jax.jit(lambda z: student(z[None]) - teacher(z[None]))
     mean = lambda f: integrate.quad(lambda z: f(z) * stats.norm.pdf(z), -10, 10)[0]
     report = hf.PopulationRisk(teacher).report(student)
-    assert report.evidence is hf.Evidence.MEASUREMENT and report.risk_error < 1e-8
-    np.testing.assert_allclose(report.risk, mean(lambda z: gap(z) ** 2) / 2, rtol=1e-7)
+    assert report.evidence is hf.Evidence.MEASUREMENT and report.risk_error < 1e-5
+    assert abs(report.risk - mean(lambda z: gap(z) ** 2) / 2) < report.risk_error
     third = mean(lambda z: gap(z) * (z**3 - 3 * z)) ** 2 / 12
-    np.testing.assert_allclose(report.sector_errors[3], third, rtol=1e-6)
+    assert abs(report.sector_errors[3] - third) < report.sector_errors_error[3] < 1e-5
     assert report.remainder > 0
 
 

@@ -1,0 +1,56 @@
+"""When a sector counts as learned: its error falls below a fraction of the teacher's energy."""
+
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from .._core.checks import as_float, check_positive
+from ..hermite import PopulationRisk
+from ..models import ThreeLayer
+
+
+class SectorCrossings(eqx.Module):
+    """`E_r - threshold_r` for each order, which turns negative when the sector is crossed.
+
+    It serves as the `events` of a flow, and gives the thresholds for `crossing_steps`.
+
+    Args:
+        risk: Gives the sector errors and the teacher's energy.
+        fraction: The threshold, as a share of the teacher's energy at each order.
+    """
+
+    risk: PopulationRisk
+    fraction: Float[Array, ""] = eqx.field(default=0.1, converter=lambda x: as_float("fraction", x))
+
+    def __check_init__(self) -> None:
+        check_positive("fraction", self.fraction)
+
+    @property
+    def thresholds(self) -> Float[Array, " 5"]:
+        """By order. One that the teacher lacks has `-inf`, and is never crossed."""
+        energy = self.risk.teacher_energy
+        present = energy > 100 * jnp.finfo(energy.dtype).eps * energy.sum()
+        return jnp.where(present, self.fraction * energy, -jnp.inf)
+
+    def __call__(self, model: ThreeLayer) -> Float[Array, " 5"]:
+        errors = self.risk.sector_errors(model)
+        return errors - self.thresholds.astype(errors.dtype)
+
+
+def crossing_steps(errors: Any, thresholds: Any, steps: Any) -> Float[Array, "*runs sectors"]:
+    """The first recorded step at which each error is below its threshold, or `inf` if none is.
+
+    Args:
+        errors: `(*runs, time, sectors)`, such as a record of `risk.sector_errors`.
+        thresholds: One per sector, such as `SectorCrossings(risk).thresholds`.
+        steps: The step of each record, `run.record_steps`.
+    """
+    errors, steps = as_float("errors", errors), as_float("steps", steps, 1)
+    if errors.ndim < 2 or errors.shape[-2] != len(steps):
+        raise ValueError(
+            f"errors must have shape (*runs, time, sectors) with {len(steps)} times, but it has "
+            f"shape {errors.shape}."
+        )
+    return jnp.where(errors < jnp.asarray(thresholds), steps[:, None], jnp.inf).min(-2)

@@ -1,0 +1,151 @@
+"""Objectives on sampled data. Like `PopulationRisk`, each maps a model to a scalar."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+
+from .._core.checks import as_float, check_count, check_finite, check_positive, leading_size
+from ..models import Teacher, as_teacher
+from .calling import accepted
+
+Loss = Callable[..., Array]
+"""`loss(model, *batch)`: the mean over the rows of a batch."""
+
+
+def squared_error(model: Callable[[Array], Array], x: Array, y: Array) -> Float[Array, ""]:
+    """The mean over rows of `|model(x) - y|^2 / 2`, for a model that takes one input."""
+    prediction = jax.vmap(model)(x)
+    if prediction.size != y.size or prediction.squeeze().shape != y.squeeze().shape:
+        raise ValueError(
+            f"The model gives shape {prediction.shape} on the batch, but the labels have shape "
+            f"{y.shape}."
+        )
+    return ((prediction - y.reshape(prediction.shape)) ** 2).sum() / (2 * len(y))
+
+
+def sample(
+    teacher: Any,
+    key: PRNGKeyArray,
+    size: int,
+    dimension: int | None = None,
+    *,
+    noise: Any = 0.0,
+    dtype: DTypeLike | None = None,
+) -> tuple[Float[Array, "size d"], Float[Array, " size"]]:
+    """Standard Gaussian inputs, and the teacher's labels plus noise of standard deviation `noise`.
+
+    `dimension` defaults to the least that the teacher reads.
+    """
+    teacher, size = as_teacher(teacher), check_count("size", size)
+    check_positive("noise", noise, allow_zero=True)
+    draws = jax.random.normal(key, (size, _dimension(teacher, dimension) + 1), dtype)
+    x, label_noise = draws[:, :-1], draws[:, -1]
+    return x, jax.vmap(teacher)(x) + jnp.asarray(noise, x.dtype) * label_noise
+
+
+class FreshBatches(eqx.Module):
+    """The loss on a new Gaussian batch at every step. The driver needs a `key`.
+
+    With the default loss its mean is the population risk plus `noise^2 / 2`.
+
+    Args:
+        teacher: Any kind of teacher.
+        batch_size: Samples per step.
+        dimension: The input dimension. By default the least that the teacher reads.
+        noise: The standard deviation of the label noise.
+        loss: `loss(model, x, y)`, the mean over a batch.
+    """
+
+    teacher: Teacher
+    noise: Float[Array, ""]
+    loss: Loss
+    batch_size: int = eqx.field(static=True)
+    dimension: int = eqx.field(static=True)
+
+    def __init__(
+        self,
+        teacher: Any,
+        batch_size: int,
+        dimension: int | None = None,
+        *,
+        noise: Any = 0.0,
+        loss: Loss = squared_error,
+    ) -> None:
+        check_positive("noise", noise, allow_zero=True)
+        self.teacher, self.noise, self.loss = as_teacher(teacher), as_float("noise", noise, 0), loss
+        self.batch_size = check_count("batch_size", batch_size)
+        self.dimension = _dimension(self.teacher, dimension)
+
+    def __call__(self, model: PyTree, *, key: PRNGKeyArray | None = None) -> Float[Array, ""]:
+        if key is None:
+            raise ValueError("Fresh batches are random: pass key=jax.random.key(0) to the driver.")
+        x, y = sample(
+            self.teacher,
+            key,
+            self.batch_size,
+            self.dimension,
+            noise=self.noise,
+            dtype=_dtype(model),
+        )
+        return self.loss(model, x, y)
+
+
+class FixedData(eqx.Module):
+    """The loss on one data set that is reused at every step, whole or in minibatches.
+
+    Args:
+        data: A tuple of arrays or pytrees with one row per example, usually `(x, y)`.
+        loss: `loss(model, *data)`, the mean over a batch. For dropout it may name the keyword
+            `key`.
+        batch_size: If given, each step draws this many examples, independently of other steps.
+            The driver then needs a `key`.
+        replace: Whether a minibatch may repeat an example. Drawing is then of order `batch_size`
+            rather than a shuffle of the whole set.
+    """
+
+    data: tuple[PyTree, ...]
+    loss: Loss
+    batch_size: int | None = eqx.field(static=True)
+    replace: bool = eqx.field(static=True)
+
+    def __init__(
+        self,
+        data: tuple[Any, ...],
+        loss: Loss = squared_error,
+        *,
+        batch_size: int | None = None,
+        replace: bool = False,
+    ) -> None:
+        parts = tuple(data) if isinstance(data, tuple | list) else (data,)
+        self.data = jax.tree.map(jnp.asarray, parts, is_leaf=lambda node: isinstance(node, list))
+        size = leading_size("data", self.data)
+        check_finite("data", self.data)
+        if batch_size is not None and check_count("batch_size", batch_size) > size and not replace:
+            raise ValueError(f"batch_size is {batch_size}, but the data has only {size} examples.")
+        self.loss, self.batch_size, self.replace = loss, batch_size, replace
+
+    def __call__(self, model: PyTree, *, key: PRNGKeyArray | None = None) -> Float[Array, ""]:
+        batch = self.data
+        if self.batch_size is not None:
+            if key is None:
+                raise ValueError(
+                    "Minibatches are random: pass key=jax.random.key(0) to the driver."
+                )
+            size = leading_size("data", batch)
+            rows = jax.random.choice(key, size, (self.batch_size,), self.replace)
+            batch = jax.tree.map(lambda leaf: leaf[rows], batch)
+        offered = {} if key is None else {"key": jax.random.fold_in(key, 2**31)}
+        return self.loss(model, *batch, **accepted(self.loss, offered))
+
+
+def _dimension(teacher: Teacher, dimension: int | None) -> int:
+    return teacher.dimension if dimension is None else check_count("dimension", dimension)
+
+
+def _dtype(model: PyTree) -> DTypeLike:
+    return jnp.result_type(float, *jax.tree.leaves(eqx.filter(model, eqx.is_inexact_array)))
