@@ -1,0 +1,217 @@
+"""The limiting spectrum of a block-Wishart matrix."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Complex, Float, Inexact
+
+from .._core.checks import HIGHEST, as_float, check_count, check_finite, check_positive, is_traced
+from .._core.results import Status
+from .dyson import Law, make_law, symmetric
+from .gaps import Gap, all_gaps, outer_stop, thin
+from .inputs import as_blocks, as_weights
+from .outliers import as_sector, find_outliers
+from .pointwise import Values, atom_mass, evaluate
+from .real_axis import Stop, edge_of
+from .results import BulkSolution, Edges, Outliers
+
+MAX_WIDTH = 32
+SEARCH_NODES = 1024
+
+
+class BlockWishart(eqx.Module):
+    """The spectrum of `H = (1/n) sum_i T_i (x) x_i x_i^T` as `n, d -> infinity` at `ratio = n/d`.
+
+    The inputs `x_i` are standard Gaussian and independent of the `m x m` blocks `T_i`. The matrix
+    Stieltjes transform `S(z) = (1/n) Tr_d (H - z)^(-1)` solves `K(S) = z I`, where
+
+        K(S) = E[T (I + S T)^(-1)] - S^(-1) / ratio.
+
+    Blocks may be indefinite or singular, the ratio may be below one, and the spectrum may have an
+    atom at zero and several bands. Results are those of the discrete law given here, so the
+    largest nodes of an unbounded law set its edges: clip such blocks first.
+
+    One Newton step costs `O(N m^4 + m^6)`. `bands`, `outliers` and `thinned` run loops on the
+    host. All else works under `jit`, `vmap` and `grad`, and gives NaN there instead of raising.
+
+    Args:
+        blocks: Samples or quadrature nodes of `T`, symmetric, `(N, m, m)` with `m <= 32`.
+        ratio: `n/d`.
+        weights: One per block, not negative. They are normalised, and equal by default.
+    """
+
+    blocks: Float[Array, "N m m"]
+    ratio: Float[Array, ""]
+    weights: Float[Array, " N"]
+
+    def __init__(self, blocks: Any, ratio: Any, weights: Any = None) -> None:
+        self.blocks = as_blocks(blocks)
+        if self.blocks.shape[1] > MAX_WIDTH:
+            raise ValueError(
+                f"Blocks can be at most {MAX_WIDTH} x {MAX_WIDTH}, since a Newton step costs "
+                f"N m^4, but these have m = {self.blocks.shape[1]}."
+            )
+        check_positive("ratio", ratio)
+        self.ratio = jnp.asarray(as_float("ratio", ratio, 0), self.blocks.dtype)
+        self.weights = as_weights(weights, self.blocks)
+
+    def transform(self, stieltjes: Any) -> Inexact[Array, "m m"]:
+        """`K(S)` for a real or complex `m x m` matrix `S`."""
+        matrix, shape = jnp.asarray(stieltjes), self.blocks.shape[1:]
+        if matrix.shape != shape:
+            raise ValueError(f"S must have shape {shape}, but it has shape {matrix.shape}.")
+        return _transform(self, matrix)
+
+    def solve_edges(self) -> Edges:
+        """Both edges with a status, which `edges` turns into an error."""
+        law = self._law()
+        return _edges(law, outer_stop(law, -1), outer_stop(law, 1))
+
+    def edges(self) -> tuple[Float[Array, ""], Float[Array, ""]]:
+        """`(left, right)`: the ends of the continuous spectrum. An atom at zero may lie outside."""
+        found = self.solve_edges()
+        _raise_if_failed(found.status, "The search for the bulk's edges")
+        return found.left, found.right
+
+    def solve(self, x: Any) -> BulkSolution:
+        """All that is known at real `x` of any shape, with a status for each point."""
+        values = self._evaluate(as_float("x", x), logarithm=True)
+        return BulkSolution(*values[:4], Status.of("not_converged", where=~values.ok))
+
+    def density(self, x: Any) -> Float[Array, "*points"]:
+        """`ratio / (pi m) Im tr S(x + i0)`: the continuous part alone, without smoothing."""
+        return self._checked(as_float("x", x), logarithm=False).density
+
+    def distribution(self, x: Any) -> Float[Array, "*points"]:
+        """The share of eigenvalues at or below `x`, in closed form from `S(x)`."""
+        return self._checked(as_float("x", x), logarithm=True).distribution
+
+    def log_potential(self, x: Any) -> Float[Array, "*points"]:
+        """The limit of `log |det(H - x)| / (m d)`, in closed form from `S(x)`."""
+        return self._checked(as_float("x", x), logarithm=True).log_potential
+
+    def stieltjes(self, z: Any) -> Complex[Array, "*points m m"]:
+        """`S(z)` at complex `z`. On the real axis it is the limit from above."""
+        z = jnp.asarray(z)
+        below = z.imag < 0
+        upper = self._checked(jnp.where(below, z.conj(), z), logarithm=False).stieltjes
+        if not is_traced(upper) and np.isnan(upper).any():
+            raise ValueError("S has a pole at z = 0, where the spectrum has an atom.")
+        return jnp.where(below[..., None, None], upper.conj(), upper)
+
+    def atom(self) -> Float[Array, ""]:
+        """The mass at zero, which is at least `1 - ratio E[rank T] / m`."""
+        mass, ok = atom_mass(self._law())
+        _raise_if_failed(Status.of("not_converged", where=~ok), "The solve for the atom")
+        return jnp.where(ok, mass, jnp.nan)
+
+    def bands(self, *, search_nodes: int = SEARCH_NODES) -> Float[Array, "bands 2"]:
+        """The intervals that carry the continuous spectrum, from left to right.
+
+        Args:
+            search_nodes: Gaps are looked for on `thinned(search_nodes)`, then confirmed and
+                measured on all nodes. One narrower than 0.001 of the bulk can be missed.
+        """
+        law, gaps = self._gaps(search_nodes)
+        ends = [stop.edge for gap in gaps for stop in gap if stop is not None]
+        return jnp.asarray(np.array(ends, law.scale.dtype).reshape(-1, 2) * np.asarray(law.scale))
+
+    def outliers(
+        self,
+        z: Any,
+        *,
+        other: Any = None,
+        mixed: Any = None,
+        head_hessian: Any = None,
+        critical_ratios: bool = False,
+        search_nodes: int = SEARCH_NODES,
+    ) -> Outliers:
+        """The eigenvalues that a signal sector detaches, on both sides and in every gap.
+
+        They are the roots of `det M(x)`. For the columns of `W` along `z` alone,
+        `M(x) = E[T (I + S T)^(-1) (x) z z^T] - x I`. Between them, `z` and `other` must hold every
+        input direction on which the blocks depend, or the locations are wrong.
+
+        Args:
+            z: White teacher coordinates, `(N, k)`, paired with the blocks.
+            other: White coordinates, `(N, r)`, of further directions that the blocks depend on.
+            mixed: For `p` finite parameters, the loss's derivative in them and `h`, `(N, p, m)`.
+            head_hessian: The mean Hessian in the finite parameters, `(p, p)`.
+            critical_ratios: Also find the ratio at which each outlier detaches, to 1e-4. That
+                costs about five edge searches for each.
+            search_nodes: As in `bands`.
+        """
+        sector = as_sector(self.blocks, z, other, mixed, head_hessian)
+        gaps = self._gaps(search_nodes)[1]
+        return find_outliers(self._law, float(self.ratio), gaps, sector, critical_ratios)
+
+    def thinned(self, nodes: int) -> "BlockWishart":
+        """A law on at most `nodes` of the blocks, for a quick density. Large blocks stay in."""
+        _refuse_tracing(self, "thinned")
+        if check_count("nodes", nodes) >= len(self.blocks):
+            return self
+        blocks = np.asarray(self.blocks)
+        drawn, weights = thin(blocks, np.asarray(self.weights), nodes)
+        return BlockWishart(blocks[drawn], self.ratio, weights)
+
+    def _law(self, ratio: float | None = None) -> Law:
+        given = self.ratio if ratio is None else ratio
+        return make_law(self.blocks, self.weights, jnp.asarray(given, self.blocks.dtype))
+
+    def _gaps(self, search_nodes: int) -> tuple[Law, list[Gap]]:
+        _refuse_tracing(self, "bands and outliers")
+        law, coarse = self._law(), self.thinned(check_count("search_nodes", search_nodes))
+        return law, all_gaps(law, law if coarse is self else coarse._law())
+
+    def _evaluate(self, points: Array, *, logarithm: bool) -> Values:
+        check_finite("The points x", points)
+        law = self._law()
+        traced = is_traced((law, points))
+        xp: Any = jnp if traced else np
+        scale = xp.asarray(law.scale)
+        values = evaluate(law, xp.ravel(xp.asarray(points)) / scale, logarithm=logarithm)
+        ok = values.ok
+        fields = (
+            xp.where(ok[:, None, None], values.stieltjes / scale, np.nan),
+            xp.where(ok, values.density / scale, np.nan),
+            xp.where(ok, values.distribution, np.nan),
+            xp.where(ok, values.log_potential + xp.log(scale), np.nan),
+            ok,
+        )
+        return Values(*(jnp.asarray(f.reshape(points.shape + f.shape[1:])) for f in fields))
+
+    def _checked(self, points: Array, *, logarithm: bool) -> Values:
+        values = self._evaluate(points, logarithm=logarithm)
+        if not is_traced(values.ok) and not np.all(values.ok):
+            Status.of("not_converged", where=~values.ok).raise_if_failed("The bulk equation")
+        return values
+
+
+@jax.jit
+def _transform(bulk: BlockWishart, stieltjes: Array) -> Array:
+    blocks = symmetric(bulk.blocks).astype(jnp.result_type(bulk.blocks, stieltjes))
+    shifted = jnp.eye(len(stieltjes), dtype=blocks.dtype) + jnp.matmul(
+        blocks, stieltjes, precision=HIGHEST
+    )
+    mean = jnp.sum(bulk.weights[:, None, None] * jnp.linalg.solve(shifted, blocks), axis=0)
+    return mean - jnp.linalg.inv(stieltjes.astype(blocks.dtype)) / bulk.ratio
+
+
+@jax.jit
+def _edges(law: Law, left: Stop, right: Stop) -> Edges:
+    ok = left.ok & right.ok
+    ends = (jnp.where(ok, edge_of(law, stop), jnp.nan) for stop in (left, right))
+    return Edges(*ends, Status.of("not_converged", where=~ok))
+
+
+def _raise_if_failed(status: Status, what: str) -> None:
+    if not is_traced(status):
+        status.raise_if_failed(what)
+
+
+def _refuse_tracing(bulk: BlockWishart, what: str) -> None:
+    if is_traced(bulk):
+        raise TypeError(f"{what} run on the host, so call them outside jit, vmap and grad.")

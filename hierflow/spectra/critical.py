@@ -1,0 +1,97 @@
+"""The sample ratio at which an outlier leaves the bulk, by following its gap to smaller ratios."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from scipy.optimize import brentq
+
+from .dyson import Law
+from .gaps import Gap, checked, gap_around, gap_point, outer_stop
+from .roots import Stretch, stretches
+from .schur import Signal, probe
+
+SMALLEST_RATIO = 1e-3
+
+AtRatio = Callable[[float], tuple[Law, Signal]]
+
+
+class _Survey(NamedTuple):
+    """A stretch at one ratio, in the blocks' own units."""
+
+    middle: float
+    margins: np.ndarray
+    """One per eigenvalue of `M`: positive if it changes sign in the stretch, so has a root."""
+
+
+def critical_ratios(
+    at_ratio: AtRatio, ratio: float, stretch: Stretch, indices: list[int]
+) -> list[float]:
+    """For each root of `stretch`, the largest ratio below `ratio` at which it meets an end.
+
+    A root still detached at `SMALLEST_RATIO` gets 0, and one that could not be followed gets NaN.
+    """
+    if not indices:
+        return []
+    surveys = {np.log(ratio): _survey(*at_ratio(ratio), stretch)}
+
+    def margins(log_ratio: float) -> np.ndarray:
+        if log_ratio not in surveys:
+            logs = sorted(surveys)
+            middle = np.interp(log_ratio, logs, [surveys[log].middle for log in logs])
+            law, signal = at_ratio(np.exp(log_ratio))
+            found = _continue(law, stretch, middle / float(law.scale))
+            if found is None:
+                raise LookupError
+            surveys[log_ratio] = _survey(law, signal, found)
+        return surveys[log_ratio].margins
+
+    lowest, step = np.log(ratio), np.log(2)
+    while (margins(lowest)[indices] > 0).any() and lowest > np.log(SMALLEST_RATIO) and step > 1e-4:
+        try:
+            margins(lowest - step)
+            lowest, step = lowest - step, min(2 * step, np.log(2))
+        except LookupError:  # The gap has moved or closed: come closer.
+            step /= 4
+
+    def crossing(index: int) -> float:
+        logs = sorted(surveys, reverse=True)
+        below = next((i for i, log in enumerate(logs) if surveys[log].margins[index] <= 0), None)
+        if below is None:
+            return 0.0 if lowest <= np.log(SMALLEST_RATIO) else np.nan
+        if below == 0:
+            return ratio
+        try:
+            bracket = logs[below], logs[below - 1]
+            return np.exp(brentq(lambda log: margins(log)[index], *bracket, xtol=1e-4))
+        except LookupError:
+            return np.nan
+
+    return [crossing(index) for index in indices]
+
+
+def _survey(law: Law, signal: Signal, stretch: Stretch) -> _Survey:
+    margins = []
+    for stop, sign in zip(stretch, (1, -1)):
+        if stop is not None:
+            near = probe(law, signal, stop.point)
+            # `M` goes as a square root, so the step to the edge is twice the linear one.
+            at_edge = near.value + 2 * (stop.edge - near.x) * near.slope
+            margins.append(sign * np.linalg.eigvalsh(at_edge))
+    middle = np.mean([stop.edge for stop in stretch if stop is not None])
+    return _Survey(float(middle * law.scale), float(law.scale) * np.min(margins, axis=0))
+
+
+def _continue(law: Law, stretch: Stretch, x: float) -> Stretch | None:
+    """The stretch of `law` that continues `stretch` and, unless it is infinite, holds `x`."""
+    if stretch.left is None:
+        return stretches(law, Gap(None, checked(outer_stop(law, -1))))[0]
+    if stretch.right is None:
+        return stretches(law, Gap(checked(outer_stop(law, 1)), None))[-1]
+    point = gap_point(law, x)
+    if point is None or (point.inertia != stretch.left.point.inertia).any():
+        return None
+    for left, right in stretches(law, gap_around(law, point)):
+        if left is not None and right is not None and left.edge <= x <= right.edge:
+            return Stretch(left, right)
+    return None

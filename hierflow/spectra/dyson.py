@@ -1,0 +1,153 @@
+"""The block-Wishart equation and its Newton step, in the unknown `P = S^(-1)`.
+
+With `X = (P + T)^(-1) T`, the equation `K(S) = z I` reads
+
+    R(P) = ratio E[P X] - P - ratio z I = 0,    dR = ratio E[X^T dP X] - dP.
+
+`P` is linear in `z` far from the bulk and passes smoothly through an atom, where `S` has a pole.
+No block is inverted, so singular blocks need no care. Everything here is in units of `Law.scale`.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Inexact, Int, PyTree
+
+from .._core.checks import HIGHEST
+from .._core.chunks import chunked_sum
+
+_TILE = 1024
+"""Nodes per tile: few enough for the elimination to stay in a CPU's cache."""
+
+
+class Law(eqx.Module):
+    """A discrete law of blocks divided by `scale`, in tiles whose last axis runs over nodes."""
+
+    blocks: Float[Array, "tiles m m nodes"]
+    weights: Float[Array, "tiles nodes"]
+    ratio: Float[Array, ""]
+    scale: Float[Array, ""]
+    largest: Float[Array, ""]
+    """The largest Frobenius norm of a block."""
+
+    @property
+    def width(self) -> int:
+        return self.blocks.shape[1]
+
+    @property
+    def eps(self) -> float:
+        return float(jnp.finfo(self.blocks.dtype).eps)
+
+    @property
+    def bound(self) -> Float[Array, ""]:
+        """A radius that holds the whole spectrum, with room to spare."""
+        return 1.5 * jnp.maximum(self.largest * (1 + self.ratio**-0.5) ** 2, 1)
+
+    @property
+    def floor(self) -> Float[Array, ""]:
+        """The distance from zero within which rounding of singular blocks blurs the spectrum."""
+        return jnp.maximum(self.eps**0.6, 8 * self.eps * self.largest / self.ratio)
+
+    def tolerance(self, z: Array) -> Float[Array, ""]:
+        """The backward error in `z` at which a Newton iteration has converged."""
+        return self.eps**0.8 * (1 + jnp.abs(z))
+
+    def far_solution(self, z: Array) -> Inexact[Array, "m m"]:
+        """`P` to leading order for large `|z|`."""
+        mean = jnp.sum(self.blocks * self.weights[:, None, None], axis=(0, 3))
+        return self.ratio * (mean - z * jnp.eye(self.width, dtype=mean.dtype))
+
+
+@jax.jit
+def make_law(blocks: Array, weights: Array, ratio: Array) -> Law:
+    """Tile `(N, m, m)` blocks. Nodes of weight zero become zero blocks, which move no edge."""
+    blocks = jnp.where(weights[:, None, None] > 0, symmetric(blocks), 0)
+    entry = jnp.max(jnp.abs(blocks))
+    entry = jnp.where(entry > 0, entry, 1)
+    norms = entry * jnp.linalg.norm(blocks / entry, axis=(1, 2))
+    scale = jnp.sum(weights * norms) / jnp.minimum(ratio, 1)
+    scale = jax.lax.stop_gradient(jnp.where(scale > 0, scale, 1))
+    largest = jax.lax.stop_gradient(norms.max() / scale)
+    return Law(tile(blocks / scale), tile(weights), ratio, scale, largest)
+
+
+def tile(rows: Array) -> Array:
+    """`(N, ...)` as `(tiles, ..., nodes)`, zero-padded so that close sizes share one program."""
+    count = rows.shape[0]
+    nodes = next((size for size in (16, 256) if count <= size), _TILE)
+    padded = jnp.pad(rows, [(0, -count % nodes)] + [(0, 0)] * (rows.ndim - 1))
+    return jnp.moveaxis(padded.reshape((count + nodes - 1) // nodes, nodes, *rows.shape[1:]), 1, -1)
+
+
+def sum_tiles(function: Callable[..., PyTree], *tiled: PyTree) -> PyTree:
+    """The sum of `function` over the tiles of its arguments."""
+    return chunked_sum(lambda one: function(*jax.tree.map(lambda x: x[0], one)), tiled, 1)
+
+
+def eliminate(
+    matrices: Inexact[Array, "m m nodes"], right: Inexact[Array, "m columns nodes"]
+) -> tuple[Inexact[Array, "m columns nodes"], Inexact[Array, "m nodes"]]:
+    """Solve many small systems by Gauss-Jordan elimination, and return the pivots too.
+
+    Rows are never exchanged, so the pivots give the inertia and a continuous `log det`. That is
+    safe: `P + T` is definite outside the bulk, and its imaginary part is definite off the axis.
+    """
+    width = matrices.shape[0]
+
+    def clear_column(work: Array, index: Array) -> tuple[Array, Array]:
+        pivot = work[index, index]
+        row = work[index] * (1 / pivot)
+        is_pivot_row = (jnp.arange(width) == index)[:, None, None]
+        return jnp.where(is_pivot_row, row, work - work[:, index][:, None] * row), pivot
+
+    work = jnp.concatenate([matrices, right.astype(matrices.dtype)], axis=1)
+    work, pivots = jax.lax.scan(clear_column, work, jnp.arange(width))
+    return work[:, width:], pivots
+
+
+class Step(NamedTuple):
+    """What one pass over the nodes says about a trial `P`."""
+
+    error: Float[Array, ""]
+    """`|R| / ratio`: the trial solves the equation for a matrix `z` this close to `z I`."""
+    correction: Inexact[Array, "m m"]
+    slope: Inexact[Array, "m m"]
+    """`dP/dz`."""
+    inertia: Int[Array, " 2"]
+    """The negative eigenvalues of `P` and of all `P + T`: constant in a gap, so they name it."""
+
+
+def linearise(law: Law, inverse: Inexact[Array, "m m"], z: Array) -> Step:
+    """The residual, Newton correction and slope at `P = inverse`, in `O(N m^4 + m^6)`."""
+    width, dtype = law.width, inverse.dtype
+
+    def moments(blocks: Array, weights: Array) -> tuple[Array, Array, Array]:
+        solved, pivots = eliminate(inverse[:, :, None] + blocks, blocks)
+        flat = solved.reshape(width**2, -1)
+        weights = weights.astype(dtype)
+        mean = jnp.dot(flat, weights, precision=HIGHEST)
+        square = jnp.einsum("an,bn->ab", flat * weights, flat, precision=HIGHEST)
+        return mean, square, jnp.sum(pivots.real < 0, dtype=jnp.int32)
+
+    mean, square, negatives = sum_tiles(moments, law.blocks, law.weights)
+    identity = jnp.eye(width, dtype=dtype)
+    product = jnp.matmul(inverse, mean.reshape(width, width), precision=HIGHEST)
+    residual = symmetric(product) - inverse / law.ratio - z * identity
+    feedback = square.reshape((width,) * 4).transpose(1, 3, 0, 2).reshape(width**2, width**2)
+    jacobian = jnp.eye(width**2, dtype=dtype) / law.ratio - feedback
+    sides = jnp.stack([residual.ravel(), -identity.ravel()], axis=1)
+    correction, slope = symmetric(jnp.linalg.solve(jacobian, sides).T.reshape(2, width, width))
+    own = jnp.sum(jnp.linalg.eigvalsh(inverse.real) < 0, dtype=jnp.int32)
+    return Step(jnp.linalg.norm(residual), correction, slope, jnp.stack([own, negatives]))
+
+
+def symmetric(matrix: Array) -> Array:
+    """The symmetric part over the last two axes."""
+    return (matrix + matrix.mT) / 2
+
+
+def is_negative_definite(matrix: Float[Array, "m m"]) -> Bool[Array, ""]:
+    return jnp.isfinite(jnp.linalg.cholesky(-matrix)).all()

@@ -1,0 +1,74 @@
+"""Checks on blocks and weights that the bulk and the operators share."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from .._core.checks import as_float, check_finite, check_positive, is_traced
+
+
+def as_working_float(name: str, value: Any, ndim: int | None = None) -> Array:
+    """`as_float`, finite, and in at least single precision."""
+    array = as_float(name, value, ndim)
+    check_finite(name, array)
+    return array if array.dtype.itemsize >= 4 else array.astype(jnp.float32)
+
+
+def as_blocks(blocks: Any) -> Float[Array, "N m m"]:
+    """Finite `(N, m, m)` blocks that are symmetric to rounding."""
+    array = as_working_float("blocks", blocks)
+    if array.ndim != 3 or array.shape[1] != array.shape[2] or 0 in array.shape:
+        raise ValueError(
+            f"blocks must have shape (N, m, m), but they have shape {array.shape}. For scalar "
+            "blocks t, pass t[:, None, None]."
+        )
+    if not is_traced(array):
+        values = np.asarray(array)
+        gaps, sizes = abs(values - values.mT).max((1, 2)), abs(values).max((1, 2))
+        # Blocks computed in float32 and stored in float64 must pass, and so must cancellation.
+        bad = np.flatnonzero(gaps > 16 * np.finfo(np.float32).eps * (sizes + np.median(sizes)))
+        if bad.size:
+            raise ValueError(
+                f"blocks must be symmetric, but block {bad[0]} differs from its transpose by "
+                f"{gaps[bad[0]]:.3g}, with entries up to {sizes[bad[0]]:.3g}."
+            )
+    return array
+
+
+def as_weights(weights: Any, blocks: Array) -> Float[Array, " N"]:
+    """Weights that sum to one, in the dtype of the blocks. `None` makes them equal."""
+    if weights is None:
+        return jnp.asarray(np.full(len(blocks), 1 / len(blocks), blocks.dtype))
+    weights = as_float("weights", weights)
+    if weights.shape != blocks.shape[:1]:
+        raise ValueError(
+            f"weights must have one entry for each of the {len(blocks)} blocks, but they have "
+            f"shape {weights.shape}."
+        )
+    check_positive("weights", weights, allow_zero=True)
+    values = weights if is_traced(weights) else np.asarray(weights, np.float64)
+    if not is_traced(weights) and not values.any():
+        raise ValueError("weights must not all be zero.")
+    values = values / values.max()
+    return jnp.asarray((values / values.sum()).astype(blocks.dtype))
+
+
+def outside_factor(overlap: Any, gram: Any) -> np.ndarray:
+    """`L`, of full column rank, with `L L^T = Q - M M^T`: the part of `W` outside the teacher."""
+    dtype = np.asarray(overlap).dtype
+    overlap, gram = np.asarray(overlap, np.float64), np.asarray(gram, np.float64)
+    if gram.shape != (len(overlap),) * 2 or 0 in overlap.shape:
+        raise ValueError(
+            f"overlap must be (m, k) and gram (m, m), but they are {overlap.shape}, {gram.shape}."
+        )
+    values, axes = np.linalg.eigh(gram - overlap @ overlap.T)
+    size = abs(gram).max()
+    if min(values[0], -abs(gram - gram.T).max()) < -1e-4 * size:
+        raise ValueError(
+            "No weights have this overlap and gram: gram must be symmetric, and gram - overlap @ "
+            "overlap.T positive semidefinite."
+        )
+    keep = values > 8 * len(gram) * np.finfo(dtype).eps * size
+    return (axes[:, keep] * np.sqrt(values[keep])).astype(dtype)

@@ -1,0 +1,151 @@
+"""The Hessian of a three-layer model on given inputs, diagonalised directly."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Array, Float
+
+from .._core.checks import HIGHEST, check_finite, check_positive
+from .._core.chunks import chunked_sum
+from .._core.results import AbstractResult, Evidence, Status
+from .._core.trees import all_finite
+from ..models import Head, ThreeLayer, as_teacher, loss_view
+from .blocks import Blocks, hessian_blocks
+from .inputs import as_working_float, outside_factor
+
+
+class Measurement(AbstractResult):
+    """Every eigenvalue of one sampled Hessian, ascending, and where each eigenvector lies.
+
+    Attributes:
+        label: `"raw"`, or for example `"clipped at 20"`.
+        eigenvalues: Of the Hessian in all parameters.
+        teacher_overlaps: Each unit eigenvector's squared norm in the teacher columns of `W`.
+        other_overlaps: The same in the directions that `W` has outside the teacher subspace.
+        head_overlaps: The same in the finite parameters.
+        bulk_eigenvalues: Of `H_perp`, the block that is orthogonal to all three parts.
+        clipped_fraction: The share of samples whose block was changed by the clip.
+        clip_effect: The operator norm of the change that the clip makes to the Hessian.
+    """
+
+    label: str = eqx.field(static=True)
+    eigenvalues: Float[Array, " parameters"]
+    teacher_overlaps: Float[Array, " parameters"]
+    other_overlaps: Float[Array, " parameters"]
+    head_overlaps: Float[Array, " parameters"]
+    bulk_eigenvalues: Float[Array, " bulk"]
+    clipped_fraction: Float[Array, ""]
+    clip_effect: Float[Array, ""]
+    status: Status
+    evidence: Evidence = eqx.field(static=True, default=Evidence.MEASUREMENT)
+
+
+def measure(
+    student: ThreeLayer,
+    teacher: Any,
+    inputs: Any,
+    *,
+    clip: Any,
+    labels: Any = None,
+    chunk_size: int | None = 4096,
+    mesh: Mesh | None = None,
+    max_bytes: int = 2**32,
+) -> Measurement:
+    """Build the Hessian of half the mean squared error on `inputs`, and diagonalise it.
+
+    It costs `n m^2 d^2 + (m d)^3`. For larger models use `hessian` with `eigenpairs`.
+
+    Args:
+        student: If its dimension is less than the inputs', `W` is padded with zeros.
+        teacher: Anything that `hf.Teacher` accepts.
+        inputs: `(n, d)`. Only inputs that the student was not trained on have a theory.
+        clip: As in `hessian_blocks`.
+        labels: `(n,)`, in place of the teacher's outputs.
+        chunk_size: Samples summed at once.
+        mesh: Devices to share the samples over.
+        max_bytes: Refuse a Hessian whose diagonalisation would need more memory.
+    """
+    check_finite("student", student)
+    check_positive("max_bytes", max_bytes)
+    teacher, inputs = as_teacher(teacher), as_working_float("inputs", inputs, 2)
+    view, dimension = loss_view(student, teacher), inputs.shape[1]
+    if dimension < student.dimension:
+        raise ValueError(
+            f"The student reads {student.dimension} coordinates, but the inputs have {dimension}."
+        )
+    W = np.pad(np.asarray(student.W), ((0, 0), (0, dimension - student.dimension)))
+    if (needed := 6 * W.size**2 * W.itemsize) > max_bytes:
+        raise ValueError(
+            f"Diagonalising {W.size} weights needs about {needed / 2**30:.1f} GiB, above max_bytes. "
+            "Raise it, or use hf.spectra.hessian with eigenpairs and lanczos_density."
+        )
+    # Rotate the inputs so that the teacher's directions come first, then the other ones of `W`.
+    frame = np.asarray(teacher.frame(dimension), W.dtype)
+    outside = min(outside_factor(view.overlap, view.gram).shape[1], dimension - teacher.k)
+    others = np.linalg.svd(W - W @ frame.T @ frame, full_matrices=False)[2][:outside]
+    rotation = np.linalg.qr(np.vstack([frame, others]).T, mode="complete")[0]
+    rotated, h, z = _project(inputs, rotation, W.T, frame.T)
+
+    loss: Any = view.loss
+    if labels is not None:
+        loss, z = _labelled_loss, as_working_float("labels", labels, 1)
+    options: dict[str, Any] = {"chunk_size": chunk_size, "mesh": mesh}
+    found = hessian_blocks(loss, view.head, h, z, clip=clip, **options)
+    matrix = dense_hessian(found, rotated, **options)
+    effect = jnp.zeros((), matrix.dtype)
+    if found.clipped_fraction > 0:
+        raw = hessian_blocks(loss, view.head, h, z, **options)
+        effect = _distance(dense_hessian(raw, rotated, **options), matrix)
+    *spectrum, status = _diagonalise(matrix, W.shape, teacher.k, teacher.k + outside)
+    return Measurement(found.label, *spectrum, found.clipped_fraction, effect, status)
+
+
+def _labelled_loss(head: Head, h: Array, label: Array) -> Array:
+    return (head(h) - label) ** 2 / 2
+
+
+@jax.jit
+def _project(inputs: Array, *columns: Array) -> list[Array]:
+    inputs = inputs.astype(columns[0].dtype)
+    return [jnp.matmul(inputs, matrix, precision=HIGHEST) for matrix in columns]
+
+
+@jax.jit
+def _distance(one: Array, other: Array) -> Array:
+    return jnp.abs(jnp.linalg.eigvalsh(one - other)).max()
+
+
+@eqx.filter_jit
+def dense_hessian(found: Blocks, inputs: Array, chunk_size: int | None, mesh: Mesh | None) -> Array:
+    """The Hessian in `W`, row by row, and then the finite parameters."""
+    (count, dimension), width = inputs.shape, found.blocks.shape[1]
+    rows, columns = np.triu_indices(width)
+
+    def sums(chunk: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+        x, entries, mixed = chunk
+        gram = lambda entry: jnp.matmul(x.T * entry, x, precision=HIGHEST)
+        return jax.lax.map(gram, entries.T), jnp.einsum("npa,ni->pai", mixed, x, precision=HIGHEST)
+
+    data = (inputs, found.blocks[:, rows, columns], found.mixed)
+    upper, cross = chunked_sum(sums, data, chunk_size, mesh)
+    place = np.zeros((width, width), int)
+    place[rows, columns] = place[columns, rows] = np.arange(len(rows))
+    weights = upper[place].transpose(0, 2, 1, 3).reshape(width * dimension, -1) / count
+    cross = cross.reshape(len(cross), width * dimension) / count
+    return jnp.block([[weights, cross.T], [cross, found.head_hessian]])
+
+
+@eqx.filter_jit
+def _diagonalise(matrix: Array, shape: tuple[int, int], k: int, signal: int) -> tuple:
+    size = shape[0] * shape[1]
+    values, vectors = jnp.linalg.eigh(matrix)
+    by_column = (vectors[:size] ** 2).reshape(*shape, -1).sum(0)
+    parts = (by_column[:k], by_column[k:signal], vectors[size:] ** 2)
+    orthogonal = matrix[:size, :size].reshape(shape + shape)[:, signal:, :, signal:]
+    bulk = jnp.linalg.eigvalsh(orthogonal.reshape((size - shape[0] * signal,) * 2))
+    status = Status.of("non_finite", where=~all_finite((matrix, values)))
+    return values, *(part.sum(0) for part in parts), bulk, status

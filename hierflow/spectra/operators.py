@@ -1,0 +1,276 @@
+"""Curvature as matrix-free Lineax operators, summed over the data in chunks."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import lineax as lx
+import numpy as np
+from jax.flatten_util import ravel_pytree
+from jax.sharding import Mesh
+from jaxtyping import Array, PyTree
+
+from .._core.checks import HIGHEST, check_count, leading_size
+from .._core.chunks import chunked_sum
+from .._core.sharding import device_count
+from .inputs import as_blocks, as_working_float
+
+
+class Curvature(lx.AbstractLinearOperator):
+    """The symmetric operator `v -> mean over rows of product(context, rows, v)`.
+
+    Unlike `lx.FunctionLinearOperator` it holds no traced program, so the operators of one model at
+    different steps of training share their compiled code.
+    """
+
+    product: Callable = eqx.field(static=True)
+    context: PyTree
+    data: PyTree
+    like: PyTree
+    """Arrays with the structure of a vector."""
+    chunk_size: int | None = eqx.field(static=True)
+    mesh: Mesh | None = eqx.field(static=True)
+
+    def __check_init__(self) -> None:
+        device_count(self.mesh)
+        if self.chunk_size is not None:
+            check_count("chunk_size", self.chunk_size)
+
+    @eqx.filter_jit
+    def mv(self, vector: PyTree) -> PyTree:
+        # Summing in at least float32 keeps a half-precision model's chunks from being rounded away.
+        def on_rows(rows: PyTree) -> PyTree:
+            result = self.product(self.context, rows, vector)
+            return jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, "float32")), result)
+
+        with jax.default_matmul_precision("highest"):
+            if self.data is None:
+                total, count = on_rows(None), 1
+            else:
+                total = chunked_sum(on_rows, self.data, self.chunk_size, self.mesh)
+                count = leading_size("data", self.data)
+        return jax.tree.map(lambda x, like: (x / count).astype(like.dtype), total, self.like)
+
+    def as_matrix(self) -> Array:
+        flat, unravel = ravel_pytree(self.like)
+        column = lambda unit: ravel_pytree(self.mv(unravel(unit)))[0]
+        return jax.lax.map(column, jnp.eye(flat.size, dtype=flat.dtype))
+
+    def transpose(self) -> "Curvature":
+        return self
+
+    def in_structure(self) -> PyTree:
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self.like)
+
+    def out_structure(self) -> PyTree:
+        return self.in_structure()
+
+
+def _as_function(operator: Curvature) -> lx.FunctionLinearOperator:
+    return lx.FunctionLinearOperator(operator.mv, operator.in_structure(), lx.symmetric_tag)
+
+
+for _same in (lx.linearise, lx.conj):
+    _same.register(Curvature, lambda operator: operator)
+for _dense in (lx.materialise, lx.diagonal, lx.tridiagonal):
+    _dense.register(Curvature, lambda operator, dense=_dense: dense(_as_function(operator)))
+lx.is_symmetric.register(Curvature, lambda operator: True)
+for _unknown in (
+    lx.is_diagonal,
+    lx.is_tridiagonal,
+    lx.has_unit_diagonal,
+    lx.is_lower_triangular,
+    lx.is_upper_triangular,
+    lx.is_positive_semidefinite,
+    lx.is_negative_semidefinite,
+):
+    _unknown.register(Curvature, lambda operator: False)
+
+
+def hessian(
+    loss: Callable[..., Array],
+    model: PyTree,
+    data: PyTree = None,
+    *,
+    chunk_size: int | None = None,
+    mesh: Mesh | None = None,
+) -> lx.AbstractLinearOperator:
+    """The Hessian of `loss(model)`, or of the mean of `loss(model, example)` over `data`.
+
+    The operator acts on the floating arrays of `model`, as `eqx.filter(model,
+    eqx.is_inexact_array)` gives them. A product costs about two gradients.
+
+    Args:
+        loss: Returns a scalar.
+        model: Any pytree, such as an Equinox or Flax NNX module, or Flax Linen parameters.
+        data: Arrays with one row per example, such as `(x, y)`.
+        chunk_size: Examples held in memory at once; by default all.
+        mesh: Devices to share the examples over.
+    """
+    return _on_model(_hessian_product, loss, model, data, chunk_size, mesh)
+
+
+def squared_error(output: Array, label: Array) -> Array:
+    """`|output - label|^2 / 2`."""
+    if jnp.size(output) != jnp.size(label):
+        raise ValueError(f"Outputs have shape {jnp.shape(output)}, but labels {jnp.shape(label)}.")
+    return jnp.sum((jnp.ravel(output) - jnp.ravel(label)) ** 2) / 2
+
+
+def gauss_newton(
+    function: Callable[[PyTree, Any], PyTree],
+    model: PyTree,
+    data: tuple[PyTree, PyTree],
+    *,
+    loss: Callable[[PyTree, Any], Array] = squared_error,
+    chunk_size: int | None = None,
+    mesh: Mesh | None = None,
+) -> lx.AbstractLinearOperator:
+    """The mean of `J^T (d^2 loss / d output^2) J`, where `J` is the Jacobian of `function`.
+
+    Args:
+        function: `function(model, x)`, the output on one input.
+        model: As in `hessian`.
+        data: `(x, y)`, with one row per example.
+        loss: `loss(output, y)` on one example; by default half the squared error.
+        chunk_size: Examples held in memory at once; by default all.
+        mesh: Devices to share the examples over.
+    """
+    return _on_model(_gauss_newton_product, (function, loss), model, _pair(data), chunk_size, mesh)
+
+
+def residual_curvature(
+    function: Callable[[PyTree, Any], PyTree],
+    model: PyTree,
+    data: tuple[PyTree, PyTree],
+    *,
+    loss: Callable[[PyTree, Any], Array] = squared_error,
+    chunk_size: int | None = None,
+    mesh: Mesh | None = None,
+) -> lx.AbstractLinearOperator:
+    """The Hessian less its `gauss_newton` term: `(d loss / d output) . d^2 function`, averaged.
+
+    It is computed directly, so it stays accurate near zero loss. Arguments as in `gauss_newton`.
+    """
+    return _on_model(_residual_product, (function, loss), model, _pair(data), chunk_size, mesh)
+
+
+def weight_hessian(
+    blocks: Any, inputs: Any, *, chunk_size: int | None = None, mesh: Mesh | None = None
+) -> lx.AbstractLinearOperator:
+    """`H_W = (1/n) sum_i T_i (x) x_i x_i^T`, acting on `(m, d)` arrays at a cost of `n m d`.
+
+    Args:
+        blocks: `(n, m, m)`, as from `hessian_blocks`.
+        inputs: `(n, d)`.
+        chunk_size: Examples held in memory at once; by default all.
+        mesh: Devices to share the examples over.
+    """
+    blocks, inputs = as_blocks(blocks), as_working_float("inputs", inputs, 2)
+    leading_size("blocks and inputs", (blocks, inputs))
+    like = jnp.zeros((blocks.shape[1], inputs.shape[1]), jnp.result_type(blocks, inputs))
+    return Curvature(_kronecker_product, None, (blocks, inputs), like, chunk_size, mesh)
+
+
+def orthogonal_hessian(
+    blocks: Any,
+    inputs: Any,
+    signal: Any,
+    *,
+    chunk_size: int | None = None,
+    mesh: Mesh | None = None,
+) -> lx.AbstractLinearOperator:
+    """`H_perp`: `weight_hessian` on the input directions orthogonal to the rows of `signal`.
+
+    It acts on `(m, d - rank)` arrays, so it has no spurious zero eigenvalues. It is block-Wishart
+    on fresh inputs if `signal`, a `(rows, d)` matrix of any rank, spans all that the blocks depend
+    on: stack the teacher's frame and `W`. The rank is found on the host.
+    """
+    inputs = as_working_float("inputs", inputs, 2)
+    signal = np.asarray(as_working_float("signal", signal, 2))
+    if signal.shape[1] != inputs.shape[1]:
+        raise ValueError(f"signal has {signal.shape[1]} columns, but inputs {inputs.shape[1]}.")
+    rank = np.linalg.matrix_rank(signal)
+    if rank == inputs.shape[1]:
+        raise ValueError("signal spans every input direction, so nothing is orthogonal to it.")
+    # Householder reflections turn the signal into the first axes without a d x d rotation.
+    basis = np.linalg.svd(signal, full_matrices=False)[2][:rank]
+    for _ in range(rank):
+        mirror = basis[0].copy()
+        mirror[0] += np.copysign(1, mirror[0])
+        mirror *= 2**0.5 / np.linalg.norm(mirror)
+        basis = (basis - np.outer(basis @ mirror, mirror))[1:, 1:]
+        inputs = (inputs - jnp.outer(jnp.dot(inputs, mirror, precision=HIGHEST), mirror))[:, 1:]
+    return weight_hessian(blocks, inputs, chunk_size=chunk_size, mesh=mesh)
+
+
+def _on_model(
+    product: Callable,
+    functions: Any,
+    model: PyTree,
+    data: PyTree,
+    chunk_size: int | None,
+    mesh: Mesh | None,
+) -> Curvature:
+    arrays, rest = eqx.partition(model, eqx.is_inexact_array)
+    if not jax.tree.leaves(arrays):
+        raise ValueError("The model holds no floating array to differentiate in.")
+    arrays = jax.tree.map(jnp.asarray, arrays)
+    if data is not None:
+        is_rows = lambda x: isinstance(x, list) and not any(map(eqx.is_array, jax.tree.leaves(x)))
+        data = jax.tree.map(jnp.asarray, data, is_leaf=is_rows)
+        leading_size("data", data)
+    return Curvature(product, (functions, arrays, rest), data, arrays, chunk_size, mesh)
+
+
+def _pair(data: Any) -> tuple:
+    if not isinstance(data, tuple | list) or len(data) != 2:
+        raise TypeError("data must be a pair (x, y), each with one row per example.")
+    return tuple(data)
+
+
+def _total(loss: Callable, *arguments: Any) -> Array:
+    values = jax.vmap(loss)(*arguments)
+    if jnp.ndim(values) != 1:
+        raise ValueError(f"The loss must be a scalar, but it has shape {jnp.shape(values)[1:]}.")
+    return values.sum()
+
+
+def _hessian_product(context: tuple, rows: PyTree, vector: PyTree) -> PyTree:
+    loss, arrays, rest = context
+
+    def total(arrays: PyTree) -> Array:
+        if rows is None:
+            return loss(eqx.combine(arrays, rest))
+        return _total(lambda row: loss(eqx.combine(arrays, rest), row), rows)
+
+    return jax.jvp(jax.grad(total), (arrays,), (vector,))[1]
+
+
+def _outputs_and_slope(context: tuple, rows: tuple) -> tuple[Callable, Callable]:
+    (function, loss), _, rest = context
+    outputs = lambda arrays: jax.vmap(lambda x: function(eqx.combine(arrays, rest), x))(rows[0])
+    return outputs, jax.grad(lambda values: _total(loss, values, rows[1]))
+
+
+def _gauss_newton_product(context: tuple, rows: tuple, vector: PyTree) -> PyTree:
+    (outputs, slope), arrays = _outputs_and_slope(context, rows), context[1]
+    values, push = jax.linearize(outputs, arrays)
+    return jax.linear_transpose(push, arrays)(jax.jvp(slope, (values,), (push(vector),))[1])[0]
+
+
+def _residual_product(context: tuple, rows: tuple, vector: PyTree) -> PyTree:
+    outputs, slope = _outputs_and_slope(context, rows)
+
+    def gradient_at_fixed_slope(arrays: PyTree) -> PyTree:
+        values, pull = jax.vjp(outputs, arrays)
+        return pull(jax.lax.stop_gradient(slope(values)))[0]
+
+    return jax.jvp(gradient_at_fixed_slope, (context[1],), (vector,))[1]
+
+
+def _kronecker_product(context: None, rows: tuple[Array, Array], vector: Array) -> Array:
+    blocks, inputs = rows
+    return jnp.einsum("nab,nb->an", blocks, inputs @ vector.T) @ inputs

@@ -1,0 +1,99 @@
+"""From a signal sector and the gaps of the bulk to the outliers and their overlaps."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from .._core.checks import is_traced
+from .._core.results import Status
+from .critical import critical_ratios
+from .dyson import Law
+from .gaps import Gap
+from .inputs import as_working_float
+from .results import Outliers
+from .roots import Root, find_roots, stretches
+from .schur import Signal, make_signal
+
+MAX_SIGNAL = 1000
+
+
+class Sector(NamedTuple):
+    """A checked signal sector. The first `k` coordinates are the teacher's."""
+
+    coordinates: Float[Array, "N columns"]
+    mixed: Float[Array, "N p m"]
+    head_hessian: Float[Array, "p p"]
+    k: int
+
+
+def as_sector(blocks: Array, z: Any, other: Any, mixed: Any, head_hessian: Any) -> Sector:
+    """Check the arguments of `BlockWishart.outliers` against the blocks."""
+    if is_traced((z, other, mixed, head_hessian)):
+        raise TypeError("outliers runs on the host, so call it outside jit, vmap and grad.")
+    count, width, _ = blocks.shape
+    if (mixed is None) != (head_hessian is None):
+        raise ValueError("The finite parameters need both mixed and head_hessian.")
+
+    def read(name: str, value: Any, *shape: int | str) -> np.ndarray:
+        if value is None:
+            return np.zeros([0 if isinstance(size, str) else size for size in shape], blocks.dtype)
+        array = np.asarray(as_working_float(name, value), blocks.dtype)
+        array = array[:, None] if array.ndim == 1 and len(shape) == 2 else array
+        fits = (isinstance(size, str) or size == has for size, has in zip(shape, array.shape))
+        if array.ndim != len(shape) or not all(fits):
+            raise ValueError(
+                f"{name} must have shape ({', '.join(map(str, shape))}) to go with blocks of "
+                f"shape {blocks.shape}, but it has shape {array.shape}."
+            )
+        return array
+
+    z, mixed = read("z", z, count, "k"), read("mixed", mixed, count, "p", width)
+    coordinates = np.concatenate([z, read("other", other, count, "r")], axis=1)
+    head = read("head_hessian", head_hessian, mixed.shape[1], mixed.shape[1])
+    if abs(head - head.T).max(initial=0) > 1e-4 * abs(head).max(initial=0):
+        raise ValueError("head_hessian must be symmetric.")
+    size = width * coordinates.shape[1] + len(head)
+    if not 0 < size <= MAX_SIGNAL:
+        raise ValueError(
+            f"The signal sector must hold 1 to {MAX_SIGNAL} parameters, but it holds {size}. It "
+            "takes only the few directions that the blocks depend on, not the whole input."
+        )
+    return Sector(jnp.asarray(coordinates), jnp.asarray(mixed), jnp.asarray(head), z.shape[1])
+
+
+def find_outliers(
+    law_at: Callable[[float], Law], ratio: float, gaps: list[Gap], sector: Sector, critical: bool
+) -> Outliers:
+    """The roots in every gap, with each eigenvector's signal part split three ways."""
+
+    def at_ratio(ratio: float) -> tuple[Law, Signal]:
+        law = law_at(ratio)
+        return law, make_signal(law, *sector[:3])
+
+    law, signal = at_ratio(ratio)
+    roots: list[Root] = []
+    ratios: list[float] = []
+    for stretch in (part for gap in gaps for part in stretches(law, gap)):
+        found = find_roots(law, signal, stretch)
+        roots += found
+        if critical:
+            ratios += critical_ratios(at_ratio, ratio, stretch, [root.index for root in found])
+
+    columns = sector.coordinates.shape[1]
+    split, size = law.width * columns, law.width * columns + len(sector.head_hessian)
+    squares = np.reshape([root.vector for root in roots], (len(roots), size)) ** 2
+    by_column = squares[:, :split].reshape(len(roots), law.width, columns).sum(1)
+    parts = (squares, by_column[:, : sector.k], by_column[:, sector.k :], squares[:, split:])
+    locations = float(law.scale) * np.array([root.x for root in roots])
+    order = np.argsort(locations, kind="stable")
+    arrange = lambda values: jnp.asarray(np.asarray(values, law.scale.dtype)[order])
+    failed = not all(root.converged for root in roots) or bool(np.isnan(ratios).any())
+    return Outliers(
+        arrange(locations),
+        *(arrange(part.sum(1)) for part in parts),
+        critical_ratios=arrange(ratios) if critical else None,
+        status=Status.of("not_converged", where=failed),
+    )

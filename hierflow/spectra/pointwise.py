@@ -1,0 +1,166 @@
+"""What the solution gives at each point: density, distribution, log-potential and the atom."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Complex, Float
+
+from .._core.checks import HIGHEST, is_traced
+from .._core.trees import select
+from .dyson import Law, eliminate, linearise, sum_tiles
+from .upper_plane import Solution, no_solution, solve_above
+
+_BATCH = 8
+"""Points per compiled sweep."""
+
+
+@jax.custom_jvp
+def _differentiable(law: Law, z: Array, solution: Solution) -> tuple[Array, Array]:
+    """`P` at `z` and at the lifted point, with the derivative of the implicit function."""
+    return solution.at(z), solution.inverse
+
+
+@_differentiable.defjvp
+def _implicit_derivative(primals: tuple, tangents: tuple) -> tuple:
+    law, z, solution = primals
+    newton = lambda law, z: linearise(law, solution.inverse, z).correction
+    change = jax.jvp(newton, (law, solution.z), tangents[:2])[1]
+    return _differentiable(*primals), (change, change)
+
+
+class Values(NamedTuple):
+    """What is known at each point, in the law's units."""
+
+    stieltjes: Complex[Array, "m m"]
+    density: Float[Array, ""]
+    distribution: Float[Array, ""]
+    log_potential: Float[Array, ""]
+    ok: Bool[Array, ""]
+
+
+def _log_determinant(law: Law, z: Array, inverse: Array, stieltjes: Array) -> Complex[Array, ""]:
+    """The mean of `log(eigenvalue - z)`, from the potential whose extremum is `K(S) = z I`:
+
+    `(ratio E log det(I + S T) - log det(ratio S) - ratio z tr S) / m - 1`.
+    """
+
+    def log_pivots(blocks: Array) -> Array:
+        pivots = eliminate(inverse[:, :, None] + blocks, blocks[:, :0])[1]
+        # Every pivot lies in the lower half plane; only rounding could put it across the cut.
+        return jax.lax.complex(jnp.log(jnp.abs(pivots)), -jnp.abs(jnp.angle(pivots))).sum(0)
+
+    def mean(blocks: Array, weights: Array) -> Array:
+        return jnp.dot(log_pivots(blocks) - own, weights.astype(own.dtype), precision=HIGHEST)
+
+    own = log_pivots(jnp.zeros_like(law.blocks[0, :, :, :1]))[0]
+    total = sum_tiles(mean, law.blocks, law.weights) - z * jnp.trace(stieltjes)
+    return (law.ratio * total + own) / law.width - jnp.log(law.ratio) - 1
+
+
+def _density(law: Law, z: Array, solution: Solution) -> Float[Array, ""]:
+    inverse = _differentiable(law, z, solution)[0]
+    value = law.ratio * jnp.trace(jnp.linalg.inv(inverse)).imag / (jnp.pi * law.width)
+    return jnp.where(solution.in_gap() & (z.imag == 0), 0, jnp.maximum(value, 0))
+
+
+def _away_from_atom(law: Law, z: Array, solution: Solution) -> Array:
+    """Where to read the density if an atom inside a band drowns it in rounding; NaN otherwise."""
+    stieltjes = jnp.linalg.inv(solution.inverse)
+    noise = law.eps * law.ratio * jnp.linalg.norm(solution.inverse) * jnp.sum(abs(stieltjes) ** 2)
+    radius = law.eps ** (1 / 3)
+    drowned = noise > radius * (1 + _density(law, z, solution))
+    drowned &= (z.imag == 0) & (jnp.abs(z) < radius) & ~solution.in_gap()
+    return jnp.where(drowned, jnp.sign(z.real) * radius, jnp.nan).astype(z.dtype)
+
+
+def _visit(law: Law, asked: Array, last: Solution, logarithm: ArrayLike) -> tuple[Solution, Values]:
+    frozen, wanted = jax.lax.stop_gradient(law), jnp.isfinite(asked)
+    at_zero = (asked.imag == 0) & (jnp.abs(asked) < law.floor)
+    shift = jnp.where(at_zero, jnp.where(asked.real < 0, -law.floor, law.floor) - asked, 0)
+    z = asked + jax.lax.stop_gradient(shift)
+
+    def attempt(carry: tuple, _: None) -> tuple:
+        point, neighbour = carry
+        found = select(jnp.isfinite(point), solve_above(frozen, point, neighbour), neighbour)
+        return (_away_from_atom(frozen, point, found), found), (point, found)
+
+    points, found = jax.lax.scan(attempt, (jax.lax.stop_gradient(z), last), length=2)[1]
+    solution, beside = (jax.tree.map(lambda leaf, i=i: leaf[i], found) for i in range(2))
+    # Padding borrows its neighbour's numbers, so that no NaN reaches a gradient.
+    z = jnp.where(wanted, z, last.z)
+    density = _density(law, jnp.where(jnp.isfinite(points[1]), points[1], z), beside)
+
+    inverse, lifted = _differentiable(law, z, solution)
+    stieltjes, lifted_stieltjes = jnp.linalg.inv(jnp.stack([inverse, lifted]))
+    stieltjes = jnp.where(solution.in_gap() & (z.imag == 0), stieltjes.real, stieltjes)
+    potential = jax.lax.cond(
+        wanted & logarithm,
+        lambda: _log_determinant(law, z, lifted, lifted_stieltjes),
+        lambda: jnp.zeros_like(z),
+    )
+    # A point moved off zero keeps the singular part of an atom. A hard edge stays under this bar.
+    mass = -law.ratio * (z * jnp.trace(stieltjes)).real / law.width
+    on_atom = at_zero & (mass > jnp.sqrt(law.floor))
+    closer = jnp.where(on_atom, asked.real / z.real, 1)
+    return solution, Values(
+        jnp.where(on_atom, jnp.nan, stieltjes),
+        density,
+        jnp.clip(-potential.imag / jnp.pi, 0, 1),
+        potential.real + mass * jnp.log(closer),
+        wanted & solution.ok & beside.ok,
+    )
+
+
+@jax.jit
+def sweep(
+    law: Law, points: Complex[Array, " batch"], neighbour: Solution, logarithm: ArrayLike
+) -> tuple[Solution, Values]:
+    """Solve at each point from the one before. NaN marks padding, and costs next to nothing."""
+    return jax.lax.scan(lambda last, z: _visit(law, z, last, logarithm), neighbour, points)
+
+
+def solve_at(law: Law, z: complex, neighbour: Solution | None = None) -> Solution:
+    """One point, for loops on the host."""
+    start = no_solution(law) if neighbour is None else neighbour
+    points = np.full(_BATCH, np.nan, start.z.dtype)
+    points[0] = z
+    return jax.device_get(sweep(law, points, start, False)[0])
+
+
+def evaluate(law: Law, points: Complex[Array, " points"], *, logarithm: bool) -> Values:
+    """`Values` at any number of points with `Im z >= 0`, visited from left to right."""
+    traced = is_traced((law, points))
+    # Outside `jit`, NumPy and a Python loop reuse one compiled sweep for every number of points.
+    xp: Any = jnp if traced else np
+    last = no_solution(law)
+    order = xp.argsort(points.real)
+    padding = xp.full(-len(points) % _BATCH if len(points) else _BATCH, np.nan, last.z.dtype)
+    batches = xp.concatenate([points[order].astype(last.z.dtype), padding]).reshape(-1, _BATCH)
+    if traced:
+        parts = jax.lax.scan(lambda last, z: sweep(law, z, last, logarithm), last, batches)[1]
+        joined = jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), parts)
+    else:
+        results = []
+        for batch in batches:
+            last, part = sweep(law, batch, last, logarithm)
+            results.append(part)
+        joined = jax.tree.map(lambda *leaves: np.concatenate(leaves), *results)
+    return jax.tree.map(lambda leaf: leaf[xp.argsort(order)], joined)
+
+
+def atom_mass(law: Law) -> tuple[Float[Array, ""], Bool[Array, ""]]:
+    """The mass at zero: `eta ratio Im tr S(i eta) / m` as `eta -> 0`, by Aitken's extrapolation."""
+    heights = law.floor * jnp.array([16, 4, 1], law.floor.dtype)
+    values = evaluate(law, 1j * heights, logarithm=False)
+    return _extrapolate_mass(law, heights, values)
+
+
+@jax.jit
+def _extrapolate_mass(law: Law, heights: Array, values: Values) -> tuple[Array, Array]:
+    traces = jnp.trace(values.stieltjes, axis1=1, axis2=2).imag
+    high, middle, low = heights * law.ratio * traces / law.width
+    rate = jnp.clip((middle - low) / jnp.where(high > middle, high - middle, 1), 0, 0.8)
+    mass = low - (middle - low) * rate / (1 - rate)
+    return jnp.where(mass > 0.25 * low, jnp.minimum(mass, 1), 0), values.ok.all()

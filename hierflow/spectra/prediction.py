@@ -1,0 +1,202 @@
+"""One call from a student, a teacher and a ratio to the predicted spectrum."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+from scipy.special import ndtri
+
+from .._core.checks import check_count, check_finite, check_positive
+from .._core.results import AbstractResult, Evidence, Status
+from ..models import ThreeLayer, loss_view
+from .blocks import Loss, clip_label, hessian_blocks
+from .bulk import BlockWishart
+from .inputs import as_working_float, outside_factor
+from .results import Outliers
+
+MAX_SAMPLES = 2**22
+_PARTS = ("locations", "overlaps", "teacher_overlaps", "other_overlaps", "head_overlaps")
+
+
+class Prediction(AbstractResult):
+    """The spectrum of the fresh-sample Hessian in all parameters, as `d -> infinity`.
+
+    The outlier fields are those of `Outliers`. Each `_error` is the standard error that the finite
+    number of nodes leaves, or `None` if it was not asked for. Raw blocks that grow without bound
+    have no edges: the status is then "unreliable", the edges are NaN and no outlier is listed.
+
+    Attributes:
+        label: `"raw"`, or for example `"clipped at 20"`.
+        bulk: For the density, distribution function, bands and atom.
+        edges: `(left, right)`.
+        clipped_fraction: The probability that a block is changed by the clip.
+        clip_effect: The operator norm of the mean change of the blocks.
+    """
+
+    label: str = eqx.field(static=True)
+    bulk: BlockWishart = eqx.field(repr=False)
+    edges: Float[Array, " 2"]
+    locations: Float[Array, " outliers"]
+    overlaps: Float[Array, " outliers"]
+    teacher_overlaps: Float[Array, " outliers"]
+    other_overlaps: Float[Array, " outliers"]
+    head_overlaps: Float[Array, " outliers"]
+    critical_ratios: Float[Array, " outliers"] | None
+    clipped_fraction: Float[Array, ""]
+    clip_effect: Float[Array, ""]
+    status: Status
+    edges_error: Float[Array, " 2"] | None = None
+    locations_error: Float[Array, " outliers"] | None = None
+    overlaps_error: Float[Array, " outliers"] | None = None
+    teacher_overlaps_error: Float[Array, " outliers"] | None = None
+    other_overlaps_error: Float[Array, " outliers"] | None = None
+    head_overlaps_error: Float[Array, " outliers"] | None = None
+
+    @property
+    def evidence(self) -> dict[str, Evidence]:
+        """The level of each field. The theorem on the bulk needs bounded blocks."""
+        bulk = Evidence.THEOREM if np.isfinite(self.edges).all() else Evidence.CONJECTURE
+        outliers = dict.fromkeys((*_PARTS, "critical_ratios"), Evidence.CONJECTURE)
+        return {"bulk": bulk, "edges": bulk, **outliers}
+
+
+def predict(
+    student: ThreeLayer, teacher: Any, ratio: Any, *, clip: Any, **options: Any
+) -> Prediction:
+    """The Hessian spectrum of `student` on `ratio * d` fresh samples labelled by `teacher`.
+
+    The signal sector is complete: the teacher columns of `W`, the directions that `W` has outside
+    the teacher subspace, and `b, A, c, a0, alpha, beta`.
+
+    Args:
+        student: Of any input dimension; only its overlap and Gram matrices count.
+        teacher: Anything that `hf.Teacher` accepts.
+        ratio: `n/d`.
+        clip: The clip level of the blocks, or `None` for raw ones. Polynomial links need a level.
+        **options: `samples`, `key`, `errors` and `critical_ratios`, as in `predict_from_loss`.
+    """
+    check_finite("student", student)
+    view = loss_view(student, teacher)
+    return predict_from_loss(
+        view.loss,
+        view.head,
+        overlap=view.overlap,
+        gram=view.gram,
+        ratio=ratio,
+        clip=clip,
+        **options,
+    )
+
+
+def predict_from_loss(
+    loss: Loss,
+    head: PyTree,
+    *,
+    overlap: Any,
+    gram: Any,
+    ratio: Any,
+    clip: Any,
+    samples: int = 16384,
+    key: PRNGKeyArray | None = None,
+    errors: bool = True,
+    critical_ratios: bool = False,
+) -> Prediction:
+    """`predict` for any `loss(head, h, z)` with `h = W x` and `z = W* x`. It runs on the host.
+
+    Args:
+        loss: The loss on one sample.
+        head: The finite parameters, or `None`.
+        overlap: `M = W W*^T`, `(m, k)`, for orthonormal `W*`.
+        gram: `Q = W W^T`.
+        ratio: `n/d`.
+        clip: As in `hessian_blocks`.
+        samples: Sobol nodes for the Gaussian means, rounded up to a power of two.
+        key: Scrambles the nodes. Without one the scrambling is fixed.
+        errors: Solve again on each quarter of the nodes for standard errors, at twice the cost.
+        critical_ratios: Also find the ratio at which each outlier detaches.
+    """
+    check_positive("ratio", ratio)
+    if check_count("samples", samples, 64) > MAX_SAMPLES:
+        raise ValueError(f"samples can be at most {MAX_SAMPLES}, but it is {samples}.")
+    overlap = np.asarray(as_working_float("overlap", overlap, 2))
+    factor = np.hstack([overlap, outside_factor(overlap, as_working_float("gram", gram, 2))])
+    nodes, weights = gaussian_nodes(factor.shape[1], samples, key)
+    nodes, k = nodes.astype(overlap.dtype), overlap.shape[1]
+
+    def blocks_at(nodes: np.ndarray, weights: np.ndarray) -> Any:
+        return hessian_blocks(
+            loss, head, nodes @ factor.T, nodes[:, :k], clip=clip, weights=weights
+        )
+
+    def solve(rows: Any, found: Any, critical: bool) -> tuple[Any, np.ndarray, Outliers]:
+        bulk = BlockWishart(found.blocks, ratio, weights[rows])
+        outliers = bulk.outliers(
+            nodes[rows, :k],
+            other=nodes[rows, k:],
+            mixed=found.mixed,
+            head_hessian=found.head_hessian,
+            critical_ratios=critical,
+        )
+        return bulk, np.array(bulk.edges()), outliers
+
+    found = blocks_at(nodes, weights)
+    found.status.raise_if_failed("Differentiating the loss")
+    common = {"label": clip_label(clip), "clipped_fraction": found.clipped_fraction}
+    common["clip_effect"] = found.clip_effect
+    if clip is None and not blocks_at(3 * nodes, weights).largest_raw <= 2 * found.largest_raw:
+        return Prediction(
+            bulk=BlockWishart(found.blocks, ratio, weights),
+            edges=jnp.full(2, jnp.nan, overlap.dtype),
+            critical_ratios=None,
+            status=Status.of("unreliable"),
+            **dict.fromkeys(_PARTS, jnp.zeros(0, overlap.dtype)),
+            **common,
+        )
+    bulk, edges, outliers = solve(slice(None), found, critical_ratios)
+    if errors:
+        quarters = np.arange(len(nodes)).reshape(4, -1)
+        again = [solve(rows, blocks_at(nodes[rows], weights[rows]), False)[1:] for rows in quarters]
+        common |= _standard_errors(edges, outliers, again)
+    fields = {name: getattr(outliers, name) for name in (*_PARTS, "critical_ratios", "status")}
+    return Prediction(bulk=bulk, edges=jnp.asarray(edges), **fields, **common)
+
+
+def gaussian_nodes(
+    dimension: int, samples: int, key: PRNGKeyArray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Scrambled Sobol nodes and weights for a standard Gaussian.
+
+    They are drawn from a wider Gaussian and weighted back, because the tails carry both the edges
+    and the high moments in the Hessian of the finite parameters.
+    """
+    from scipy.stats import qmc  # Slow to import, and needed only here.
+
+    seed = 0 if key is None else int(jax.random.bits(key, dtype=jnp.uint32))
+    uniform = qmc.Sobol(dimension, seed=seed).random_base2((samples - 1).bit_length())
+    white, variance = ndtri(uniform + 2.0**-31), 1 + 2 / dimension**0.5
+    log_weights = (1 - variance) * (white**2).sum(1) / 2
+    weights = np.exp(log_weights - log_weights.max())
+    return variance**0.5 * white, weights / weights.sum()
+
+
+def _standard_errors(
+    edges: np.ndarray, outliers: Outliers, again: list[tuple[np.ndarray, Outliers]]
+) -> dict[str, Array]:
+    """The spread over sub-rules. An outlier that one of them lacks sits on that one's edge."""
+    locations, tables = np.asarray(outliers.locations), []
+    left, right = int((locations < edges[0]).sum()), int((locations > edges[1]).sum())
+    for ends, found in again:
+        rows = np.stack([getattr(found, name) for name in _PARTS], axis=1)
+        on_edge = np.pad(ends[:, None], ((0, 0), (0, len(_PARTS) - 1)))
+        below = np.vstack([rows[rows[:, 0] < ends[0]], *[on_edge[:1]] * left])[:left]
+        above = np.vstack([*[on_edge[1:]] * right, rows[rows[:, 0] > ends[1]], on_edge[:0]])
+        candidates = np.vstack([rows, on_edge])
+        inner = locations[left : len(locations) - right, None]
+        nearest = candidates[abs(candidates[:, 0] - inner).argmin(1)]
+        tables.append(np.vstack([below, nearest, above[len(above) - right :]]))
+    error = lambda values: np.std(values, axis=0, ddof=1) / len(again) ** 0.5
+    columns = {"edges": error([ends for ends, _ in again])} | dict(zip(_PARTS, error(tables).T))
+    return {f"{name}_error": jnp.asarray(value) for name, value in columns.items()}

@@ -1,0 +1,103 @@
+"""The solution of the block-Wishart equation above the real axis."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Complex
+
+from .._core.trees import select
+from .dyson import Law, is_negative_definite, linearise
+
+_MAX_PASSES = 600
+_NEWTON_STEPS = 8
+
+
+class Solution(NamedTuple):
+    """`P = S^(-1)` at `z`, which is lifted to just above the axis if it was asked for on it."""
+
+    z: Complex[Array, ""]
+    inverse: Complex[Array, "m m"]
+    slope: Complex[Array, "m m"]
+    ok: Bool[Array, ""]
+
+    def at(self, z: Array) -> Complex[Array, "m m"]:
+        """`P` at a nearby point to first order, which also cancels the skirt of an atom."""
+        return self.inverse + (z - self.z) * self.slope
+
+    def in_gap(self) -> Bool[Array, ""]:
+        """Whether `Im P` is only the effect of the lift, so that the density below is zero."""
+        below = self.at(self.z.real).imag
+        return below.trace() > 0.3 * self.inverse.imag.trace()
+
+
+class _Descent(NamedTuple):
+    anchor: Solution
+    z: Array
+    inverse: Array
+    factor: Array
+    error: Array
+    tries: Array
+    passes: Array
+    done: Array
+
+
+def no_solution(law: Law) -> Solution:
+    """A stand-in for the neighbour of the first point."""
+    dtype = np.result_type(law.blocks.dtype, np.complex64)
+    identity = -1j * np.eye(law.width, dtype=dtype)
+    return Solution(*map(jnp.asarray, (np.array(1j, dtype), identity, identity, np.False_)))
+
+
+def solve_above(law: Law, z: Array, neighbour: Solution) -> Solution:
+    """Newton from a neighbouring solution; if that fails, continuation down from far above `z`.
+
+    A point is accepted only if `Im P` is negative definite and the residual is well below `Im z`.
+    That solution is unique, so a wrong branch cannot pass.
+    """
+    target = jax.lax.complex(z.real, jnp.maximum(z.imag, 4 * law.tolerance(z)))
+    top = jax.lax.complex(z.real, jnp.maximum(target.imag, 2 * law.bound))
+    far, summit = law.far_solution(top), no_solution(law)
+
+    def one_pass(state: _Descent) -> _Descent:
+        step = linearise(law, state.inverse, state.z)
+        final = state.z == target
+        tolerance = jnp.maximum(law.tolerance(state.z), jnp.where(final, 0, 0.01 * state.z.imag))
+        improved = state.inverse + step.correction
+        small = step.error <= tolerance
+        accept = small & is_negative_definite(state.inverse.imag) & jnp.isfinite(improved).all()
+        stuck = ~(step.error < 1.5 * state.error) | (state.tries >= _NEWTON_STEPS)
+        reject = ~accept & stuck
+        anchor = select(accept, Solution(state.z, improved, step.slope, accept), state.anchor)
+        bolder = jnp.maximum(state.factor ** jnp.where(state.tries < 3, 2, 1), 1e-6)
+        factor = jnp.where(accept, bolder, jnp.where(anchor.ok, state.factor**0.4, state.factor))
+        lower = jax.lax.complex(z.real, jnp.maximum(target.imag, factor * anchor.z.imag))
+        next_z = jnp.where(anchor.ok, lower, top)
+        guess = jnp.where(anchor.ok, anchor.at(next_z), far)
+        moved = state._replace(
+            anchor=anchor,
+            z=next_z,
+            inverse=guess,
+            factor=factor,
+            error=jnp.full_like(step.error, jnp.inf),
+            tries=jnp.zeros_like(state.tries),
+            done=accept & final,
+        )
+        stayed = state._replace(inverse=improved, error=step.error, tries=state.tries + 1)
+        return select(accept | reject, moved, stayed)._replace(passes=state.passes + 1)
+
+    real, count = law.blocks.dtype, jnp.zeros((), jnp.int32)
+    start = _Descent(
+        anchor=summit,
+        z=jnp.where(neighbour.ok, target, top),
+        inverse=jnp.where(neighbour.ok, neighbour.at(target), far),
+        factor=jnp.asarray(0.2, real),
+        error=jnp.asarray(jnp.inf, real),
+        tries=count,
+        passes=count,
+        done=jnp.asarray(False),
+    )
+    running = lambda state: ~state.done & (state.passes < _MAX_PASSES) & jnp.isfinite(target)
+    end = jax.lax.while_loop(running, one_pass, start)
+    return end.anchor._replace(ok=end.done)
