@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, PRNGKeyArray, PyTree, UInt32
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree, UInt32
 
 from .._core.sharding import device_count
 from .matrices import dot
@@ -47,13 +47,13 @@ def sobol_grid(axes: int, samples: int) -> UInt32[np.ndarray, "axes samples"]:
     return np.ascontiguousarray((points.T * 2**32).astype(np.uint32))
 
 
-def shifted_normals(grid: Array, key: PRNGKeyArray, dtype: DTypeLike) -> Array:
-    """Normals from a random digital shift of `grid`.
+def shifted_normals(grid: Array, key: PRNGKeyArray, sets: int, dtype: DTypeLike) -> Array:
+    """Normals `(sets, axes, samples)`, each set from a random digital shift of `grid`.
 
     Each column is exactly standard normal, while the columns together cover the space more evenly
-    than independent draws. Different keys give independent averages.
+    than independent draws. Different sets give independent averages.
     """
-    bits = grid ^ jax.random.bits(key, (len(grid), 1), jnp.uint32)
+    bits = grid ^ jax.random.bits(key, (sets, len(grid), 1), jnp.uint32)
     # The top bit is the sign, so that float32 resolves both tails equally well.
     tail = ((bits & 0x7FFFFFFF).astype(dtype) + 0.5) / 2.0**32
     return jnp.where(bits >> 31 == 1, -1, 1).astype(dtype) * jax.scipy.special.ndtri(tail)
@@ -65,6 +65,8 @@ def spread(tree: PyTree, mesh: Mesh | None) -> PyTree:
         return tree
 
     def constrain(leaf: Array) -> Array:
+        if not leaf.ndim:
+            return leaf
         spec = PartitionSpec(*[None] * (leaf.ndim - 1), mesh.axis_names)
         return jax.lax.with_sharding_constraint(leaf, NamedSharding(_automatic(mesh), spec))
 
@@ -141,9 +143,12 @@ def unseen_loss(
     return jnp.mean(losses(problem, params, h, points))
 
 
-def batch_weights(problem: Problem, key: PRNGKeyArray, samples: int) -> Float[Array, " n"]:
-    """Weights of mean one that pick a minibatch."""
-    chosen = jax.random.uniform(key, (samples,), jnp.float32) < problem.batch_fraction
+def batch_weights(problem: Problem, key: PRNGKeyArray, step: ArrayLike, samples: int) -> Array:
+    """One weight per sample, of mean one, that picks the minibatch of `step`."""
+    if problem.batch_fraction is None:
+        return jnp.ones(samples, problem.gram.dtype)
+    draws = jax.random.uniform(jax.random.fold_in(key, step), (samples,), jnp.float32)
+    chosen = draws < problem.batch_fraction
     chosen = chosen.astype(problem.gram.dtype)
     return chosen * (samples / jnp.maximum(chosen.sum(), 1))
 
@@ -154,3 +159,10 @@ def effective_samples(g: Float[Array, "m n"]) -> Float[Array, ""]:
     largest = jnp.max(jnp.abs(g))
     squares = jnp.where(largest > 0, jnp.sum((g / largest) ** 2, axis=0), 1)
     return squares.sum() ** 2 / jnp.sum(squares**2)
+
+
+def bytes_needed(problem: Problem, samples: float, records: int) -> float:
+    """A generous estimate of the memory for one pass over `samples`, and for `records` records."""
+    head = sum(leaf.size for leaf in jax.tree.leaves(head_params(problem)))
+    record = len(problem.gram) * axes(problem) + head + 3
+    return problem.gram.dtype.itemsize * (40 * axes(problem) * samples + record * records)

@@ -96,14 +96,17 @@ def as_head(head: PyTree, dtype: DTypeLike) -> PyTree:
     return head
 
 
-def as_rates(ratio: Any, batch_fraction: Any, dtype: DTypeLike) -> tuple[Array, Array]:
+def as_rates(ratio: Any, fraction: Any, dtype: DTypeLike) -> tuple[Array, Array | None]:
     """The ratio, which may be infinite, and the batch fraction."""
-    ratio, fraction = as_float("ratio", ratio, 0), as_float("batch_fraction", batch_fraction, 0)
+    ratio = as_float("ratio", ratio, 0).astype(dtype)
     if not is_traced(ratio) and not float(ratio) > 0:
         raise ValueError(f"ratio is n / d, so it must be positive, but it is {ratio}.")
+    if fraction is None:
+        return ratio, None
+    fraction = as_float("batch_fraction", fraction, 0).astype(dtype)
     if not is_traced(fraction) and not 0 < float(fraction) <= 1:
         raise ValueError(f"batch_fraction must be in (0, 1], but it is {fraction}.")
-    return ratio.astype(dtype), fraction.astype(dtype)
+    return ratio, fraction
 
 
 def as_layers(layers: Any, width: int) -> tuple[tuple[str, int], ...]:

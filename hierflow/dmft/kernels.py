@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from . import averages
 from .averages import Points
+from .ledger import Ledger
 from .matrices import dot, inner
 from .paths import History, Plan
 from .problem import Problem, descent_of
@@ -23,11 +24,11 @@ from .results import Record
 
 class _State(NamedTuple):
     # Rows are (step, unit). The columns of a response are all forces, then all kicks.
-    responses: Float[Array, "rows 2*rows"]
+    responses: Ledger
     latest: Float[Array, "m 2*rows"]
     velocity: Float[Array, "m 2*rows"]
-    changes: Float[Array, "rows probes"]
-    signals: Float[Array, "rows probes"]
+    changes: Ledger
+    signals: Ledger
 
 
 def two_time(rows: Float[Array, "time m n"]) -> Float[Array, "time time m m"]:
@@ -48,13 +49,12 @@ def measure_kernels(
     (times, m, probes), dtype = history.h.shape, history.h.dtype
     size, descent = times * m, descent_of(problem)
     points = jax.tree.map(lambda leaf: leaf[..., :probes], points)
-    append = lambda past, new, step: jax.lax.dynamic_update_slice_in_dim(past, new, m * step, 0)
 
     def advance(state: _State, inputs: tuple[Array, Record, History]) -> tuple[_State, tuple]:
         step, record, now = inputs
         this_step = (jnp.arange(size) == m * step + jnp.arange(m)[:, None]).astype(dtype)
         latest = state.latest.at[:, size:].add(this_step)
-        responses = append(state.responses, latest, step)
+        responses = state.responses.append(latest)
         memory = latest[:, :size] / problem.ratio * plan.memory
 
         # At a kink the bias goes as width^2 and the variance as 1 / (width * samples).
@@ -62,22 +62,23 @@ def measure_kernels(
         width = plan.samples ** (-1 / 3) * scale[:, None]
         signs = jax.random.rademacher(jax.random.fold_in(key, step), (m, probes), dtype)
         shaken = now.h + width * signs
-        fields = jnp.stack([now.h, shaken, shaken + dot(memory, state.changes)])
+        fields = jnp.stack([now.h, shaken, shaken + state.changes.combine(memory)])
         at = lambda h: averages.gradients(problem, record.head, h, points, now.batch).g
         g, direct, total = jax.vmap(at)(fields)
         signal = signs / (width * probes)
-        gradient_response = inner(total - direct, state.signals)
+        gradient_response = state.signals.project(total - direct)
         gradient_response += dot(inner(direct - g, signal), this_step)
 
-        gradient = dot(gradient_response, responses).at[:, :size].add(this_step)
+        gradient = responses.combine(gradient_response).at[:, :size].add(this_step)
         direction, velocity = descent.direction(gradient, state.velocity)
         following = latest + descent.update(now.preconditioner, direction, latest, step)
-        changes, signals = append(state.changes, total - g, step), append(state.signals, signal, step)
+        changes, signals = state.changes.append(total - g), state.signals.append(signal)
         state = _State(responses, following, velocity, changes, signals)
         return state, (g, latest[:, size:], memory, gradient_response)
 
-    shapes = [(size, 2 * size), (m, 2 * size), (m, 2 * size), (size, probes), (size, probes)]
-    start = _State(*(jnp.zeros(shape, dtype) for shape in shapes))
+    responses, paths = (Ledger.empty(times, m, width, dtype) for width in (2 * size, probes))
+    zero = jnp.zeros((m, 2 * size), dtype)
+    start = _State(responses, zero, zero, paths, paths)
     inputs = (jnp.arange(times, dtype="int32"), records, history)
     _, (g, response, memory, gradient_response) = jax.lax.scan(advance, start, inputs)
     return {

@@ -30,6 +30,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 from . import averages
 from .averages import Points, spread
 from .kick import Kick, kick_update
+from .ledger import Ledger
 from .matrices import dot, inner
 from .problem import (
     Problem,
@@ -65,8 +66,8 @@ class History(NamedTuple):
 class _State(NamedTuple):
     weights: Float[Array, "m coordinates"]
     velocity: Float[Array, "m coordinates"]
-    features: Float[Array, "coordinates samples"]
-    forces: Float[Array, "added samples"]
+    features: Ledger
+    forces: Ledger
     rule_states: tuple[PyTree, ...]
     params: PyTree
     head_state: PyTree
@@ -77,34 +78,35 @@ def march(
 ) -> tuple[Record, History, Points]:
     """Extend every path step by step, in time of order `samples * m^2 * blocks * steps`."""
     (m, k), dtype, samples = problem.overlap.shape, problem.gram.dtype, plan.samples
-    train_key, test_key, batch_key, force_key = jax.random.split(key, 4)
-    draw = lambda key: spread(averages.shifted_normals(grid, key, dtype), plan.mesh)
-    points, unseen = Points.split(problem, draw(train_key)), Points.split(problem, draw(test_key))
+    points_key, batch_key, force_key = jax.random.split(key, 3)
+    normals = spread(averages.shifted_normals(grid, points_key, 2, dtype), plan.mesh)
+    points, unseen = (Points.split(problem, each) for each in normals)
+    root, occupied = (residual_power(problem.overlap, problem.gram, power) for power in (0.5, 0.0))
+    # A direction that W does not occupy gets no feature, or sampling error would fill it.
+    initial = jnp.concatenate([points.z, dot(occupied, points.residual)])
     descent = descent_of(problem)
 
     def advance(state: _State, step: Array) -> tuple[_State, tuple[Record, History]]:
         weights, features, forces = state.weights, state.features, state.forces
-        h = dot(weights, features)
+        h = dot(weights[:, : k + m], initial) + features.combine(weights[:, k + m :])
         if not plan.memory:
-            owed = _variance_owed(problem, jnp.arange(len(forces)) // m, plan)
-            h -= dot(weights[:, k + m :] * jnp.sqrt(owed), forces)
-        batch = averages.batch_weights(problem, jax.random.fold_in(batch_key, step), samples)
+            owed = _variance_owed(problem, jnp.arange(forces.rows) // m, plan)
+            h -= forces.combine(weights[:, k + m :] * jnp.sqrt(owed))
+        batch = averages.batch_weights(problem, batch_key, step, samples)
         found = averages.gradients(problem, state.params, h, points, batch)
 
         force, noise = _innovations(found.g, forces, jax.random.fold_in(force_key, step))
         owed = _variance_owed(problem, step, plan)
-        added = jnp.where(owed > 0, noise + jnp.sqrt(jnp.where(owed > 0, owed, 1)) * force, 0)
-        # Steps that add nothing write zeros to a spare last block.
-        row = m * jnp.minimum(step, plan.blocks)
-        features = jax.lax.dynamic_update_slice_in_dim(features, added, k + m + row, 0)
-        forces = jax.lax.dynamic_update_slice_in_dim(forces, jnp.where(owed > 0, force, 0), row, 0)
+        added = noise + jnp.sqrt(jnp.where(owed > 0, owed, 1)) * force
+        features, forces = features.append(added, owed > 0), forces.append(force, owed > 0)
+        gradient = jnp.hstack([inner(found.g, initial), features.project(found.g)]) / samples
 
-        direction, velocity = descent.direction(inner(found.g, features) / samples, state.velocity)
+        direction, velocity = descent.direction(gradient, state.velocity)
         preconditioner, rule_states = precondition(
             problem, inner(direction, direction), state.rule_states, step
         )
         update = descent.update(preconditioner, direction, weights, step)
-        update += kick_update(kick, weights, jnp.eye(k, len(features), dtype=dtype), step)
+        update += kick_update(kick, weights, jnp.eye(k, weights.shape[1], dtype=dtype), step)
         head = averages.step_head(problem, *state[-2:], found, (h, points, batch))
 
         overlap, gram = weights[:, :k], inner(weights, weights)
@@ -116,21 +118,11 @@ def march(
         state = _State(weights + update, velocity, features, forces, rule_states, *head)
         return state, (record, history)
 
-    added = m * (plan.blocks + 1)
-    root, occupied = (residual_power(problem.overlap, problem.gram, power) for power in (0.5, 0.0))
-    weights = jnp.concatenate([problem.overlap, root, jnp.zeros((m, added), dtype)], axis=1)
-    forces = jnp.zeros((added, samples), dtype)
-    # A direction that W does not occupy gets no feature, or sampling error would fill it.
-    features = jnp.concatenate([points.z, dot(occupied, points.residual), forces])
+    empty = spread(Ledger.empty(plan.blocks, m, samples, dtype), plan.mesh)
+    weights = jnp.hstack([problem.overlap, root, jnp.zeros((m, empty.rows), dtype)])
     params = averages.head_params(problem)
-    start = _State(
-        weights,
-        jnp.zeros_like(weights),
-        *spread((features, forces), plan.mesh),
-        initial_rule_states(problem),
-        params,
-        head_optimizer(problem).init(params),
-    )
+    states = initial_rule_states(problem), params, head_optimizer(problem).init(params)
+    start = _State(weights, jnp.zeros_like(weights), empty, empty, *states)
     _, (records, history) = jax.lax.scan(advance, start, jnp.arange(plan.steps + 1, dtype="int32"))
     return records, history, points
 
@@ -140,14 +132,16 @@ def _variance_owed(problem: Problem, step: Array, plan: Plan) -> Array:
     return jnp.where(step < plan.blocks, jnp.maximum(1 / problem.ratio - supplied, 0), 0)
 
 
-def _innovations(g: Array, forces: Array, key: PRNGKeyArray) -> tuple[Array, Array]:
+def _innovations(g: Array, forces: Ledger, key: PRNGKeyArray) -> tuple[Array, Array]:
     """`g` made orthonormal to `forces`, and new normals that are orthogonal to both.
 
     On a smooth path `g` soon lies in the span of its past. A jitter keeps the new directions well
     defined there; it changes the covariance of the force by a fraction of order `1/samples`.
     """
     (m, samples), dtype = g.shape, g.dtype
-    jitter, noise = jnp.split(jax.random.normal(key, (2 * m, samples), jnp.float32).astype(dtype), 2)
+    jitter, noise = jnp.split(
+        jax.random.normal(key, (2 * m, samples), jnp.float32).astype(dtype), 2
+    )
     size = jnp.max(jnp.abs(jax.lax.stop_gradient(g)), axis=1, keepdims=True)
     g = g / jnp.where(size > 0, size, 1)
     g = g * jax.lax.rsqrt(jnp.where(size > 0, jnp.mean(g**2, axis=1, keepdims=True), 1))
@@ -155,7 +149,7 @@ def _innovations(g: Array, forces: Array, key: PRNGKeyArray) -> tuple[Array, Arr
     # One Gram-Schmidt pass loses orthogonality as eps / jitter^2, which float32 cannot afford.
     for _ in range(1 if dtype == jnp.float64 else 2):
         both = jnp.concatenate([force, noise])
-        force, noise = jnp.split(both - dot(inner(both, forces) / samples, forces), 2)
+        force, noise = jnp.split(both - forces.combine(forces.project(both) / samples), 2)
         factor = jnp.linalg.cholesky(inner(force, force) / samples)
         identity = jnp.eye(m, dtype=dtype)
         force = dot(jax.scipy.linalg.solve_triangular(factor, identity, lower=True), force)

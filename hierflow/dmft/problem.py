@@ -41,7 +41,7 @@ class Problem(eqx.Module):
         momentum: Heavy-ball momentum for `W`, as in `AbstractRule.to_optax`.
         nesterov: Use Nesterov's form of it.
         weight_decay: Decoupled weight decay for `W`.
-        batch_fraction: Each step takes each sample independently with this probability.
+        batch_fraction: If given, each step takes each sample independently with this probability.
         noise: The standard deviation of Gaussian label noise, drawn once per sample.
         head_rule: A rule for the head's matrices, which then share momentum and weight decay too.
         head_optimizer: Any Optax transformation for the whole head, in place of the default.
@@ -57,7 +57,7 @@ class Problem(eqx.Module):
     learning_rate: Scheduled
     momentum: Float[Array, ""]
     weight_decay: Float[Array, ""]
-    batch_fraction: Float[Array, ""]
+    batch_fraction: Float[Array, ""] | None
     noise: Float[Array, ""] | None
     rules: tuple[AbstractRule, ...] | optax.GradientTransformation
     head_rule: AbstractRule | None
@@ -80,7 +80,7 @@ class Problem(eqx.Module):
         momentum: Any = 0.0,
         nesterov: bool = False,
         weight_decay: Any = 0.0,
-        batch_fraction: Any = 1.0,
+        batch_fraction: Any = None,
         noise: Any = None,
         head_rule: AbstractRule | None = None,
         head_optimizer: optax.GradientTransformation | None = None,
@@ -105,7 +105,9 @@ class Problem(eqx.Module):
         if not isinstance(head_rule, AbstractRule | None):
             raise TypeError(f"head_rule must be a rule such as hf.dmft.Muon(), not {head_rule!r}.")
         if head_optimizer is not None and not is_optax(head_optimizer):
-            raise TypeError("head_optimizer must be an Optax transformation, such as optax.adam(1).")
+            raise TypeError(
+                "head_optimizer must be an Optax transformation, such as optax.adam(1)."
+            )
         self.head_rule, self.head_optimizer = head_rule, head_optimizer
         self.degree = None if degree is None else check_count("degree", degree)
 

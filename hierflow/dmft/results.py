@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Bool, Float, PyTree
 
 from .._core.checks import check_choice
 from .._core.results import AbstractResult, Evidence, Status
@@ -69,7 +69,8 @@ class Curves(AbstractResult):
             is picked.
         test_loss: The mean loss on unseen samples, label noise included.
         head: The floating arrays of the head, each with a leading time axis.
-        effective_samples: How many samples carry `E[|g|^2]`, in the median solve.
+        effective_samples: How many samples carry `E[|g|^2]`, in the median solve. Direct
+            training has none.
         kernels: The two-time kernels, where they were computed.
         status: "unreliable" from the first step at which fewer than 20 samples carry the
             average, or "diverged" from the first that is not finite. Later entries are then NaN.
@@ -85,7 +86,7 @@ class Curves(AbstractResult):
     test_loss_error: Float[Array, " time"]
     head: PyTree
     head_error: PyTree
-    effective_samples: Float[Array, " time"]
+    effective_samples: Float[Array, " time"] | None
     kernels: Kernels | None
     status: Status
     evidence: Evidence = eqx.field(static=True)
@@ -99,7 +100,7 @@ class Record(NamedTuple):
     train_loss: Array
     test_loss: Array
     head: PyTree
-    effective_samples: Array
+    effective_samples: Array | None
 
 
 def with_errors(solves: dict[str, PyTree], exact: bool = False) -> dict[str, PyTree]:
@@ -114,6 +115,13 @@ def with_errors(solves: dict[str, PyTree], exact: bool = False) -> dict[str, PyT
     return means | {f"{name}_error": jax.tree.map(error, solves[name]) for name in solves}
 
 
+def blank(curves: PyTree, lost: Bool[Array, " time"]) -> PyTree:
+    """Every curve with NaN at the steps that are `lost`."""
+    return jax.tree.map(
+        lambda x: jnp.where(lost.reshape(-1, *[1] * (x.ndim - 1)), jnp.nan, x), curves
+    )
+
+
 def summarise(
     records: Record,
     *,
@@ -123,13 +131,14 @@ def summarise(
 ) -> Curves:
     """Curves from records whose leading axes are `(solves, time)`."""
     fields: dict[str, Any] = records._asdict()
-    effective = jnp.median(fields.pop("effective_samples"), axis=0)
+    effective = jax.tree.map(lambda x: jnp.median(x, axis=0), fields.pop("effective_samples"))
     by_step = lambda leaf: jnp.isfinite(leaf).all((0, *range(2, leaf.ndim)))
     finite = jnp.stack([by_step(leaf) for leaf in jax.tree.leaves(fields)]).all(0)
     lost = jnp.cumsum(~finite) > 0
-    dominated = (effective < FEWEST_EFFECTIVE_SAMPLES) & ~lost & (not exact)
+    dominated = ~lost & (
+        effective is not None and not exact and effective < FEWEST_EFFECTIVE_SAMPLES
+    )
     status = Status.of("unreliable", where=dominated.any(), step=jnp.argmax(dominated))
     status = status.then(Status.of("diverged", where=lost.any(), step=jnp.argmax(lost)))
-    blank = lambda leaf: jnp.where(lost.reshape(-1, *[1] * (leaf.ndim - 1)), jnp.nan, leaf)
-    fields = jax.tree.map(blank, with_errors(fields, exact) | {"effective_samples": effective})
+    fields = blank(with_errors(fields, exact) | {"effective_samples": effective}, lost)
     return Curves(**fields, kernels=kernels, status=status, evidence=evidence)

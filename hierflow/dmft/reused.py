@@ -10,6 +10,7 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from .._core.checks import check_count, is_traced
 from .._core.sharding import device_count
+from . import averages
 from .averages import axes, gather, sobol_grid
 from .inputs import MAX_BYTES, check_key, check_memory
 from .kernels import measure_kernels
@@ -91,7 +92,7 @@ def make_plan(
                 "Without the memory term, sampling error would restore much of it: use at least "
                 f"4 * steps * m * ratio = {math.ceil(4 * steps * m * ratio)} samples."
             )
-    fewest = 2 * (m * (blocks + 1) + axes(problem))
+    fewest = 2 * (m * blocks + axes(problem))
     if samples < fewest:
         raise ValueError(
             f"{samples} samples are too few for {steps} steps of {m} rows: the paths span "
@@ -105,16 +106,12 @@ def make_plan(
 
 def bytes_needed(problem: Problem, plan: Plan, solves: int) -> float:
     """An estimate from above of the memory that the arrays take on one device."""
-    m, times = len(problem.gram), plan.steps + 1
-    coordinates = axes(problem) + m * (plan.blocks + 1)
-    paths = plan.samples * (3 * coordinates + 40 * axes(problem)) / device_count(plan.mesh)
-    curves = (solves + 2) * times * (m * axes(problem) + _head_size(problem) + 3)
-    kernels = times * m * (5 * plan.probes + coordinates + (5 * solves + 20) * times * m)
-    return problem.gram.dtype.itemsize * (paths + curves + (kernels if plan.probes else 0))
-
-
-def _head_size(problem: Problem) -> int:
-    return sum(leaf.size for leaf in jax.tree.leaves(problem.head) if eqx.is_array(leaf))
+    m, times, share = len(problem.gram), plan.steps + 1, plan.samples / device_count(plan.mesh)
+    numbers = 3 * m * plan.blocks * share
+    if plan.probes:
+        numbers += times * m * (5 * plan.probes + (5 * solves + 20) * times * m)
+    passes = averages.bytes_needed(problem, share, (solves + 2) * times)
+    return problem.gram.dtype.itemsize * numbers + passes
 
 
 @eqx.filter_jit

@@ -1,0 +1,150 @@
+"""The fresh-batch closure for small steps, as an ordinary differential equation."""
+
+from typing import Any
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Array, PRNGKeyArray, PyTree
+
+from .._core.checks import as_float, check_count, check_positive, is_traced
+from .._core.results import Status
+from . import averages
+from .fresh import Moments, Nodes, choose_nodes, moments
+from .inputs import MAX_BYTES
+from .matrices import dot, inner
+from .problem import Problem, as_problem, descent_of, initial_rule_states, precondition
+from .results import Curves, Record, summarise
+from .rules import apply_rule, value_at
+
+
+def fresh_flow(
+    loss: Any,
+    head: PyTree = None,
+    *,
+    times: Any,
+    key: PRNGKeyArray | None = None,
+    samples: int | None = None,
+    solves: int = 4,
+    tolerance: float = 1e-4,
+    max_steps: int = 4096,
+    mesh: Mesh | None = None,
+    max_bytes: float = MAX_BYTES,
+    **description: Any,
+) -> Curves:
+    """Integrate the fresh-batch closure in the limit of small steps, with its noise term.
+
+    With `eta` the learning rate and `t` counted in steps,
+
+        dM/dt = -eta P G_M
+        dQ/dt = -eta (P G_Q + G_Q^T P^T) + (eta^2 / ratio) P E[g g^T] P^T
+
+    and the head follows its gradient. This differs from `fresh_batch` at order `eta`, and its cost
+    does not grow as `eta` shrinks. It takes no momentum, rule with a state or `head_optimizer`,
+    which have no single small-step limit.
+
+    Args:
+        loss: A `Problem`, or the function `loss(head, h, z)` of one.
+        head: With a function, the finite parameters or `None`.
+        times: Increasing counts of steps at which to report. They need not be whole numbers.
+        key: The seed of the samples. Exact quadrature needs none.
+        samples: As in `fresh_batch`.
+        solves: Independent solves when sampling. Their spread gives the errors.
+        tolerance: The solver's relative and absolute tolerance. It is not part of the errors.
+        max_steps: The most steps that the solver may take.
+        mesh: Devices that share the samples. The result does not depend on them.
+        max_bytes: A request that would need more memory on one device is refused.
+        **description: With a function, the other arguments of `Problem`.
+
+    Returns:
+        `Curves` with one entry per time. The status's step is an index into `times`. If it is
+        "out_of_steps", entries from there on are NaN; `Muon(smoothing=...)` often helps.
+    """
+    problem = as_problem(loss, head, description)
+    _check_has_flow(problem)
+    times = as_float("times", times, 1).astype(problem.gram.dtype)
+    check_positive("times", times, allow_zero=True)
+    if not len(times) or (not is_traced(times) and np.any(np.diff(times) <= 0)):
+        raise ValueError("times must hold one or more counts of steps, in increasing order.")
+    check_positive("tolerance", tolerance)
+    max_steps = check_count("max_steps", max_steps)
+    nodes, keys = choose_nodes(problem, key, samples, solves, len(times), mesh, max_bytes)
+    return _solve(problem, nodes, keys, times, jnp.asarray(tolerance, times.dtype), max_steps, mesh)
+
+
+def _check_has_flow(problem: Problem) -> None:
+    states = [initial_rule_states(problem)]
+    if problem.head_rule is not None:
+        states.append(problem.head_rule.init(1, problem.gram.dtype))
+    obstacles = {
+        "momentum": not is_traced(problem.momentum) and bool(problem.momentum),
+        "a rule with a state": bool(jax.tree.leaves(states)),
+        "head_optimizer": problem.head_optimizer is not None,
+    }
+    for name, present in obstacles.items():
+        if present:
+            raise ValueError(f"fresh_flow has no small-step limit for {name}; use fresh_batch.")
+
+
+def _velocity(problem: Problem, now: Moments, time: Array) -> tuple[Array, Array, PyTree]:
+    """The time derivatives of `M`, of `Q - M M^T` and of the head."""
+    k, descent = problem.overlap.shape[1], descent_of(problem)
+    rate = value_at(problem.learning_rate, time, time.dtype)
+    gram = inner(now.gradient, now.gradient) + now.noise
+    preconditioner, _ = precondition(problem, gram, initial_rule_states(problem), time)
+    weights = jnp.hstack([now.record.overlap, now.root])
+    drift = descent.update(preconditioner, now.gradient, weights, time)
+    half = inner(drift[:, k:], now.root)
+    diffusion = rate**2 * inner(dot(preconditioner, now.noise), preconditioner)
+
+    def of_head(leaf: Array, gradient: Array) -> Array:
+        if problem.head_rule is None or leaf.ndim != 2:
+            return -rate * gradient
+        own, _ = apply_rule(problem.head_rule, inner(gradient, gradient), None, time)
+        return descent.update(own, gradient, leaf, time)
+
+    head = jax.tree.map(of_head, now.record.head, now.found.head)
+    # A traced momentum escapes the refusal, and must not be ignored in silence.
+    poison = jnp.where(problem.momentum == 0, 0, jnp.nan).astype(time.dtype)
+    return drift[:, :k] + poison, half + half.T + diffusion, head
+
+
+@eqx.filter_jit
+def _solve(
+    problem: Problem,
+    nodes: Nodes,
+    keys: Array,
+    times: Array,
+    tolerance: Array,
+    max_steps: int,
+    mesh: Mesh | None,
+) -> Curves:
+    def one(key: PRNGKeyArray) -> tuple[Record, Array]:
+        points, weights = nodes.draw(problem, key, mesh)
+        at = lambda state: moments(problem, state[2], state[0], state[1], points, weights)
+        field = lambda t, state, _: _velocity(problem, at(state), jnp.asarray(t, times.dtype))
+        outside = problem.gram - inner(problem.overlap, problem.overlap)
+        solution = diffrax.diffeqsolve(
+            diffrax.ODETerm(field),
+            diffrax.Tsit5(),
+            t0=jnp.zeros_like(times[0]),
+            t1=times[-1],
+            dt0=jnp.ones_like(times[0]),
+            y0=(problem.overlap, outside, averages.head_params(problem)),
+            saveat=diffrax.SaveAt(ts=times),
+            stepsize_controller=diffrax.PIDController(rtol=tolerance, atol=tolerance),
+            adjoint=diffrax.ForwardMode(),
+            max_steps=max_steps,
+            throw=False,
+        )
+        records = jax.lax.map(lambda state: at(state).record, solution.ys)
+        return records, solution.result == diffrax.RESULTS.max_steps_reached
+
+    records, stopped = jax.lax.map(one, keys)
+    curves = summarise(records, exact=nodes.exact)
+    short = stopped.any() & (curves.status.code == Status.of("diverged").code)
+    status = Status.of("out_of_steps", where=short, step=curves.status.step).then(curves.status)
+    return averages.gather(eqx.tree_at(lambda c: c.status, curves, status), mesh)
