@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, PyTree
 from .._core.checks import check_count, leading_size
 from .._core.chunks import chunked_map, chunked_sum
 from .._core.sharding import device_count
+from .batches import as_batch
 from .controller import Controller, spread
 from .taps import GatedFunction, Tap, position_mask
 
@@ -53,6 +54,21 @@ class Chart(eqx.Module):
         if self.chunk_size is not None:
             check_count("chunk_size", self.chunk_size)
 
+    @classmethod
+    def of(
+        cls,
+        model: PyTree,
+        observable: GatedFunction,
+        batch: Any,
+        controller: Controller | None,
+        chunk_size: int | None,
+        mesh: Mesh | None,
+    ) -> "Chart":
+        """The chart of a user's arguments. The identity is checked, then dropped: it is static."""
+        controller = Controller([], []) if controller is None else controller
+        controller.check_model(model)
+        return cls(observable, as_batch(batch), controller.without_identity(), chunk_size, mesh)
+
     def __call__(self, model: PyTree, step: Controller | None = None) -> Array:
         def on_rows(batch: PyTree) -> Array:
             return self._observe(model, batch, step)
@@ -63,7 +79,12 @@ class Chart(eqx.Module):
         on_chunk = on_rows if self.chunk_size is None else jax.checkpoint(on_rows)
         return chunked_map(on_chunk, self.batch, self.chunk_size, self.mesh)
 
-    def energies(self, model: PyTree, gates: Controller) -> Float[Array, " gates"]:
+    def metric(self, model: PyTree, gates: Controller, kind: str) -> Float[Array, " gates"]:
+        """The diagonal of the "activation" or "identity" metric; zero for a silent gate in both."""
+        energies = self._energies(model, gates)
+        return energies if kind == "activation" else jnp.sign(energies)
+
+    def _energies(self, model: PyTree, gates: Controller) -> Float[Array, " gates"]:
         """The mean square of each gated channel of `gates`, over its unmasked positions.
 
         The sums leave the model as a cotangent, which is the one way out that passes through

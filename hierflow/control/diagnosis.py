@@ -18,13 +18,14 @@ from .._core.results import AbstractResult, Evidence, Status
 from .batches import as_batch
 from .chart import Chart, outputs
 from .controller import Controller
-from .field import Blocks, TargetField, target_field
+from .field import TargetField, target_field
 from .ladder import Ladder, climb, observed_space
-from .projection import MAX_BYTES, Projection, Settings
+from .projection import Projection
 from .selection import draw_gates
+from .settings import MAX_BYTES, Settings
 from .taps import GatedFunction, list_sites
 from .verdict import Thresholds, Verdict, power_of, read_ladder
-from .weights import Filter
+from .weights import Blocks, Filter
 
 
 class Diagnosis(AbstractResult):

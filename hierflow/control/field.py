@@ -1,6 +1,6 @@
 """The target field: what one weight step does to the observable."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -14,23 +14,23 @@ from jaxtyping import Array, Bool, Float, PyTree
 from .._core.checks import check_positive
 from .._core.results import AbstractResult, Evidence, Status
 from .._core.trees import all_finite
-from .batches import as_batch
 from .chart import Chart, outputs, widen
 from .controller import Controller
 from .tangent import relative_error
 from .taps import GatedFunction
 from .weights import (
+    Blocks,
     Filter,
     WeightStep,
+    block_members,
     keep,
     moved,
+    only,
     weight_names,
     weight_step,
     weights_of,
     with_weights,
 )
-
-Blocks = Mapping[str, Filter] | Sequence[str] | None
 
 
 class TargetField(AbstractResult):
@@ -115,7 +115,8 @@ def target_field(
         parameters: The weights that move: path prefixes or globs such as `"layers.*.weight"`, or
             a function of the path. The others get no gradient and no update.
         weight: The weight of a support batch in the mean; equal by default.
-        blocks: Splits the exact field: a filter for each label, or a list of patterns.
+        blocks: Splits the exact field: "layers" for each module that holds weights, a list of
+            patterns, or a filter for each label.
         plateau_tolerance: The largest gap on the plateau.
         chunk_size: Calibration examples to evaluate at once; all by default.
         mesh: Devices that share the calibration examples.
@@ -123,17 +124,12 @@ def target_field(
     Returns:
         Both fields, and the sweep of the gap between them.
     """
-    controller = Controller([], []) if controller is None else controller
-    controller.check_model(model)
-    controller = controller.without_identity()
-    chart = Chart(observable, as_batch(calibration), controller, chunk_size, mesh)
+    chart = Chart.of(model, observable, calibration, controller, chunk_size, mesh)
     sweep = eta_sweep(eta, etas)
     check_positive("plateau_tolerance", plateau_tolerance)
     names = weight_names(model, parameters)
-    if blocks is not None and not isinstance(blocks, Mapping):
-        blocks = {pattern: pattern for pattern in ([blocks] if isinstance(blocks, str) else blocks)}
-    groups = {label: weight_names(model, rule) for label, rule in (blocks or {}).items()}
-    step = weight_step(model, loss, support, controller, names, optimizer, optimizer_state, weight)
+    groups = block_members(model, names, blocks)
+    step = weight_step(model, loss, support, chart.state, names, optimizer, optimizer_state, weight)
     return measure(model, chart, step, names, eta, sweep, groups, plateau_tolerance)
 
 
@@ -153,11 +149,11 @@ def measure(
     names: tuple[str, ...],
     eta: float,
     sweep: np.ndarray,
-    groups: Mapping[str, Sequence[str]],
+    groups: tuple[list[str], np.ndarray],
     plateau_tolerance: float,
 ) -> TargetField:
     """The target field of a step that is already known."""
-    members = np.array([[name in group for name in names] for group in [names, *groups.values()]])
+    labels, members = groups
     position = np.asarray(np.searchsorted(sweep, float(eta)))
     baseline, fields, measured, etas, gaps = _displacements(
         model, chart, step.direction, names, members, sweep, position
@@ -174,7 +170,7 @@ def measure(
         gaps=gaps,
         plateau=jnp.asarray(host_gaps <= plateau_tolerance),
         best_eta=etas[np.argmin(np.nan_to_num(host_gaps, nan=np.inf))],
-        blocks=dict(zip(groups, fields[1:])),
+        blocks=dict(zip(labels, fields[1:])),
         loss=step.loss,
         status=Status.of("non_finite", where=~finite),
         batches=step.batches,
@@ -194,17 +190,15 @@ def _displacements(
     position: Array,
 ) -> tuple[Array, list[Array], Array, Array, Array]:
     model = widen(model)
-    leaves, structure = jax.tree.flatten(direction)
 
     def velocity(tangent: PyTree) -> Array:
         observe = lambda weights: chart(with_weights(model, weights))
         return jax.jvp(observe, (keep(weights_of(model), names),), (tangent,))[1]
 
-    def block_velocity(member: Array) -> Array:
-        return velocity(structure.unflatten([jnp.where(m, x, 0) for m, x in zip(member, leaves)]))
-
-    whole = len(members) == 1
-    velocities = velocity(direction)[None] if whole else jax.lax.map(block_velocity, members)
+    if len(members) == 1:  # No masked copy of the step is needed.
+        velocities = velocity(direction)[None]
+    else:
+        velocities = jax.lax.map(lambda member: velocity(only(direction, member)), members)
     etas = etas.astype(velocities.dtype)
     # The baseline goes through the same loop as the steps, so that it is rounded as they are.
     values = jax.lax.map(lambda eta: chart(moved(model, direction, eta)), jnp.pad(etas, (1, 0)))

@@ -1,5 +1,6 @@
 """A model's identity: a hash of what it computes with, never its name or path."""
 
+import dataclasses
 import hashlib
 import json
 from typing import Any
@@ -21,7 +22,8 @@ def fingerprint(model: PyTree, config: Any = None) -> str:
 
     Args:
         model: Any pytree of weights.
-        config: Settings that are not leaves, as anything that JSON can store.
+        config: Further settings, as anything that JSON can store. The numbers, strings and names of
+            functions in the fields of your own modules are included without it.
 
     Returns:
         64 hexadecimal digits.
@@ -29,9 +31,26 @@ def fingerprint(model: PyTree, config: Any = None) -> str:
     own = getattr(model, "fingerprint", None)
     if isinstance(own, str) and config is None:
         return own
-    digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
+    digest = hashlib.sha256(json.dumps([config, _settings(model)], sort_keys=True).encode())
     for path, leaf in jax.tree.leaves_with_path(model):
         if eqx.is_inexact_array(leaf):
             digest.update(f"{path_name(path)}{leaf.shape}".encode())
             digest.update(np.ascontiguousarray(leaf, dtype="<f4").data)
     return digest.hexdigest()
+
+
+def _settings(node: Any) -> list[str]:
+    """What a model holds besides arrays, in a form that is the same in every process."""
+    if isinstance(node, bool | int | float | str):
+        return [repr(node)]
+    if isinstance(node, dict):
+        return _settings([node[key] for key in sorted(node, key=str)])
+    if isinstance(node, list | tuple):
+        return [setting for item in node for setting in _settings(item)]
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        values = [getattr(node, field.name, None) for field in dataclasses.fields(node)]
+        # A framework may add options to its layers, which must not orphan saved controllers.
+        if type(node).__module__.startswith(("equinox.", "flax.")):
+            values = list(filter(callable, jax.tree.leaves(values, is_leaf=callable)))
+        return _settings(values)
+    return [node.__name__] if callable(node) and hasattr(node, "__name__") else []

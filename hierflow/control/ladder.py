@@ -9,8 +9,10 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from .chart import Chart
-from .controller import Controller, clipping_statistics
-from .projection import Inputs, Projection, Settings, project
+from .composition import clipping_statistics
+from .controller import Controller
+from .projection import Projection, project
+from .settings import Inputs, Settings
 from .tangent import Tangent, relative_error
 
 
@@ -45,8 +47,7 @@ def climb(
     start = gates.values.astype(field.dtype)
     zero = jnp.zeros_like(start)
     observe = lambda update: chart(model, gates.with_values(update)).ravel()
-    energies = chart.energies(model, gates.with_values(zero))
-    weights = energies if metric == "activation" else (energies > 0).astype(field.dtype)
+    weights = chart.metric(model, gates.with_values(zero), metric)
     bounds = (-gates.box - start, gates.box - start)
     inputs = Inputs(field.ravel(), weights, bounds, other_fields)
     projection = project(Tangent.of_function(observe, zero)[1], inputs, settings, key)

@@ -21,11 +21,11 @@ from .diagnosis import DualityTest, scalars
 from .field import eta_sweep, measure
 from .fitting import Progress, steps_and_one_more
 from .identity import fingerprint
-from .projection import MAX_BYTES, Settings
+from .settings import MAX_BYTES, Settings
 from .tangent import relative_error
 from .taps import GatedFunction
 from .verdict import Thresholds, Verdict
-from .weights import Filter, moved, weight_names, weight_step, weights_of
+from .weights import Filter, block_members, moved, weight_names, weight_step, weights_of
 
 _LEDGER = (
     "range_residual",
@@ -148,6 +148,7 @@ def fit_field_locked(
     first = gates = first.with_values(np.asarray(first.values))  # A weak type would compile twice.
     start = Chart(observable, as_batch(calibration), first, chunk_size, mesh)
     names = weight_names(model, parameters)
+    whole = block_members(model, names, None)
     model = trained = widen(model)
     if optimizer is not None and optimizer_state is None:
         optimizer_state = optimizer.init(weights_of(model))
@@ -168,7 +169,7 @@ def fit_field_locked(
         if is_extra:
             break
         chart = dataclasses.replace(start, state=gates)
-        target = measure(model, chart, local, names, eta, sweep, {}, thresholds.plateau)
+        target = measure(model, chart, local, names, eta, sweep, whole, thresholds.plateau)
         gate_state = local.optimizer_state
         del local
         diagnosis = test.run(model, chart, target, key)

@@ -1,7 +1,7 @@
 """The metric ridge projection of a field on the range of a tangent."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -9,16 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from .._core.checks import as_float, check_choice, check_count, check_finite, check_positive
+from .._core.checks import as_float, check_finite
 from .._core.results import AbstractResult, Evidence, Status
 from .._core.trees import all_finite
 from .ridge import RidgeProblem, Solve, Spectral, solve_in_box
-from .tangent import Tangent, normalise
+from .settings import MAX_BYTES, Inputs, Settings
+from .tangent import Tangent, normalise, whitening
 
-MAX_BYTES = 2**30
-# Past this many products, CG usually needs fewer, and the SVD stops being negligible.
-_MAX_DIRECT_PRODUCTS = 2048
-_DIRECT_COPIES = 4
 _DIRECT_BOX_STEPS = 50_000
 
 
@@ -82,57 +79,6 @@ class Projection(AbstractResult):
     status: Status
     method: str = eqx.field(static=True)
     evidence: Evidence = eqx.field(static=True, default=Evidence.MEASUREMENT)
-
-
-class Settings(eqx.Module):
-    """The checked options of one projection. Numbers are arrays, so a new value does not compile."""
-
-    ridge: Array
-    ridges: Array | None
-    tolerance: Array | None
-    probe_tolerance: Array
-    method: str = eqx.field(static=True)
-    max_steps: int | None = eqx.field(static=True)
-    tangents: int = eqx.field(static=True)
-    max_bytes: int = eqx.field(static=True)
-
-    def __init__(
-        self,
-        ridge: ArrayLike = 1e-4,
-        *,
-        ridges: Any = None,
-        method: str = "auto",
-        tolerance: ArrayLike | None = None,
-        probe_tolerance: ArrayLike = 1e-3,
-        max_steps: int | None = None,
-        tangents: int = 16,
-        max_bytes: int = MAX_BYTES,
-    ):
-        check_choice("method", method, ("auto", "direct", "primal", "dual"))
-        self.ridge = _setting("ridge", ridge, 0)
-        self.ridges = None if ridges is None else _setting("ridges", ridges, 1)
-        self.tolerance = None if tolerance is None else _setting("tolerance", tolerance, 0)
-        self.probe_tolerance = _setting("probe_tolerance", probe_tolerance, 0)
-        self.method = method
-        self.max_steps = None if max_steps is None else check_count("max_steps", max_steps)
-        self.tangents = check_count("tangents", tangents)
-        self.max_bytes = check_count("max_bytes", max_bytes)
-
-    def route(self, tangent: Tangent) -> str:
-        """The cheapest route that fits in `max_bytes`, unless one was named."""
-        rows, columns = tangent.rows, tangent.columns
-        needed = _DIRECT_COPIES * rows * columns * tangent.dtype.itemsize
-        if self.method == "direct" and needed > self.max_bytes:
-            raise ValueError(
-                f"The direct route needs {needed:,} bytes for a {rows} x {columns} tangent, over "
-                f'max_bytes={self.max_bytes:,}. Raise max_bytes or use method="primal".'
-            )
-        if self.method != "auto":
-            return self.method
-        if needed <= self.max_bytes and min(rows, columns) <= _MAX_DIRECT_PRODUCTS:
-            return "direct"
-        # The multiplier grows as 1 / ridge outside the range, which float32 cannot carry.
-        return "dual" if rows < columns and tangent.dtype == np.float64 else "primal"
 
 
 def project_field(
@@ -203,34 +149,6 @@ def project_field(
     return _project_function(observable, point, inputs, settings, key)
 
 
-class Inputs(NamedTuple):
-    """What is projected, in which metric, and inside which bounds."""
-
-    field: Array
-    metric: Array | None = None
-    bounds: tuple[Array, Array] | None = None
-    other_fields: Array | None = None
-
-    @classmethod
-    def checked(
-        cls, field: Any, metric: Any, bounds: Any = None, other_fields: Any = None
-    ) -> "Inputs":
-        field = as_float("field", field)
-        check_finite("field", field)
-        if metric is not None:
-            metric = as_float("metric", metric, ndim=1)
-            check_positive("metric", metric, allow_zero=True)
-        if bounds is not None:
-            lower, upper = bounds = tuple(as_float("bounds", bound) for bound in bounds)
-            ordered = jnp.all(lower <= upper)
-            if not isinstance(ordered, jax.core.Tracer) and not ordered:
-                raise ValueError("bounds must be (lower, upper) with lower <= upper and no NaN.")
-        if other_fields is not None:
-            other_fields = as_float("other_fields", other_fields, ndim=2)
-            check_finite("other_fields", other_fields)
-        return cls(field, metric, bounds, other_fields)
-
-
 @eqx.filter_jit
 def _project_function(
     observable: Callable, gates: Array, inputs: Inputs, settings: Settings, key: PRNGKeyArray
@@ -248,11 +166,10 @@ def _project_function(
 def project(tangent: Tangent, inputs: Inputs, settings: Settings, key: PRNGKeyArray) -> Projection:
     """`project_field` on a pair of products. Call it under `jit`."""
     method, dtype = settings.route(tangent), tangent.dtype
-    _check_shapes(tangent, inputs)
+    inputs.check_shapes(tangent)
     cast = lambda value: jnp.asarray(value, dtype)
     metric = jnp.ones(tangent.columns, dtype) if inputs.metric is None else cast(inputs.metric)
-    active = metric > 0
-    scales = jnp.where(active, jax.lax.rsqrt(jnp.where(active, metric, 1)), 0)
+    scales = whitening(metric)
     field, field_norm = map(cast, normalise(inputs.field.ravel()))
     others = jnp.zeros((0, tangent.rows)) if inputs.other_fields is None else inputs.other_fields
     others = cast(jax.vmap(normalise)(others)[0])
@@ -279,8 +196,9 @@ def project(tangent: Tangent, inputs: Inputs, settings: Settings, key: PRNGKeyAr
         budget = int(np.clip(20 * min(tangent.rows, tangent.columns), 1000, 20_000))
         top = whitened.top_singular_value(power_key)
         problem = RidgeProblem(whitened, top, tolerance, settings.max_steps or budget)
-        solves, floor = _iterate(problem, method, fields, all_ridges)
-        distance, distance_converged = jnp.linalg.norm(floor.remainder), floor.converged
+        solves, floor = problem.sweep(method, fields, all_ridges, settings.bias)
+        distance = jnp.linalg.norm(floor.remainder)
+        distance_converged = floor.converged & settings.bias
     adjoint_gap, symmetry_gap = whitened.probe(probe_key)
 
     solve: Solve = jax.tree.map(lambda leaf: leaf[0], solves)
@@ -321,7 +239,7 @@ def project(tangent: Tangent, inputs: Inputs, settings: Settings, key: PRNGKeyAr
         ridges=ridges,
         ridge_residuals=residuals[1 : 1 + len(ridges)],
         other_residuals=residuals[1 + len(ridges) :],
-        active=jnp.sum(active),
+        active=jnp.sum(metric > 0),
         rank=rank,
         singular_values=singular_values,
         bounded_update=bounded_update,
@@ -333,50 +251,3 @@ def project(tangent: Tangent, inputs: Inputs, settings: Settings, key: PRNGKeyAr
         status=status,
         method=method,
     )
-
-
-def _iterate(
-    problem: RidgeProblem, method: str, fields: Array, ridges: Array
-) -> tuple[Solve, Solve]:
-    """A CG solve of each field at its ridge, and one of the first field at almost no ridge."""
-    zero = jnp.zeros(problem.tangent.columns, fields.dtype)
-    # The floor follows the tangent's scale, so that it exposes a ridge that swamps all of it.
-    floor = jnp.minimum(ridges[0] / 100, float(jnp.finfo(fields.dtype).eps) * problem.top**2)
-    if method == "dual":
-        solves = jax.lax.map(lambda pair: problem.dual(*pair), (fields, ridges))
-        start = jnp.where(solves.converged[0], solves.update[0], zero)
-        return solves, problem.primal(fields[0], floor, start)
-
-    def one(start: Array, task: tuple[Array, Array, Array]) -> tuple[Array, Solve]:
-        field, ridge, position = task
-        solve = problem.primal(field, ridge, jnp.where(position == len(fields), start, zero))
-        return jnp.where(position == 0, solve.update, start), solve
-
-    tasks = (
-        jnp.vstack([fields, fields[0]]),
-        jnp.append(ridges, floor),
-        jnp.arange(len(fields) + 1),
-    )
-    solves = jax.lax.scan(one, zero, tasks)[1]
-    return jax.tree.map(lambda leaf: leaf[:-1], solves), jax.tree.map(lambda leaf: leaf[-1], solves)
-
-
-def _check_shapes(tangent: Tangent, inputs: Inputs) -> None:
-    rows, columns = tangent.rows, tangent.columns
-    if not rows or not columns:
-        raise ValueError(f"There is nothing to project: {rows} observed numbers, {columns} gates.")
-    if inputs.field.size != rows:
-        raise ValueError(f"field has {inputs.field.size} entries, but the observable has {rows}.")
-    if inputs.other_fields is not None and inputs.other_fields.shape[1] != rows:
-        raise ValueError(f"other_fields needs {rows} columns, not {inputs.other_fields.shape[1]}.")
-    if inputs.metric is not None and inputs.metric.size != columns:
-        raise ValueError(f"metric has {inputs.metric.size} entries, but there are {columns} gates.")
-    if any(bound.shape not in ((), (columns,)) for bound in inputs.bounds or ()):
-        raise ValueError(
-            f"Each of the bounds must be a number or have one for all {columns} gates."
-        )
-
-
-def _setting(name: str, value: Any, ndim: int) -> Array:
-    check_positive(name, value, allow_zero=name.startswith("ridge"))
-    return as_float(name, value, ndim=ndim)

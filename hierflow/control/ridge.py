@@ -89,6 +89,27 @@ class RidgeProblem(NamedTuple):
         )
         return self.check(field, ridge, update, steps)
 
+    def sweep(self, method: str, fields: Array, ridges: Array, bias: bool) -> tuple[Solve, Solve]:
+        """A solve of each field at its ridge, and with `bias` one of the first at almost no ridge."""
+        count, zero = len(fields), jnp.zeros(self.tangent.columns, fields.dtype)
+        pick = lambda solves, index: jax.tree.map(lambda leaf: leaf[index], solves)
+        # The floor follows the tangent's scale, so that it exposes a ridge that swamps all of it.
+        floor = jnp.minimum(ridges[0] / 100, float(jnp.finfo(fields.dtype).eps) * self.top**2)
+        if method == "dual":
+            solves = jax.lax.map(lambda task: self.dual(*task), (fields, ridges))
+            start = jnp.where(solves.converged[0], solves.update[0], zero)
+            return solves, self.primal(fields[0], floor, start) if bias else pick(solves, 0)
+
+        def one(first: Array, task: tuple[Array, Array, Array]) -> tuple[Array, Solve]:
+            field, ridge, position = task
+            solve = self.primal(field, ridge, jnp.where(position == count, first, zero))
+            return jnp.where(position == 0, solve.update, first), solve
+
+        if bias:  # In the same loop as the others, so that CG is compiled once.
+            fields, ridges = jnp.vstack([fields, fields[0]]), jnp.append(ridges, floor)
+        solves = jax.lax.scan(one, zero, (fields, ridges, jnp.arange(len(fields))))[1]
+        return pick(solves, slice(count)), pick(solves, -1 if bias else 0)
+
     def _restarted_cg(
         self,
         operator: Product,

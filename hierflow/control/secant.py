@@ -11,7 +11,6 @@ from jaxtyping import Array, Float, PyTree
 from .._core.checks import as_float, check_positive
 from .._core.results import AbstractResult, Evidence, Status
 from .._core.trees import all_finite
-from .batches import as_batch
 from .chart import Chart
 from .controller import Controller
 from .tangent import normalise, relative_error
@@ -61,9 +60,7 @@ def secant(
         The secant error and the tangent drift at each fraction.
     """
     check_positive("fractions", fractions)
-    controller.check_model(model)
-    controller = controller.without_identity()
-    chart = Chart(observable, as_batch(calibration), controller, chunk_size, mesh)
+    chart = Chart.of(model, observable, calibration, controller, chunk_size, mesh)
     return _along_ray(model, chart, as_float("fractions", fractions, ndim=1))
 
 

@@ -95,6 +95,11 @@ def map_basis(product: Product, size: int, tangents: int, dtype: jnp.dtype) -> A
     return jax.lax.collapse(jax.lax.map(on_batch, indices), 0, 2)[:size]
 
 
+def whitening(metric: Array) -> Array:
+    """The diagonal of `M^-1/2`, with zero for a gate of zero metric."""
+    return jnp.where(metric > 0, jax.lax.rsqrt(jnp.where(metric > 0, metric, 1)), 0)
+
+
 def normalise(vector: Array) -> tuple[Array, Array]:
     """The unit vector and the norm, free of overflow and underflow. Zero stays zero."""
     peak = jnp.max(jnp.abs(vector))

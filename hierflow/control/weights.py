@@ -1,12 +1,13 @@
 """Which weights a step moves, and the step that an optimizer takes on them."""
 
 import fnmatch
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jaxtyping import Array, PyTree
 
@@ -17,6 +18,7 @@ from .controller import Controller
 from .taps import GatedFunction
 
 Filter = str | Sequence[str] | Callable[[str], bool] | None
+Blocks = Mapping[str, Filter] | Sequence[str] | None
 
 
 class AbstractWrapper(eqx.Module):
@@ -50,6 +52,29 @@ def weight_names(model: PyTree, parameters: Filter = None) -> tuple[str, ...]:
             raise ValueError(f"No weight matches {rule!r}. The weights are {shown}.")
         chosen.update(found)
     return tuple(name for name in names if name in chosen)
+
+
+def block_members(
+    model: PyTree, names: Sequence[str], blocks: Blocks
+) -> tuple[list[str], np.ndarray]:
+    """The labels of the blocks, and which of `names` each holds, after a first row for them all."""
+    groups: dict[str, Sequence[str]]
+    if blocks == "layers":
+        layers = {name: name.rpartition(".")[0] or name for name in names}
+        groups = {layer: [n for n in names if layers[n] == layer] for layer in layers.values()}
+    elif isinstance(blocks, Mapping):
+        groups = {label: weight_names(model, rule) for label, rule in blocks.items()}
+    else:
+        patterns = [blocks] if isinstance(blocks, str) else blocks or ()
+        groups = {pattern: weight_names(model, pattern) for pattern in patterns}
+    rows = [[name in group for name in names] for group in map(set, [names, *groups.values()])]
+    return list(groups), np.array(rows)
+
+
+def only(tree: PyTree, member: Array) -> PyTree:
+    """`tree` with zeros in the leaves that are not in one row of `block_members`."""
+    leaves, structure = jax.tree.flatten(tree)
+    return structure.unflatten([jnp.where(kept, leaf, 0) for kept, leaf in zip(member, leaves)])
 
 
 def keep(tree: PyTree, names: Sequence[str]) -> PyTree:

@@ -1,0 +1,235 @@
+"""The empirical neural tangent kernel, the gate kernel, and their alignment."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import lineax as lx
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Array, ArrayLike, Float, PyTree
+
+from .._core.checks import HIGHEST, as_float, check_choice, check_count
+from .._core.results import AbstractResult, Evidence, Status
+from .._core.trees import all_finite
+from .batches import as_batch
+from .chart import Chart, outputs, widen
+from .controller import Controller
+from .settings import MAX_BYTES
+from .tangent import Tangent, map_basis, normalise, whitening
+from .taps import GatedFunction
+from .weights import (
+    Blocks,
+    Filter,
+    block_members,
+    keep,
+    only,
+    weight_names,
+    weights_of,
+    with_weights,
+)
+
+
+class Kernel(AbstractResult):
+    """A dense kernel between the flattened observables of two batches.
+
+    Attributes:
+        matrix: The whole kernel.
+        blocks: The part of it from each requested block of weights.
+    """
+
+    matrix: Float[Array, "first second"]
+    blocks: dict[str, Array]
+    status: Status
+    evidence: Evidence = eqx.field(static=True, default=Evidence.EXACT)
+
+
+def ntk(
+    model: PyTree,
+    first: PyTree,
+    second: PyTree = None,
+    *,
+    observable: GatedFunction = outputs,
+    controller: Controller | None = None,
+    parameters: Filter = None,
+    blocks: Blocks = None,
+    tangents: int = 16,
+    max_bytes: int = MAX_BYTES,
+    chunk_size: int | None = None,
+    mesh: Mesh | None = None,
+) -> Kernel:
+    """The empirical NTK `J_first J_second^T` as a matrix, in total and by block of weights.
+
+    No Jacobian is stored. Each column costs one VJP, and one JVP for the total and for each block.
+
+    Args:
+        model: Any pytree of weights.
+        first: The batch of the rows.
+        second: The batch of the columns; by default `first`.
+        observable: `observable(model, batch, tap)`; by default the model's outputs.
+        controller: Gates to attach, if any.
+        parameters: The weights to differentiate, as in `target_field`.
+        blocks: "layers" for one part for each module that holds weights, or blocks as in
+            `target_field`.
+        tangents: How many columns to compute at once; each holds a copy of the weights.
+        max_bytes: The most that the result may take.
+        chunk_size: Examples to evaluate at once; all by default.
+        mesh: Devices that share the examples.
+
+    Returns:
+        The kernel and its parts.
+    """
+    product = _Product.of(
+        model, first, second, observable, controller, parameters, chunk_size, mesh
+    )
+    labels, members = block_members(model, product.names, blocks)
+    rows, columns = (
+        eqx.filter_eval_shape(chart, model) for chart in (product.first, product.second)
+    )
+    _check_size(len(members) * rows.size * columns.size * rows.dtype.itemsize, max_bytes)
+    total, *parts = _dense_ntk(product, members, columns, check_count("tangents", tangents))
+    return Kernel(
+        total, dict(zip(labels, parts)), Status.of("non_finite", where=~all_finite(total))
+    )
+
+
+def ntk_operator(
+    model: PyTree,
+    first: PyTree,
+    second: PyTree = None,
+    *,
+    observable: GatedFunction = outputs,
+    controller: Controller | None = None,
+    parameters: Filter = None,
+    chunk_size: int | None = None,
+    mesh: Mesh | None = None,
+) -> lx.AbstractLinearOperator:
+    """The empirical NTK as a Lineax operator: a product costs one VJP and one JVP.
+
+    The arguments are those of `ntk`. For one layer's kernel, name it in `parameters`.
+
+    Returns:
+        An operator on flat vectors, tagged positive semidefinite when there is one batch.
+    """
+    product = _Product.of(
+        model, first, second, observable, controller, parameters, chunk_size, mesh
+    )
+    columns = eqx.filter_eval_shape(product.second, model)
+    structure = jax.ShapeDtypeStruct((columns.size,), columns.dtype)
+    tags = (lx.positive_semidefinite_tag,) if second is None else ()
+    return lx.FunctionLinearOperator(product, structure, tags, closure_convert=False)
+
+
+def gate_kernel(
+    model: PyTree,
+    calibration: PyTree,
+    controller: Controller,
+    *,
+    observable: GatedFunction = outputs,
+    metric: str = "activation",
+    tangents: int = 16,
+    max_bytes: int = MAX_BYTES,
+    chunk_size: int | None = None,
+    mesh: Mesh | None = None,
+) -> Kernel:
+    """The gate kernel `B M^-1 B^T` at the controller's state, from `min(D, k)` products.
+
+    Args:
+        model: The frozen model.
+        calibration: The batch that is observed.
+        controller: The gates. Those that are silent on this batch are left out.
+        observable: `observable(model, batch, tap)`; by default the model's outputs.
+        metric: "activation" or "identity".
+        tangents: How many products to evaluate at once.
+        max_bytes: The most that `B` and the result may take.
+        chunk_size: Examples to evaluate at once; all by default.
+        mesh: Devices that share the examples.
+
+    Returns:
+        The kernel, with no blocks.
+    """
+    check_choice("metric", metric, ("activation", "identity"))
+    check_count("The number of gates", controller.size)
+    chart = Chart.of(model, observable, calibration, controller, chunk_size, mesh)
+    rows = eqx.filter_eval_shape(chart, model)
+    _check_size(rows.size * (rows.size + controller.size) * rows.dtype.itemsize, max_bytes)
+    matrix = _dense_gate_kernel(model, chart, metric, rows, check_count("tangents", tangents))
+    return Kernel(matrix, {}, Status.of("non_finite", where=~all_finite(matrix)))
+
+
+def alignment(first: Kernel | ArrayLike, second: Kernel | ArrayLike) -> Float[Array, ""]:
+    """`<K, L> / (|K| |L|)` in the Frobenius norm, uncentred; zero if either kernel is zero."""
+    pair = [as_float("A kernel", getattr(k, "matrix", k), ndim=2) for k in (first, second)]
+    if pair[0].shape != pair[1].shape:
+        raise ValueError(f"The kernels have different shapes, {pair[0].shape} and {pair[1].shape}.")
+    return jnp.sum(normalise(pair[0])[0] * normalise(pair[1])[0])
+
+
+class _Product(eqx.Module):
+    """`y -> J_first J_second^T y`."""
+
+    model: PyTree
+    first: Chart
+    second: Chart
+    names: tuple[str, ...] = eqx.field(static=True)
+
+    @classmethod
+    def of(
+        cls,
+        model: PyTree,
+        first: PyTree,
+        second: PyTree,
+        observable: GatedFunction,
+        controller: Controller | None,
+        parameters: Filter,
+        chunk_size: int | None,
+        mesh: Mesh | None,
+    ) -> "_Product":
+        rows = Chart.of(model, observable, first, controller, chunk_size, mesh)
+        other = Chart(observable, as_batch(second), rows.state, chunk_size, mesh)
+        return cls(
+            widen(model), rows, rows if second is None else other, weight_names(model, parameters)
+        )
+
+    def linearised(self) -> tuple[Any, Any]:
+        weights = keep(weights_of(self.model), self.names)
+        flat = lambda chart: lambda weights: chart(with_weights(self.model, weights)).ravel()
+        return jax.linearize(flat(self.first), weights)[1], jax.vjp(flat(self.second), weights)[1]
+
+    @eqx.filter_jit
+    def __call__(self, vector: Array) -> Array:
+        push, pull = self.linearised()
+        return push(*pull(vector))
+
+
+@eqx.filter_jit
+def _dense_ntk(
+    product: _Product, members: np.ndarray, columns: jax.ShapeDtypeStruct, tangents: int
+) -> list[Array]:
+    push, pull = product.linearised()
+
+    def column(unit: Array) -> Array:
+        (gradient,) = pull(unit)
+        return jax.lax.map(lambda member: push(only(gradient, member)), members)
+
+    return list(map_basis(column, columns.size, tangents, columns.dtype).transpose(1, 2, 0))
+
+
+@eqx.filter_jit
+def _dense_gate_kernel(
+    model: PyTree, chart: Chart, metric: str, rows: jax.ShapeDtypeStruct, tangents: int
+) -> Array:
+    zero = chart.state.with_values(jnp.zeros(chart.state.size, rows.dtype))
+    observe = lambda update: chart(model, zero.with_values(update)).ravel()
+    tangent = Tangent.of_function(observe, zero.values)[1]
+    matrix = tangent.scaled(whitening(chart.metric(model, zero, metric))).dense(tangents)[0]
+    return jnp.matmul(matrix, matrix.T, precision=HIGHEST)
+
+
+def _check_size(needed: int, max_bytes: int) -> None:
+    if needed > check_count("max_bytes", max_bytes):
+        raise ValueError(
+            f"This kernel needs {needed:,} bytes, over max_bytes={max_bytes:,}. Raise max_bytes, "
+            "use smaller batches, or use ntk_operator."
+        )
