@@ -13,7 +13,7 @@ from jaxtyping import ArrayLike, Bool, Int
 from .._core.checks import check_count
 from .encoding import Encoded, encode, truncate
 from .examples import Example, Examples, as_examples
-from .model import LanguageModel
+from .model import LanguageModel, bucket
 
 DEFAULT_MAX_LENGTH = 1024
 
@@ -29,6 +29,7 @@ class Batch(eqx.Module):
         targets: The token to predict there.
         supervised: False where `places` is padding.
         candidates: For the top-k observable, the target and then the best other tokens.
+        longest: A bound on the examples' length, where that is far below the row's.
     """
 
     tokens: Int[ArrayLike, "rows length"]
@@ -38,6 +39,7 @@ class Batch(eqx.Module):
     targets: Int[ArrayLike, "rows places"]
     supervised: Bool[ArrayLike, "rows places"]
     candidates: Int[ArrayLike, "rows places kept"] | None = None
+    longest: int | None = eqx.field(static=True, default=None)
 
     def __len__(self) -> int:
         return np.shape(self.tokens)[0]
@@ -117,7 +119,8 @@ def pack(
             skipped.append(where)
             continue
         if len(encoded.ids) > limit:
-            cut, lost = [*cut, where], lost + len(encoded.ids) - limit
+            cut.append(where)
+            lost += len(encoded.ids) - limit
             encoded = truncate(encoded, limit, len(model.tokenizer.start_ids))
         sequences.append(encoded)
     if not sequences:
@@ -163,7 +166,10 @@ def _fill(rows: Sequence[Sequence[Encoded]]) -> Batch:
     positions = [np.concatenate([np.arange(len(ids) - 1) for ids, _ in row]) for row in rows]
     places = [np.flatnonzero(np.concatenate([flags[1:] for _, flags in row])) for row in rows]
     targets = [np.concatenate([ids[flags] for ids, flags in row]) for row in rows]
+    length = max(map(len, tokens))
+    longest = bucket(1 + int(max(row.max() for row in positions)), length)
     return Batch(
+        longest=longest if 4 * longest <= length else None,
         tokens=_stack(tokens, np.int32),
         positions=_stack(positions, np.int32),
         real=_stack([np.ones(len(row)) for row in tokens], bool),

@@ -10,7 +10,16 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from .._core.checks import check_choice
 from .config import DecoderConfig
-from .layers import INITIAL_SCALE, Block, Geometry, KeysAndValues, Norm, rotary_angles
+from .layers import (
+    INITIAL_SCALE,
+    Block,
+    Geometry,
+    KeysAndValues,
+    Norm,
+    in_bands,
+    in_wide_bands,
+    rotary_angles,
+)
 
 Tap = Callable[..., Array]
 Cache = tuple[KeysAndValues, ...]
@@ -87,6 +96,7 @@ class Decoder(eqx.Module):
         tap: Tap | None = None,
         *,
         positions: Int[Array, " tokens"] | None = None,
+        longest: int | None = None,
         mask: Bool[Array, " tokens"] | None = None,
         places: Int[Array, " places"] | None = None,
         cache: Cache | None = None,
@@ -98,13 +108,14 @@ class Decoder(eqx.Module):
             tap: Called at each site as `tap(site, h, mask=mask)`.
             positions: Each token's position in its own sequence. A token at position `p` sees
                 itself and the `p` tokens before it, so packed sequences stay apart.
+            longest: A bound on the length of those sequences, which spares attention the rest.
             mask: Which tokens are real. It is only handed to `tap`.
             places: The tokens whose features are wanted. The last block then skips the others,
                 and its output site sees only these.
             cache: Keys and values of the positions before `positions[0]`, one entry a block.
         """
         positions = jnp.arange(len(tokens)) if positions is None else positions
-        geometry = self._geometry(positions, cache)
+        geometry = self._geometry(positions, longest, cache)
         # An id outside the table gives NaN: plain indexing would take the nearest row in silence.
         h = self.embedding.at[tokens].get(mode="fill", wrap_negative_indices=False)
         if self.position_embedding is not None:
@@ -120,14 +131,16 @@ class Decoder(eqx.Module):
             entries.append(entry)
         return self.norm(h), None if cache is None else tuple(entries)
 
-    def _geometry(self, positions: Array, cache: Cache | None) -> Geometry:
+    def _geometry(self, positions: Array, longest: int | None, cache: Cache | None) -> Geometry:
         config = self.config
-        if cache is None:
-            distance = jnp.arange(len(positions))[:, None] - jnp.arange(len(positions))
-        else:
-            distance = positions[:, None] - jnp.arange(len(cache[0].keys))
         reach = positions if config.window is None else jnp.minimum(positions, config.window - 1)
-        visible = (distance >= 0) & (distance <= reach[:, None])
+        if cache is None:
+            bands = 1 if longest is None else max(len(positions) // longest, 1)
+            order = jnp.arange(len(positions) + -len(positions) % bands)
+            distance = in_bands(order, bands)[:, :, None] - in_wide_bands(order, bands)[:, None]
+        else:
+            bands, distance = 1, positions[None, :, None] - jnp.arange(len(cache[0].keys))
+        visible = (distance >= 0) & (distance <= in_bands(reach, bands)[:, :, None])
         if config.family == "gpt2":
             return Geometry(positions, visible, None)
         return Geometry(positions, visible, rotary_angles(config, positions, self.embedding.dtype))

@@ -14,11 +14,9 @@ from .._core.checks import check_count, check_positive
 from ..control import Controller
 from .decoder import Cache, Decoder
 from .encoding import encode_prompt
+from .experiment import Progress, generator, silent
 from .layers import KeysAndValues
 from .model import LanguageModel, bucket, check_controller, check_ids
-
-Progress = Callable[[str, int, int], None]
-"""Called as `progress(label, done, total)`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +45,7 @@ def generate(
     top_p: float = 1.0,
     chat: bool = False,
     key: PRNGKeyArray | None = None,
-    progress: Progress | None = None,
+    progress: Progress = silent,
 ) -> Generation:
     """Continue a prompt. After one pass over it, each new token costs a pass over one token.
 
@@ -61,7 +59,7 @@ def generate(
         top_p: Then sample among the fewest likeliest tokens with this much probability.
         chat: Put a text through the chat template, as the user's turn.
         key: Needed for sampling.
-        progress: Called as `progress(label, done, total)` after each token.
+        progress: Called as `progress(label, done, total)`.
 
     Returns:
         The new text and tokens, and why they ended.
@@ -82,11 +80,11 @@ def generate(
     tokens = np.pad(ids, (0, bucket(len(ids), slots) - len(ids)))
     start, last, new = 0, len(ids) - 1, []
     stop = "max_tokens" if room == max_tokens else "context"
+    progress("Generating", 0, room)
     for step in range(room):
         logits, cache = _advance(model.decoder, controller, cache, tokens, start, last)
         new.append(choose(np.asarray(logits, float)))
-        if progress is not None:
-            progress("Generating", step + 1, room)
+        progress("Generating", step + 1, room)
         if new[-1] in tokenizer.stop_ids:
             stop = "end_token"
             break
@@ -127,7 +125,7 @@ def _sampler(
         raise ValueError("top_k and top_p apply to sampling; give a temperature above zero.")
     if temperature and key is None:
         raise ValueError("Sampling needs a key, such as key=jax.random.key(0).")
-    random = np.random.default_rng(None if key is None else jax.random.key_data(key).tolist())
+    random = np.random.default_rng(0) if key is None else generator(key)
 
     def choose(logits: np.ndarray) -> int:
         if not np.isfinite(logits).all():

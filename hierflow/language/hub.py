@@ -70,7 +70,18 @@ def find_folder(source: str | os.PathLike[str], revision: str | None) -> Path:
     if not _is_hub_name(source):
         return Path(source).expanduser()
     with _hub(str(source), revision) as hub:
-        return Path(hub.snapshot_download(source, revision=revision, allow_patterns=_MODEL_FILES))
+
+        class DelayedBar(importlib.import_module("huggingface_hub.utils").tqdm):  # type: ignore[misc]
+            """Stays hidden when every file is in the cache already."""
+
+            def __init__(self, *arguments: Any, **keywords: Any):
+                super().__init__(*arguments, **{**keywords, "delay": 3})
+
+        return Path(
+            hub.snapshot_download(
+                source, revision=revision, allow_patterns=_MODEL_FILES, tqdm_class=DelayedBar
+            )
+        )
 
 
 def _is_hub_name(source: str | os.PathLike[str]) -> bool:

@@ -31,11 +31,26 @@ class KeysAndValues(NamedTuple):
 
 
 class Geometry(NamedTuple):
-    """Where the tokens stand, and which keys each may see. All blocks share it."""
+    """Where the tokens stand, and which keys each may see. All blocks share it.
+
+    Short packed sequences are attended to in bands, which keeps the cost linear in the row.
+    """
 
     positions: Int[Array, " tokens"]
-    visible: Bool[Array, "tokens keys"]
+    visible: Bool[Array, "bands queries keys"]
     angles: Float[Array, "tokens half_head"] | None
+
+
+def in_bands(x: Array, bands: int) -> Array:
+    """Axis 0 as `bands` equal runs, padded with zeros."""
+    padded = jnp.pad(x, [(0, -len(x) % bands)] + [(0, 0)] * (x.ndim - 1))
+    return padded.reshape(bands, -1, *x.shape[1:])
+
+
+def in_wide_bands(x: Array, bands: int) -> Array:
+    """Each band after the one before it, which holds all else that its tokens can see."""
+    own = in_bands(x, bands)
+    return own if bands == 1 else jnp.concatenate([jnp.roll(own, 1, axis=0), own], axis=1)
 
 
 def rotary_angles(config: DecoderConfig, positions: Array, dtype: Any) -> Array:
@@ -136,10 +151,8 @@ class Attention(eqx.Module):
         self, x: Array, geometry: Geometry, cache: KeysAndValues | None, wanted: Array | slice
     ) -> tuple[Array, KeysAndValues | None]:
         """The output at the tokens `wanted`, and the cache with all of `x` written into it."""
-        angles = geometry.angles
-        queries = self._heads(self.query, self.query_norm, x[wanted])
-        queries = _rotate(queries, None if angles is None else angles[wanted])
-        keys = _rotate(self._heads(self.key, self.key_norm, x), angles)
+        queries = _rotate(self._heads(self.query, self.query_norm, x), geometry.angles)
+        keys = _rotate(self._heads(self.key, self.key_norm, x), geometry.angles)
         values = self._heads(self.value, None, x)
         if cache is not None:
             write = functools.partial(
@@ -148,12 +161,15 @@ class Attention(eqx.Module):
             keys, values = cache = KeysAndValues(
                 write(cache.keys, keys), write(cache.values, values)
             )
-        grouped = queries.reshape(len(queries), keys.shape[1], -1, self.head_size)
-        scores = jnp.einsum("qhgc,khc->hgqk", grouped, keys) / math.sqrt(self.head_size)
+        bands, size = len(geometry.visible), self.head_size
+        grouped = queries.reshape(len(x), keys.shape[1], -1, size) / math.sqrt(size)
+        grouped = in_bands(grouped, bands)
+        keys, values = in_wide_bands(keys, bands), in_wide_bands(values, bands)
+        scores = jnp.einsum("bqhgc,bkhc->bhgqk", grouped, keys)
         scores = scores.astype(jnp.promote_types(x.dtype, jnp.float32))
-        weights = jax.nn.softmax(jnp.where(geometry.visible[wanted], scores, -jnp.inf), axis=-1)
-        mixed = jnp.einsum("hgqk,khc->qhgc", weights.astype(x.dtype), values)
-        return self.output(mixed.reshape(len(queries), -1)), cache
+        weights = jax.nn.softmax(jnp.where(geometry.visible[:, None, None], scores, -jnp.inf))
+        mixed = jnp.einsum("bhgqk,bkhc->bqhgc", weights.astype(x.dtype), values)
+        return self.output(mixed.reshape(-1, queries[0].size)[: len(x)][wanted]), cache
 
     def _heads(self, layer: Linear, norm: Norm | None, x: Array) -> Array:
         heads = layer(x).reshape(len(x), -1, self.head_size)

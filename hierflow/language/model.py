@@ -10,7 +10,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from .._core.checks import is_traced
 from ..control import Controller, fingerprint
@@ -18,7 +18,7 @@ from .architectures import translate
 from .config import DecoderConfig
 from .decoder import Decoder, Tap
 from .hub import find_config, find_folder, read_json
-from .tokenizer import Tokenizer, read_tokenizer
+from .tokenizer import ByteTokenizer, Tokenizer, read_tokenizer
 from .weights import read_decoder
 
 # JAX arrays are immutable, so a hash holds for as long as the very same arrays live.
@@ -100,6 +100,13 @@ def load(
         raise ValueError(f"Cannot load {source}: {str(error).rstrip('.')}.") from None
     folder = find_folder(source, revision)
     return LanguageModel(read_decoder(folder, config, kind), read_tokenizer(folder))
+
+
+def toy_model(key: PRNGKeyArray, *, dtype: Any = None) -> LanguageModel:
+    """An untrained two-block GPT-2 over bytes, for trying calls with no download and no extra."""
+    config = DecoderConfig(vocabulary=256, width=32, blocks=2, heads=2, context=256)
+    build = jax.jit(lambda key: Decoder(config, key=key, dtype=dtype))
+    return LanguageModel(build(key), ByteTokenizer())
 
 
 def bucket(length: int, limit: int) -> int:

@@ -1,10 +1,12 @@
 """The loss and the logit observables, as gated functions `f(model, batch, tap)`."""
 
 import dataclasses
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from .._core.checks import check_choice, check_count
@@ -22,7 +24,7 @@ def completion_loss(model: LanguageModel, batch: Batch, tap: Tap | None = None) 
     Logits are built at the supervised places only. All rows are held at once, so pass a large
     batch row by row, as `iter(batch)`.
     """
-    return token_scores(model, batch, tap)[0].sum() / jnp.maximum(batch.supervised.sum(), 1)
+    return token_scores(model, batch, tap)[0].sum() / jnp.maximum(jnp.sum(batch.supervised), 1)
 
 
 def token_scores(
@@ -30,12 +32,26 @@ def token_scores(
 ) -> tuple[Float[Array, "rows places"], Bool[Array, "rows places"]]:
     """Each supervised token's loss, and whether it is the likeliest. Padding scores nothing."""
     with jax.default_matmul_precision("highest"):
-        logits = model.decoder.read_out(_features(model.decoder, batch, tap, everywhere=False))
-    # A comparison, since the transpose of a gather would write a second array of this size.
-    is_target = jnp.arange(logits.shape[-1]) == jnp.asarray(batch.targets)[..., None]
-    losses = jax.nn.logsumexp(logits, -1) - jnp.where(is_target, logits, 0).sum(-1)
-    correct = logits.argmax(-1) == batch.targets
+        features = _features(model.decoder, batch, tap, everywhere=False)
+        logits = model.decoder.read_out(jax.lax.collapse(features, 0, 2))
+    shape = features.shape[:2]
+    losses = _cross_entropy(logits, jnp.ravel(batch.targets)).reshape(shape)
+    correct = logits.argmax(-1).reshape(shape) == batch.targets
     return jnp.where(batch.supervised, losses, 0), correct & batch.supervised
+
+
+@jax.custom_jvp
+def _cross_entropy(logits: Float[Array, "places vocabulary"], targets: Array) -> Array:
+    return jax.nn.logsumexp(logits, -1) - logits[jnp.arange(len(targets)), targets]
+
+
+@_cross_entropy.defjvp
+def _cross_entropy_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Any]) -> Any:
+    # Autodiff would pass over these large arrays twice more, to transpose the gather and to add.
+    logits, targets = primals
+    total = jax.nn.logsumexp(logits, -1)
+    slope = jnp.exp(logits - total[:, None]) - (jnp.arange(logits.shape[1]) == targets[:, None])
+    return total - logits[jnp.arange(len(targets)), targets], (slope * tangents[0]).sum(-1)
 
 
 class LogitObservable(eqx.Module):
@@ -61,9 +77,15 @@ class LogitObservable(eqx.Module):
     def prepare(
         self, model: LanguageModel, batch: Batch, controller: Controller | None = None
     ) -> Batch:
-        """The batch with the top-k tokens fixed by a baseline pass, with `controller` attached."""
-        if self.kind != "top_k":
+        """The batch to observe. A baseline pass, with `controller` attached, fixes the top k."""
+        if self.kind == "target":
             return batch
+        if self.kind == "full":  # A padded place would cost a whole vocabulary.
+            used = np.s_[:, : np.sum(batch.supervised, axis=1).max()]
+            names = ("places", "targets", "supervised")
+            return dataclasses.replace(
+                batch, **{name: getattr(batch, name)[used] for name in names}
+            )
         check_controller(model, controller)
         if self.top_k >= model.config.vocabulary:
             raise ValueError(
@@ -110,8 +132,9 @@ def _features(
         tokens, positions, real, places = map(
             jnp.asarray, (row.tokens, row.positions, row.real, row.places)
         )
+        wanted = None if everywhere else places
         features, _ = decoder.features(
-            tokens, tap, positions=positions, mask=real, places=None if everywhere else places
+            tokens, tap, positions=positions, longest=row.longest, mask=real, places=wanted
         )
         return features[places] if everywhere else features
 

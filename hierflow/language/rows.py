@@ -144,7 +144,8 @@ def _split(text: str, position: int, line: int, mark: str, padded: bool) -> Rows
     end = rf"({separator}{' ?' if padded else ''}|\n|\Z)"
     quoted = re.compile(rf'"((?:[^"]|"")*+)" *{end}')
     plain = re.compile(rf"([^{separator}\n]*){end}")
-    cells, row_start = [], position
+    cells: list[str] = []
+    row_start = position
     while position < len(text) or cells:
         if match := quoted.match(text, position):
             cells.append(match[1].replace('""', '"'))

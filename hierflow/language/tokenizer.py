@@ -86,6 +86,18 @@ class Tokenizer:
         return environment.from_string(self.chat_template or _PLAIN_TEMPLATE)
 
 
+class ByteTokenizer(Tokenizer):
+    """One token for each byte of UTF-8, with no package behind it."""
+
+    start_ids = ()
+
+    def encode(self, text: str) -> list[int]:
+        return list(text.encode())
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return bytes(map(int, ids)).decode(errors="replace")
+
+
 def read_tokenizer(folder: Path) -> Tokenizer:
     """The tokenizer of a model folder."""
     settings = read_json(folder / "tokenizer_config.json")

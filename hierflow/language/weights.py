@@ -102,8 +102,8 @@ def read_decoder(folder: Path, config: DecoderConfig, dtype: Any) -> Decoder:
     embedding, head = _NAMES["embedding"][not gpt2], "lm_head.weight"
     if config.tied and head in stored:
         # A tied matrix may be stored under either name, or under both.
-        copies = stored.setdefault(embedding, stored[head]), stored[head]
-        if not np.array_equal(*(copy.read(head, dtype) for copy in copies)):
+        first, second = stored.setdefault(embedding, stored[head]), stored[head]
+        if not np.array_equal(first.read(embedding, dtype), second.read(head, dtype)):
             raise ValueError(
                 f"config.json in {folder} ties the embeddings, but {head!r} differs from "
                 f"{embedding!r}. Set tie_word_embeddings to false to use both."

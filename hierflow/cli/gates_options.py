@@ -1,0 +1,186 @@
+"""The flags of each `hierflow gates` command. Their docstrings are the help."""
+
+import dataclasses
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import tyro
+
+_options = dataclasses.dataclass(frozen=True, kw_only=True)
+_File = Annotated[Path, tyro.conf.arg(metavar="FILE")]
+
+
+@_options
+class _Output:
+    json: bool = False
+    """Print the result as one JSON object."""
+
+
+@_options
+class _Model(_Output):
+    model: str
+    """A name on the Hugging Face Hub, or a folder."""
+    revision: str | None = None
+    """A branch, tag or commit of a hub model."""
+    ignore: tuple[str, ...] = ()
+    """Options of config.json that you know to have no effect on the logits."""
+    dtype: Literal["float32", "float64"] = "float32"
+    """The precision of the computation."""
+    platform: Literal["cpu", "gpu", "tpu"] | None = None
+    """The hardware; by default the best that JAX finds. A missing one is an error."""
+    chat: bool = False
+    """Put each prompt through the model's chat template."""
+
+
+@_options
+class _Examples(_Model):
+    encoding: str | None = None
+    """The example files' encoding, if it is neither Unicode nor Windows-1252."""
+    max_length: int | None = None
+    """Cut longer examples to this many tokens; by default the context, up to 1,024."""
+    batch_tokens: int = 256
+    """Tokens computed at once. It sets the memory, and the size of a training batch."""
+
+
+@_options
+class _Experiment(_Examples):
+    gates: int | None = None
+    """The number of gates; by default 5,000 for an ordinary fit, and otherwise 128."""
+    hook: Literal["output", "input"] | None = None
+    """Gate each block's output (the default) or its input."""
+    select: Literal["saliency", "random"] | None = None
+    """How gates are chosen; by default by saliency."""
+    box: float | None = None
+    """The bound on each log-gate; by default 0.05."""
+    controller: Path | None = None
+    """Start from this controller file, in place of the four flags above."""
+    calibration: Path | None = None
+    """The examples that are observed; by default a disjoint split of the main file."""
+    calibration_size: int | None = None
+    """How many of them to use; by default the fewest that give D >= 8 k, up to 32."""
+    observable: Literal["target", "top-k", "full"] | None = None
+    """Which centred logits are observed; by default top-k."""
+    top_k: int | None = None
+    """Other tokens kept beside the target; by default 32."""
+    optimizer: str | None = None
+    """The weight step: sgd (the default), adam, muon, or module:function of a learning rate."""
+    eta: float | None = None
+    """The size of the weight step; by default 1e-5, or 1e-4 in a field-locked fit."""
+    parameters: tuple[str, ...] = ()
+    """Move only the weights that match, such as decoder.blocks.5 or '*.feed_forward.*'."""
+    ridge: float | None = None
+    """The absolute ridge of the projection; by default 1e-4."""
+    seed: int = 0
+    """The seed of all randomness."""
+    overwrite: bool = False
+    """Replace what is at --out."""
+
+
+@_options
+class Fit(_Experiment):
+    """Select gates and train them, on the loss or locked to the field of a weight step."""
+
+    examples: _File
+    """A JSONL, JSON, CSV, TSV or text file, or `sample` for the built-in set."""
+    out: _File
+    """The controller file to write, such as gates.safetensors."""
+    steps: int | None = None
+    """Steps; by default 60, or 5 in a field-locked fit."""
+    learning_rate: float | None = None
+    """Adam's rate in an ordinary fit; by default 0.005."""
+    held_out: int = 0
+    """Keep this many examples out of the fit, and score them afterwards."""
+    field_locked: bool = False
+    """Imitate weight steps. The flags from --calibration to --ridge apply only to this."""
+
+
+@_options
+class Eval(_Examples):
+    """Give the loss and the accuracy on examples, with and without a controller."""
+
+    examples: _File
+    """Examples that the controller was not fitted on."""
+    controller: Path | None = None
+    """A controller file."""
+
+
+@_options
+class Diagnose(_Experiment):
+    """Test whether gates can imitate one weight step, and write a report."""
+
+    support: _File
+    """The examples that the weight step learns from, or `sample` for the built-in set."""
+    out: Path = Path("runs/diagnose")
+    """The run folder."""
+    support_size: int = 64
+    """The most support examples to use."""
+    epsilon: float = 0.1
+    """The largest residual that counts as dual."""
+    field: Literal["exact", "measured"] = "exact"
+    """Project the step's first-order effect, or its measured one."""
+    metric: Literal["activation", "identity"] = "activation"
+    """How the size of a gate update is measured."""
+    method: Literal["auto", "direct", "primal", "dual"] = "auto"
+    """The route of the projection."""
+    max_steps: int | None = None
+    """The budget of each iterative solve."""
+    random_gates: int = 2
+    """Draws of random gates to compare with. Each costs another projection."""
+    secant_steps: int = 10
+    """Steps of training that give untrained gates a secant; 0 leaves the secant out."""
+
+
+@_options
+class Generate(_Model):
+    """Continue a prompt, with or without a controller."""
+
+    prompt: str
+    """The text to continue."""
+    controller: Path | None = None
+    """A controller file."""
+    compare: bool = False
+    """Also show the base model's text, from the same seed."""
+    max_tokens: int = 40
+    """The most new tokens."""
+    temperature: float = 0.0
+    """Zero takes the likeliest token."""
+    top_k: int | None = None
+    """Sample among this many likeliest tokens."""
+    top_p: float = 1.0
+    """Sample among the fewest likeliest tokens with this much probability."""
+    seed: int = 0
+    """The seed of the sampling."""
+
+
+@_options
+class Compose(_Output):
+    """Write the weighted sum of controllers, and say what the box clipped."""
+
+    controllers: tyro.conf.Positional[tuple[Path, ...]]
+    """Controller files for one model."""
+    out: _File
+    """The controller file to write."""
+    weights: tuple[float, ...] = ()
+    """One weight for each; by default ones."""
+    box: float | None = None
+    """The bound of the result; by default the smallest of theirs."""
+    overwrite: bool = False
+    """Replace the file at --out."""
+
+
+@_options
+class Inspect(_Output):
+    """Show what a controller file holds."""
+
+    controller: tyro.conf.Positional[Path]
+    """A controller file."""
+    model: str | None = None
+    """Also check that the controller fits this model."""
+    top: int = 10
+    """How many of the largest gates to list."""
+
+
+COMMANDS: dict[str, Any] = {
+    command.__name__.lower(): command
+    for command in (Fit, Eval, Diagnose, Generate, Compose, Inspect)
+}
