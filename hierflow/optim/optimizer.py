@@ -94,6 +94,7 @@ class Muon(eqx.Module):
     ) -> tuple[PyTree, MuonState]:
         """One step. The result has the structure and the dtypes of `updates`."""
         plan, (_, gradients, structure) = self.plan(updates), flatten(updates)
+        _check_shapes(updates, state.velocity, params)
         moment = Moment(state.count, updates, params)
         directions, velocity = self._directions(plan, moment, state.velocity)
         progress = SpectralState(state.count, state.status)
@@ -158,6 +159,21 @@ class Muon(eqx.Module):
         if _is_known(self.weight_decay) and self.weight_decay == 0:
             return None
         raise ValueError("weight_decay needs the parameters: call update(gradient, state, params).")
+
+
+def _check_shapes(gradient: PyTree, *others: PyTree) -> None:
+    """Broadcasting would otherwise hide a gradient of the wrong shape."""
+    shapes = {path: leaf.shape for path, leaf in _arrays(gradient)}
+    for path, leaf in (pair for other in others for pair in _arrays(other)):
+        if shapes.get(path, leaf.shape) != leaf.shape:
+            raise ValueError(
+                f"The gradient of {path!r} has shape {shapes[path]}, but the parameter has shape "
+                f"{leaf.shape}."
+            )
+
+
+def _arrays(tree: PyTree) -> list[tuple[str, Any]]:
+    return [(path, leaf) for path, leaf in zip(*flatten(tree)[:2]) if eqx.is_array(leaf)]
 
 
 def _is_known(setting: Any) -> bool:
