@@ -56,7 +56,7 @@ class Site:
 
 
 class Submodule(NamedTuple):
-    """The shapes of a submodule's first input and output (`None` if not floating), and its calls."""
+    """The shapes of the first input and output (`None` if not floating), and the call count."""
 
     input: tuple[int, ...] | None
     output: tuple[int, ...] | None
@@ -132,8 +132,9 @@ def list_submodules(
     shapes: dict[str, tuple] = {}
 
     def around(path: str, call: Callable, args: tuple, kwargs: dict, layer: Any) -> Any:
-        checkpoint_name(jax.numpy.zeros(()), _MARK + path)
         output = call(*args, **kwargs)
+        # A mark on a constant would be counted once more: Linen's scan lifts constants out.
+        checkpoint_name(jax.tree.leaves(eqx.filter(output, eqx.is_array))[:1], _MARK + path)
         first = output[0] if isinstance(output, tuple | list) and output else output
         values = (args[0] if args else None, first)
         shapes.setdefault(path, tuple(v.shape if eqx.is_inexact_array(v) else None for v in values))
@@ -166,7 +167,7 @@ def attach(
         example: An input of the model: one example for Equinox, a batch for Flax.
         sites: Paths of submodules for their outputs, `"path:input"` for their inputs, or `Site`s.
         state: The `eqx.nn.State` of a stateful Equinox model, or all the variables of a Linen one.
-        call: `call(model, x)` when a plain call will not do, as in `lambda m, x: m(x, train=False)`.
+        call: `call(model, x)` if a plain call will not do: `lambda m, x: m(x, train=False)`.
             With an Equinox state it is `call(model, x, state)`, and returns the output alone.
 
     Returns:
@@ -200,7 +201,7 @@ def _check_site(site: Site, called: Mapping[str, Submodule], channels_first: boo
     if found.calls > 1 and site.stacked is None and not site.shared:
         raise ValueError(
             f"Site {site.path!r} is called {found.calls} times. For layers stacked under a scan, "
-            f"pass Site({site.path!r}, stacked={found.calls}); to use the same gates at every call, "
+            f"pass Site({site.path!r}, stacked={found.calls}); to gate every call alike, "
             "pass shared=True."
         )
     shape = getattr(found, site.where)
@@ -235,14 +236,15 @@ def _change(site: Site, value: Any, gate: Callable, layer: Array | None) -> Any:
         item = value[site.element] if isinstance(value, tuple | list | dict) else items[None]
     except (KeyError, IndexError, TypeError):
         raise ValueError(
-            f"Site {_name(site)!r} cannot be gated: its {site.where} has no element {site.element!r}."
+            f"Site {_name(site)!r} cannot be gated: its {site.where} has no element "
+            f"{site.element!r}."
         ) from None
     items[site.element] = gate(site, item, layer)
     return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
 
 
 def _count_calls(program: Jaxpr) -> Counter[str]:
-    """How often each marked submodule runs, in the order of first use."""
+    """How often each marked submodule runs, in the order in which they first return."""
     calls: Counter[str] = Counter()
     for equation in program.eqns:
         name = equation.params.get("name")

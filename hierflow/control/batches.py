@@ -6,7 +6,6 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
@@ -24,7 +23,7 @@ def as_batch(batch: Any) -> PyTree:
 
     def convert(leaf: Any) -> Any:
         numeric = isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "OSU"
-        return jnp.asarray(leaf) if numeric or is_numbers(leaf) else leaf
+        return jax.device_put(np.asarray(leaf)) if numeric or is_numbers(leaf) else leaf
 
     return jax.tree.map(convert, batch, is_leaf=is_numbers)
 

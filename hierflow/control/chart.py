@@ -6,7 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from .._core.checks import check_count, leading_size
 from .._core.chunks import chunked_map, chunked_sum
@@ -79,10 +79,12 @@ class Chart(eqx.Module):
         on_chunk = on_rows if self.chunk_size is None else jax.checkpoint(on_rows)
         return chunked_map(on_chunk, self.batch, self.chunk_size, self.mesh)
 
-    def metric(self, model: PyTree, gates: Controller, kind: str) -> Float[Array, " gates"]:
-        """The diagonal of the "activation" or "identity" metric; zero for a silent gate in both."""
+    def metric(
+        self, model: PyTree, gates: Controller, is_identity: ArrayLike
+    ) -> Float[Array, " gates"]:
+        """The diagonal of the activation or the identity metric; zero for a silent gate in both."""
         energies = self._energies(model, gates)
-        return energies if kind == "activation" else jnp.sign(energies)
+        return jnp.where(is_identity, jnp.sign(energies), energies)
 
     def _energies(self, model: PyTree, gates: Controller) -> Float[Array, " gates"]:
         """The mean square of each gated channel of `gates`, over its unmasked positions.
@@ -99,7 +101,7 @@ class Chart(eqx.Module):
                     sink = spread(gates, sinks, site, hidden, axis, index)
                     if sink is None:
                         return hidden
-                    kept = position_mask(site, hidden, axis, mask)
+                    kept = position_mask(site, hidden, axis, mask).astype(sink.dtype)
                     last = [jnp.moveaxis(array, axis, -1) for array in (hidden, kept)]
                     return jnp.moveaxis(_record(*last, sink), -1, axis)
 
@@ -111,7 +113,7 @@ class Chart(eqx.Module):
             squares, counts = chunked_sum(on_rows, self.batch, self.chunk_size, self.mesh).T
         else:
             squares, counts = on_rows(self.batch).T
-        return squares / jnp.maximum(counts, 1)
+        return squares / jnp.where(counts > 0, counts, 1)
 
     @property
     def _is_split(self) -> bool:
@@ -146,9 +148,9 @@ def _record(hidden: Array, kept: Array, sink: Array) -> Array:
 
 def _record_forward(hidden: Array, kept: Array, sink: Array) -> tuple[Array, Array]:
     kept = jnp.broadcast_to(kept, hidden.shape)
-    squares = jnp.where(kept, jnp.square(hidden.astype(sink.dtype)), 0)
+    squares = jnp.where(kept != 0, kept * jnp.square(hidden.astype(sink.dtype)), 0)
     axes = tuple(range(hidden.ndim - 1))
-    return hidden, jnp.stack([squares.sum(axes), kept.sum(axes, dtype=sink.dtype)], axis=-1)
+    return hidden, jnp.stack([squares.sum(axes), kept.sum(axes)], axis=-1)
 
 
 _record.defvjp(_record_forward, lambda sums, cotangent: (cotangent, None, sums))

@@ -102,6 +102,7 @@ class Controller(eqx.Module):
     ) -> Array:
         """Gate `hidden` along its channel `axis`, at the positions where `mask` holds.
 
+        A mask of numbers holds where it is not zero, and weights the positions in the metric.
         Inside a scan over stacked blocks, pass all their sites and the traced `index` of this one.
         """
         logs = spread(self, self.values, site, hidden, axis, index)
@@ -112,7 +113,7 @@ class Controller(eqx.Module):
         gated = hidden * jnp.exp(logs).astype(hidden.dtype).reshape(shape)
         if mask is None:
             return gated
-        return jnp.where(position_mask(site, hidden, axis, mask), gated, hidden)
+        return jnp.where(position_mask(site, hidden, axis, mask) != 0, gated, hidden)
 
     def apply(self, function: GatedFunction, model: PyTree, batch: PyTree) -> Any:
         """`function(model, batch, tap)` with these gates; an unreached site is an error."""

@@ -21,7 +21,7 @@ from .controller import Controller
 from .field import TargetField, target_field
 from .ladder import Ladder, climb, observed_space
 from .projection import Projection
-from .selection import draw_gates
+from .selection import draw_gates, generator_of
 from .settings import MAX_BYTES, Settings
 from .taps import GatedFunction, list_sites
 from .verdict import Thresholds, Verdict, power_of, read_ladder
@@ -180,7 +180,7 @@ def diagnose(
         max_bytes: The most that the direct route may spend on `B` and its SVD.
         dimension: `D`, if the observable has constraints other than zero padding and centring.
         random_gates: How many controls to draw: `k` random gates from the controller's sites.
-        key: For the probes and the controls; a fixed one by default.
+        key: For the random field and the random gates; a fixed one by default.
         chunk_size: Calibration examples to evaluate at once; all by default.
         mesh: Devices that share the calibration examples.
 
@@ -221,13 +221,12 @@ def diagnose(
     )
     if not target.status:
         raise ValueError(
-            f"The target field is not finite (the support loss is {float(target.loss):g}). Look for "
-            "NaN or infinity in the weights, the batches and the optimizer state, or lower eta."
+            f"The target field is not finite (the support loss is {float(target.loss):g}). Look "
+            "for NaN or infinity in the weights, the batches and the optimizer state, or lower eta."
         )
     chart = Chart(
         observable, as_batch(calibration), controller.without_identity(), chunk_size, mesh
     )
-    key = jax.random.key(0) if key is None else key
     test = DualityTest(settings, thresholds, float(eta), field, metric, dimension, random_gates)
     diagnosis = test.run(model, chart, target, key)
     if diagnosis.status.name == "non_finite":
@@ -247,31 +246,35 @@ class DualityTest:
     dimension: int | None = None
     random_gates: int = 0
 
-    def run(self, model: PyTree, chart: Chart, target: TargetField, key: PRNGKeyArray) -> Diagnosis:
+    def run(
+        self, model: PyTree, chart: Chart, target: TargetField, key: PRNGKeyArray | None
+    ) -> Diagnosis:
         controller = chart.state
-        solve_key, noise_key, gate_key = jax.random.split(key, 3)
-        dimension, noise = observed_space(target.baseline, target.exact, noise_key)
+        noise_generator, gate_generator = generator_of(key).spawn(2)
+        dimension, noise = observed_space(target.baseline, target.exact, noise_generator)
         if self.dimension is not None:
             dimension = check_count("dimension", self.dimension)
         others = np.stack([noise, *map(np.ravel, target.blocks.values())])
         field = target.exact if self.field == "exact" else target.measured
+        identity_metric = np.asarray(self.metric == "identity")
 
         def ladder_of(gates: Controller) -> Ladder:
-            return climb(model, chart, gates, field, others, self.metric, self.settings, solve_key)
+            return climb(model, chart, gates, field, others, identity_metric, self.settings)
 
         ladder, controls = ladder_of(controller), []
         if self.random_gates:
             reached = list_sites(chart.observable, model, chart.batch)
             widths = {site: reached[site] for site in controller.widths}
-            for draw in range(self.random_gates):
-                draw_key = jax.random.fold_in(gate_key, draw)
-                gates = draw_gates(widths, controller.size, draw_key, controller.box)
+            for _ in range(self.random_gates):
+                gates = draw_gates(widths, controller.size, gate_generator, controller.box)
                 gates = gates.with_values(np.zeros(gates.size, controller.values.dtype))
                 control = ladder_of(gates).projection
                 controls.append(control.range_residual if control.converged else np.nan)
 
         projection = ladder.projection
-        random_field_residual, *block_residuals = projection.other_residuals
+        random_field_residual, *block_residuals = map(
+            jax.device_put, np.asarray(projection.other_residuals)
+        )
         unread = Diagnosis(
             verdict=Verdict.FAILED_PROBE,
             reason="",

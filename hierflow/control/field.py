@@ -13,7 +13,6 @@ from jaxtyping import Array, Bool, Float, PyTree
 
 from .._core.checks import check_positive
 from .._core.results import AbstractResult, Evidence, Status
-from .._core.trees import all_finite
 from .chart import Chart, outputs, widen
 from .controller import Controller
 from .tangent import relative_error
@@ -155,24 +154,26 @@ def measure(
     """The target field of a step that is already known."""
     labels, members = groups
     position = np.asarray(np.searchsorted(sweep, float(eta)))
-    baseline, fields, measured, etas, gaps = _displacements(
-        model, chart, step.direction, names, members, sweep, position
-    )
-    finite = all_finite((step.loss, fields, measured))
-    host_gaps = np.asarray(gaps)
+    arrays = _displacements(model, chart, step.direction, names, members, sweep, position)
+    # The rest is bookkeeping, done on the host because each small JAX operation would compile.
+    baseline, fields, measured, etas, gaps = jax.device_get(arrays)
+    finite = all(np.isfinite(array).all() for array in (np.asarray(step.loss), fields, measured))
+    values = {
+        "exact": fields[0],
+        "measured": measured,
+        "gap": gaps[position],
+        "baseline": baseline,
+        "eta": etas[position],
+        "etas": etas,
+        "gaps": gaps,
+        "plateau": gaps <= plateau_tolerance,
+        "best_eta": etas[np.argmin(np.nan_to_num(gaps, nan=np.inf))],
+        "blocks": dict(zip(labels, fields[1:])),
+    }
     return TargetField(
-        exact=fields[0],
-        measured=measured,
-        gap=gaps[position],
-        baseline=baseline,
-        eta=etas[position],
-        etas=etas,
-        gaps=gaps,
-        plateau=jnp.asarray(host_gaps <= plateau_tolerance),
-        best_eta=etas[np.argmin(np.nan_to_num(host_gaps, nan=np.inf))],
-        blocks=dict(zip(labels, fields[1:])),
+        **jax.device_put(values),
         loss=step.loss,
-        status=Status.of("non_finite", where=~finite),
+        status=Status.of("non_finite", where=not finite),
         batches=step.batches,
         plateau_tolerance=float(plateau_tolerance),
         parameters=names,
@@ -188,7 +189,7 @@ def _displacements(
     members: Bool[Array, "blocks weights"],
     etas: Array,
     position: Array,
-) -> tuple[Array, list[Array], Array, Array, Array]:
+) -> tuple[Array, Array, Array, Array, Array]:
     model = widen(model)
 
     def velocity(tangent: PyTree) -> Array:
@@ -204,4 +205,4 @@ def _displacements(
     values = jax.lax.map(lambda eta: chart(moved(model, direction, eta)), jnp.pad(etas, (1, 0)))
     measured = values[1:] - values[0]
     gaps = jax.vmap(lambda eta, d: relative_error(d, eta * velocities[0]))(etas, measured)
-    return values[0], list(etas[position] * velocities), measured[position], etas, gaps
+    return values[0], etas[position] * velocities, measured[position], etas, gaps

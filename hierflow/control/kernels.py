@@ -223,7 +223,9 @@ def _dense_gate_kernel(
     zero = chart.state.with_values(jnp.zeros(chart.state.size, rows.dtype))
     observe = lambda update: chart(model, zero.with_values(update)).ravel()
     tangent = Tangent.of_function(observe, zero.values)[1]
-    matrix = tangent.scaled(whitening(chart.metric(model, zero, metric))).dense(tangents)[0]
+    matrix = tangent.scaled(whitening(chart.metric(model, zero, metric == "identity"))).dense(
+        tangents
+    )[0]
     return jnp.matmul(matrix, matrix.T, precision=HIGHEST)
 
 

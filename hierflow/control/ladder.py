@@ -6,7 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray, PyTree
+from jaxtyping import Array, PyTree
 
 from .chart import Chart
 from .composition import clipping_statistics
@@ -36,9 +36,8 @@ def climb(
     gates: Controller,
     field: Array,
     other_fields: Array,
-    metric: str,
+    identity_metric: Array,
     settings: Settings,
-    key: PRNGKeyArray,
 ) -> Ladder:
     """The ladder of `field` for steps of `gates`, whose values say where each starts in its box.
 
@@ -47,10 +46,10 @@ def climb(
     start = gates.values.astype(field.dtype)
     zero = jnp.zeros_like(start)
     observe = lambda update: chart(model, gates.with_values(update)).ravel()
-    weights = chart.metric(model, gates.with_values(zero), metric)
+    weights = chart.metric(model, gates.with_values(zero), identity_metric)
     bounds = (-gates.box - start, gates.box - start)
     inputs = Inputs(field.ravel(), weights, bounds, other_fields)
-    projection = project(Tangent.of_function(observe, zero)[1], inputs, settings, key)
+    projection = project(Tangent.of_function(observe, zero)[1], inputs, settings)
 
     update, wanted = projection.update, start + projection.update
     values = jnp.clip(wanted, -gates.box, gates.box)
@@ -62,7 +61,9 @@ def climb(
     return Ladder(projection, weights, *residuals, *statistics)
 
 
-def observed_space(baseline: Array, field: Array, key: PRNGKeyArray) -> tuple[int, np.ndarray]:
+def observed_space(
+    baseline: Array, field: Array, generator: np.random.Generator
+) -> tuple[int, np.ndarray]:
     """The dimension in which the observable can move, and a Gaussian field inside that space.
 
     An entry that is zero in both arrays is padding. If every row along the last axis sums to zero
@@ -73,7 +74,6 @@ def observed_space(baseline: Array, field: Array, key: PRNGKeyArray) -> tuple[in
     counts = live.sum(axis=-1, keepdims=True)
     slack = np.sqrt(np.finfo(both.dtype).eps) * np.abs(both).sum(axis=-1).max(-1, keepdims=True)
     centred = bool((np.abs(both.sum(axis=-1)) <= slack).all())
-    generator = np.random.default_rng(np.asarray(jax.random.bits(key, (4,), np.uint32)))
     noise = generator.standard_normal(live.shape) * live
     if centred:
         noise -= live * noise.sum(axis=-1, keepdims=True) / np.maximum(counts, 1)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.sharding import Mesh
-from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, Float, PyTree
 
 from .._core.checks import check_choice, check_count, check_positive
 from .._core.results import AbstractResult, Evidence, Status
@@ -97,7 +97,6 @@ def fit_field_locked(
     tangents: int = 16,
     max_bytes: int = MAX_BYTES,
     dimension: int | None = None,
-    key: PRNGKeyArray | None = None,
     chunk_size: int | None = None,
     mesh: Mesh | None = None,
     progress: Progress | None = None,
@@ -141,7 +140,6 @@ def fit_field_locked(
         max_bytes=max_bytes,
     )
     test = DualityTest(settings, thresholds, float(eta), field, metric, dimension)
-    key = jax.random.key(0) if key is None else key
     identity = fingerprint(model)
     controller.check_model(identity)
     first = controller.without_identity().clip()
@@ -172,7 +170,7 @@ def fit_field_locked(
         target = measure(model, chart, local, names, eta, sweep, whole, thresholds.plateau)
         gate_state = local.optimizer_state
         del local
-        diagnosis = test.run(model, chart, target, key)
+        diagnosis = test.run(model, chart, target, None)
         usable = diagnosis.status.name == "not_converged" and diagnosis.range_residual < 1
         failure = target.status.then(Status.of() if usable else diagnosis.status)
         if not failure:

@@ -7,7 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from .._core.checks import as_float, check_finite
 from .._core.results import AbstractResult, Evidence, Status
@@ -97,7 +97,6 @@ def project_field(
     max_steps: int | None = None,
     tangents: int = 16,
     max_bytes: int = MAX_BYTES,
-    key: PRNGKeyArray | None = None,
 ) -> Projection:
     """Minimise `|B u - field|^2 + ridge u^T diag(metric) u`, with `B` the observable's Jacobian.
 
@@ -122,7 +121,6 @@ def project_field(
             1,000 and 20,000.
         tangents: How many products the direct route evaluates at once. It sets the memory.
         max_bytes: The most that the direct route may spend on `B` and its SVD.
-        key: For the probes; a fixed one by default.
 
     Returns:
         The update, its residual and the checks. An unconverged solve returns its last iterate.
@@ -145,13 +143,12 @@ def project_field(
         function = observable
         observable = eqx.filter_closure_convert(lambda values: function(values), point)
     inputs = Inputs.checked(field, metric, bounds, other_fields)
-    key = jax.random.key(0) if key is None else key
-    return _project_function(observable, point, inputs, settings, key)
+    return _project_function(observable, point, inputs, settings)
 
 
 @eqx.filter_jit
 def _project_function(
-    observable: Callable, gates: Array, inputs: Inputs, settings: Settings, key: PRNGKeyArray
+    observable: Callable, gates: Array, inputs: Inputs, settings: Settings
 ) -> Projection:
     with jax.default_matmul_precision("highest"):
         # The coarser of the two types sets the precision that the products really have.
@@ -160,10 +157,10 @@ def _project_function(
             raise TypeError(f"The observable must return float32 or float64, not {output}.")
         dtype = min(output, gates.dtype, key=lambda dtype: dtype.itemsize)
         flat = lambda values: jnp.ravel(observable(values.astype(gates.dtype))).astype(dtype)
-        return project(Tangent.of_function(flat, gates.astype(dtype))[1], inputs, settings, key)
+        return project(Tangent.of_function(flat, gates.astype(dtype))[1], inputs, settings)
 
 
-def project(tangent: Tangent, inputs: Inputs, settings: Settings, key: PRNGKeyArray) -> Projection:
+def project(tangent: Tangent, inputs: Inputs, settings: Settings) -> Projection:
     """`project_field` on a pair of products. Call it under `jit`."""
     method, dtype = settings.route(tangent), tangent.dtype
     inputs.check_shapes(tangent)
@@ -183,7 +180,6 @@ def project(tangent: Tangent, inputs: Inputs, settings: Settings, key: PRNGKeyAr
     all_ridges = jnp.concatenate([ridge[None], ridges, jnp.full(len(others), ridge)])
 
     whitened = tangent.scaled(scales)
-    probe_key, power_key = jax.random.split(key)
     rank = singular_values = None
     if method == "direct":
         matrix, whitened = whitened.dense(settings.tangents)
@@ -194,12 +190,12 @@ def project(tangent: Tangent, inputs: Inputs, settings: Settings, key: PRNGKeyAr
         rank = jnp.sum(singular_values > 0)
     else:
         budget = int(np.clip(20 * min(tangent.rows, tangent.columns), 1000, 20_000))
-        top = whitened.top_singular_value(power_key)
+        top = whitened.top_singular_value()
         problem = RidgeProblem(whitened, top, tolerance, settings.max_steps or budget)
         solves, floor = problem.sweep(method, fields, all_ridges, settings.bias)
         distance = jnp.linalg.norm(floor.remainder)
         distance_converged = floor.converged & settings.bias
-    adjoint_gap, symmetry_gap = whitened.probe(probe_key)
+    adjoint_gap, symmetry_gap = whitened.probe()
 
     solve: Solve = jax.tree.map(lambda leaf: leaf[0], solves)
     residual = jnp.linalg.norm(solve.remainder)

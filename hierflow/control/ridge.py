@@ -90,7 +90,7 @@ class RidgeProblem(NamedTuple):
         return self.check(field, ridge, update, steps)
 
     def sweep(self, method: str, fields: Array, ridges: Array, bias: bool) -> tuple[Solve, Solve]:
-        """A solve of each field at its ridge, and with `bias` one of the first at almost no ridge."""
+        """Solve each field at its ridge and, with `bias`, the first again at almost no ridge."""
         count, zero = len(fields), jnp.zeros(self.tangent.columns, fields.dtype)
         pick = lambda solves, index: jax.tree.map(lambda leaf: leaf[index], solves)
         # The floor follows the tangent's scale, so that it exposes a ridge that swamps all of it.

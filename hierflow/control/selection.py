@@ -88,7 +88,7 @@ def select_gates(
     if by == "random":
         if key is None:
             raise ValueError('by="random" needs a key.')
-        return draw_gates(widths, gates, key, box)
+        return draw_gates(widths, gates, generator_of(key), box)
     scores: Mapping[SiteName, Any]
     if isinstance(by, Mapping):
         scores = by
@@ -102,11 +102,15 @@ def select_gates(
     return _controller(widths, np.argsort(-flat, kind="stable")[:gates], box)
 
 
+def generator_of(key: PRNGKeyArray | None) -> np.random.Generator:
+    """A host generator seeded by `key`, or by a fixed seed."""
+    return np.random.default_rng(0 if key is None else np.asarray(jax.random.key_data(key)))
+
+
 def draw_gates(
-    widths: Mapping[SiteName, int], gates: int, key: PRNGKeyArray, box: float
+    widths: Mapping[SiteName, int], gates: int, generator: np.random.Generator, box: float
 ) -> Controller:
     """A controller at zero on `gates` channels drawn uniformly without replacement."""
-    generator = np.random.default_rng(np.asarray(jax.random.bits(key, (4,), np.uint32)))
     return _controller(widths, generator.permutation(sum(widths.values()))[:gates], box)
 
 

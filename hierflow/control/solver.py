@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import lineax as lx
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, PyTree
 
 from .._core.checks import check_choice
 from .projection import Projection, project
@@ -48,8 +48,6 @@ class CheckedCG(lx.AbstractLinearSolver):
         transpose: Callable[[Array], Array],
         field: ArrayLike | Sequence[float],
         metric: ArrayLike | Sequence[float] | None = None,
-        *,
-        key: PRNGKeyArray | None = None,
     ) -> Projection:
         """`project_field` for your own pair of products, which the probes then check.
 
@@ -58,7 +56,6 @@ class CheckedCG(lx.AbstractLinearSolver):
             transpose: `y -> B^T y`.
             field: The flat vector to project.
             metric: The diagonal of `M`, by default ones.
-            key: For the probes; a fixed one by default.
 
         Returns:
             The projection, whose status is "failed_probe" if the two are not adjoint.
@@ -70,8 +67,7 @@ class CheckedCG(lx.AbstractLinearSolver):
         push = eqx.filter_closure_convert(
             lambda v: forward(v), jnp.zeros(update.shape, update.dtype)
         )
-        key = jax.random.key(0) if key is None else key
-        return _solve_pair(push, pull, update.size, inputs, self._settings(), key)
+        return _solve_pair(push, pull, update.size, inputs, self._settings())
 
     def init(self, operator: lx.AbstractLinearOperator, options: dict[str, Any]) -> Any:
         return lx.linearise(operator)
@@ -90,7 +86,7 @@ class CheckedCG(lx.AbstractLinearSolver):
             field.dtype,
         )
         with jax.default_matmul_precision("highest"):
-            fit = project(tangent, Inputs(field), self._settings(bias=False), jax.random.key(0))
+            fit = project(tangent, Inputs(field), self._settings(bias=False))
         gap = jnp.maximum(fit.adjoint_gap, fit.symmetry_gap)
         result = lx.RESULTS.where(
             fit.converged, lx.RESULTS.successful, lx.RESULTS.max_steps_reached
@@ -129,11 +125,10 @@ def _solve_pair(
     columns: int,
     inputs: Inputs,
     settings: Settings,
-    key: PRNGKeyArray,
 ) -> Projection:
     dtype = jax.eval_shape(transpose, inputs.field).dtype
     pair = (
         lambda v: forward(v).astype(dtype),
         lambda y: transpose(y.astype(inputs.field.dtype)),
     )
-    return project(Tangent(*pair, inputs.field.size, columns, dtype), inputs, settings, key)
+    return project(Tangent(*pair, inputs.field.size, columns, dtype), inputs, settings)

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+import numpy as np
+from jaxtyping import Array, Float
 
 from .._core.checks import HIGHEST
 
@@ -59,15 +60,14 @@ class Tangent(NamedTuple):
         matrix = map_basis(self.transpose, self.rows, tangents, self.dtype)
         return matrix, self._replace(transpose=Tangent.of_matrix(matrix).transpose)
 
-    def probe(self, key: PRNGKeyArray) -> tuple[Array, Array]:
+    def probe(self) -> tuple[Array, Array]:
         """The adjoint gap of `<B v, y>` and the symmetry gap of `a^T B B^T b`.
 
         Each is `sum |left - right| / sum (|left| + |right|)` over several random pairs, since a
         single inner product can be small by chance.
         """
-        left_key, right_key = jax.random.split(key)
-        left = jax.random.normal(left_key, (_PROBES, self.rows), self.dtype)
-        right = jax.random.normal(right_key, (_PROBES, self.columns), self.dtype)
+        noise = _noise(_PROBES * (self.rows + self.columns), self.dtype).reshape(_PROBES, -1)
+        left, right = noise[:, : self.rows], noise[:, self.rows :]
         pulled = jax.lax.map(self.transpose, left)
         pushed = jax.lax.map(self.forward, jnp.concatenate([right, pulled]))
         products = jnp.matmul(pushed, left.T, precision=HIGHEST)
@@ -75,14 +75,14 @@ class Tangent(NamedTuple):
         adjoint = _gap(products[:_PROBES], jnp.matmul(right, pulled.T, precision=HIGHEST))
         return adjoint, _gap(kernel, kernel.T)
 
-    def top_singular_value(self, key: PRNGKeyArray) -> Array:
+    def top_singular_value(self) -> Array:
         """A lower estimate of `|B|` by power iteration."""
 
         def step(vector: Array, _: None) -> tuple[Array, Array]:
             image, size = normalise(self.forward(vector))
             return normalise(self.transpose(image))[0], size
 
-        start = normalise(jax.random.normal(key, (self.columns,), self.dtype))[0]
+        start = normalise(_noise(self.columns, self.dtype))[0]
         return jax.lax.scan(step, start, length=_POWER_STEPS)[1][-1]
 
 
@@ -113,6 +113,14 @@ def relative_error(value: Array, target: Array) -> Array:
     """`|value - target| / |target|`, and zero when the two are equal."""
     error = normalise(value - target)[1]
     return jnp.where(error == 0, 0, error / normalise(target)[1])
+
+
+def _noise(size: int, dtype: jnp.dtype) -> Array:
+    """Fixed uniform noise on (-1, 1) from MurmurHash3's mixer; `jax.random` is slow to compile."""
+    bits = jnp.arange(1, size + 1, dtype=np.uint32) * np.uint32(0x9E3779B9)
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
+        bits = (bits ^ (bits >> shift)) * np.uint32(factor)
+    return bits.astype(dtype) / 2.0**31 - 1
 
 
 def _gap(left: Array, right: Array) -> Array:

@@ -43,7 +43,7 @@ def position_mask(site: Any, hidden: Array, axis: int, mask: Any) -> Array:
     """`mask` in the shape of `hidden`, with a channel axis of length one."""
     axis %= hidden.ndim
     positions = hidden.shape[:axis] + hidden.shape[axis + 1 :]
-    mask = jnp.asarray(True if mask is None else mask, dtype=bool)
+    mask = jnp.asarray(True if mask is None else mask)
     try:
         return jnp.expand_dims(jnp.broadcast_to(mask, positions), axis)
     except ValueError:

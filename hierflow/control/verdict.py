@@ -118,8 +118,8 @@ def _read_high_residual(
     if distance <= max(epsilon, (1 - thresholds.ridge_share) * residual):
         return (
             Verdict.RIDGE_DOMINATED,
-            f"The ridge of {ladder['ridge']:g} holds the residual at {residual:.3g}; without it the "
-            f"residual is at most {distance:.3g}.",
+            f"The ridge of {ladder['ridge']:g} holds the residual at {residual:.3g}; without it "
+            f"the residual is at most {distance:.3g}.",
             "Lower the ridge: it is absolute, and large for the scale of this tangent.",
         )
     if not ladder["distance_converged"]:
