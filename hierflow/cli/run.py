@@ -108,8 +108,11 @@ def _parse_options(recipe: Recipe, program: str, flags: list[str], *, quick: boo
     for field in dataclasses.fields(cls):
         if field.default is field.default_factory is dataclasses.MISSING:
             defaults.setdefault(field.name, tyro.MISSING)
+    # The recipe's own checks run once, on the final values, and fail as any other error does.
+    inherited = {"__module__": cls.__module__, "__doc__": cls.__doc__}
+    unchecked = type(cls.__name__, (cls,), inherited | {"__post_init__": lambda self: None})
     fields: list[Any] = [
-        ("recipe", cls, dataclasses.field(default_factory=lambda: cls(**defaults))),
+        ("recipe", unchecked, dataclasses.field(default_factory=lambda: unchecked(**defaults))),
         ("runner", Runner, Runner()),
     ]
     parsed = tyro.cli(
@@ -119,7 +122,9 @@ def _parse_options(recipe: Recipe, program: str, flags: list[str], *, quick: boo
         description=recipe.description,
         config=(tyro.conf.OmitArgPrefixes,),
     )
-    return parsed.recipe
+    return cls(
+        **{f.name: getattr(parsed.recipe, f.name) for f in dataclasses.fields(cls) if f.init}
+    )
 
 
 def _gather_repeats(flags: list[str], cls: type) -> list[str]:
@@ -153,4 +158,6 @@ def _print_answer(out: Path) -> None:
     if sys.stdout.isatty():
         width = min(shutil.get_terminal_size().columns, 100)
         answer = "\n".join(textwrap.fill(line, width) for line in answer.splitlines())
-    print(f"\n{answer}\n\nReport: {out / REPORT}" if answer else f"Report: {out / REPORT}")
+    text = (f"\n{answer}\n\n" if answer else "") + f"Report: {out / REPORT}"
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))

@@ -4,9 +4,10 @@ A study always goes on from the stored form of a result, whether it was just com
 back. Both routes then see the same types, layouts and device placement, and so the same bits.
 """
 
+import contextlib
 import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from .._core.checks import check_count
 from . import display
 from .devices import from_writer
 from .folder import CHECKPOINTS, RunFolder
-from .specs import SOURCES, digest
+from .specs import SOURCES, digest, edited_since
 from .storage import Packed, TemplateNeeded
 
 _KIND = "checkpoint"
@@ -28,6 +29,8 @@ class Checkpoints:
     def __init__(self, folder: RunFolder | None, resume: bool, note: Callable[[str], None]):
         self._folder, self._resume, self._note = folder, resume, note
         self._names: set[str] = set()
+        self._restored_sources: dict[str, str] = {}
+        self.running: list[str] = []
 
     def stage(self, name: str, compute: Callable[[], Any]) -> Any:
         """See `Study.stage`."""
@@ -36,8 +39,8 @@ class Checkpoints:
         if (stored := self._restore(name)) is not None:
             display.say(f"{name}: restored")
             return stored.unpack(as_numpy=True)
-        with display.task(name):
-            packed = Packed.of(compute(), sources=dict(SOURCES))
+        with self._running(name), display.task(name):
+            packed = Packed.of(compute(), sources=SOURCES | self._restored_sources)
         try:
             result = packed.unpack(as_numpy=True)
         except TemplateNeeded as error:
@@ -62,14 +65,22 @@ class Checkpoints:
             display.say(f"{name}: restored at {done}/{count}")
         if done == count:
             return state
-        with display.task(name, count, done) as tick:
+        with self._running(name), display.task(name, count, done) as tick:
             for index in range(done, count):
                 state = advance(state, index)
-                packed = Packed.of(state, sources=dict(SOURCES), done=index + 1)
+                packed = Packed.of(state, sources=SOURCES | self._restored_sources, done=index + 1)
                 self._save(name, packed)
                 state = packed.unpack(state)
                 tick()
         return state
+
+    @contextlib.contextmanager
+    def _running(self, name: str) -> Iterator[None]:
+        self.running.append(name)
+        try:
+            yield
+        finally:
+            self.running.pop()
 
     def _save(self, name: str, packed: Packed) -> None:
         if self._folder is not None:
@@ -80,8 +91,10 @@ class Checkpoints:
             raise ValueError(f"Two stages are named {name!r}; a resumed run would confuse them.")
         self._names.add(name)
         stored = self._read(_file_name(name)) if self._resume else None
-        for file, fingerprint in stored.extra["sources"].items() if stored else ():
-            if SOURCES.get(file, fingerprint) != fingerprint:
+        if stored is not None:
+            # What is computed from a restored result inherits the code that made it.
+            self._restored_sources = stored.extra["sources"] | self._restored_sources
+            for file in edited_since(stored.extra["sources"]):
                 self._note(
                     f"{file} was edited before this run was resumed, and the restored stages come "
                     f"from its earlier code. If the edit changes a stage, delete that stage's file "

@@ -5,7 +5,7 @@ import hashlib
 import importlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -23,7 +23,7 @@ def load_object(spec: str) -> Any:
     """The object that `module:name` or `path/to/file.py:name` names. This runs the module's code.
 
     Modules in the current folder are found too. A file may import the files beside it, and it
-    runs again only after it has changed. `name` may be dotted.
+    runs again only after it, or JAX's precision, has changed. `name` may be dotted.
     """
     source, _, name = str(spec).rpartition(":")
     if not source or not name:
@@ -48,7 +48,9 @@ def load_file(path: str | os.PathLike[str]) -> ModuleType:
     if not file.is_file():
         raise FileNotFoundError(f"There is no Python file at {path}.")
     code = file.read_bytes()
-    name = _FILE_PREFIX + digest(os.fsencode(file) + code)
+    # The arrays that a file creates as it loads have the precision of that moment.
+    wide = "jax" in sys.modules and sys.modules["jax"].config.jax_enable_x64
+    name = _FILE_PREFIX + digest(os.fsencode(file) + code + bytes([wide]))
     SOURCES[str(file)] = digest(code)
     if name in sys.modules:
         return sys.modules[name]
@@ -75,6 +77,26 @@ def spec_of(value: Any) -> str | None:
         home = next((p for p in parents if p and _attribute(p, name) is value), module)
         return f"{_source_of(home)}:{name}"
     return _LOADED[id(value)][1] if id(value) in _LOADED else None
+
+
+def source_digest(spec: str) -> str | None:
+    """The digest of the user's file behind a loaded spec; `None` for an installed module."""
+    source = spec.rpartition(":")[0]
+    script = Path(getattr(sys.modules["__main__"], "__file__", None) or "")
+    if source == "__main__" and script.is_file():
+        return digest(script.read_bytes())
+    return SOURCES.get(source)
+
+
+def edited_since(sources: Mapping[str, str]) -> list[str]:
+    """The files of an earlier `SOURCES` that now run other code. A moved file is found by name."""
+
+    def now(file: str) -> list[str]:
+        if file in SOURCES:
+            return [SOURCES[file]]
+        return [code for other, code in SOURCES.items() if Path(other).name == Path(file).name]
+
+    return [file for file, code in sources.items() if now(file) and code not in now(file)]
 
 
 def digest(content: bytes) -> str:

@@ -7,6 +7,7 @@ only with the help of a template that has the same node in the same place.
 
 import dataclasses
 import enum
+import inspect
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,7 +20,7 @@ import numpy as np
 from .._core.files import load_tensors, save_tensors
 from .._core.trees import path_name
 from .devices import to_host
-from .specs import SOURCES, load_object, spec_of
+from .specs import load_object, source_digest, spec_of
 
 VERSION = 1
 _ABSENT: Any = object()
@@ -104,7 +105,7 @@ class Packed:
         return record
 
     def _unpack_opaque(self, node: dict[str, Any], like: Any) -> Any:
-        if type(like).__name__ != node["class"]:
+        if _label(like) != node["class"]:
             raise _needs_template(node)
         if node["leaves"] is None:
             return like
@@ -116,12 +117,13 @@ class Packed:
         return structure.unflatten(leaves)
 
 
-def _pack(value: Any, path: str, tensors: dict[str, np.ndarray]) -> Any:
+def _pack(value: Any, path: str, tensors: dict[str, np.ndarray], static: bool = False) -> Any:
     def child(name: Any, item: Any) -> Any:
-        return _pack(item, f"{path}.{name}" if path else str(name), tensors)
+        fixed = static or name in _static_fields(type(value))
+        return _pack(item, f"{path}.{name}" if path else str(name), tensors, fixed)
 
     cls = type(value)
-    described = {"class": cls.__name__, "at": path}
+    described = {"class": _label(value), "at": path}
     if isinstance(value, enum.Enum):
         return {"type": "enum", **described, "spec": spec_of(cls), "member": value.name}
     if value is None or cls in (bool, int, float, str):
@@ -143,9 +145,8 @@ def _pack(value: Any, path: str, tensors: dict[str, np.ndarray]) -> Any:
         pairs = [(path_name(keys), leaf) for keys, leaf in jax.tree.leaves_with_path(value)]
         return {"type": "opaque", **described, "leaves": {n: child(n, leaf) for n, leaf in pairs}}
     if callable(value) and (spec := spec_of(value)) is not None:
-        source = SOURCES.get(spec.rpartition(":")[0])
-        return {"type": "named", **described, "spec": spec, "source": source}
-    if callable(value):
+        return {"type": "named", **described, "spec": spec, "source": source_digest(spec)}
+    if callable(value) or static:
         return {"type": "opaque", **described, "leaves": None}
     # Taking such a value from a template would silently undo every change made to it.
     raise TypeError(
@@ -196,23 +197,22 @@ def _unpack_array(node: dict[str, Any], tensor: np.ndarray, as_numpy: bool) -> A
 
 
 def _unpack_named(node: dict[str, Any], like: Any) -> Any:
-    name = node["spec"].rpartition(":")[2]
-    if callable(like) and (spec_of(like) or "").rpartition(":")[2] == name:
+    known = spec_of(like)
+    if _label(like) == node["class"] and known in (None, node["spec"]):
         return like
     try:
         found = load_object(node["spec"])
     except (ImportError, OSError, ValueError) as error:
-        if callable(like):
+        if _label(like) == node["class"]:  # The same function, in a file that has moved.
             return like
         raise _needs_template(node, f" ({error})") from error
-    file = node["spec"].rpartition(":")[0]
-    if node["source"] not in (None, SOURCES.get(file)):
-        warnings.warn(f"{file} has changed since {name} was stored.", stacklevel=2)
+    if node["source"] not in (None, source_digest(node["spec"])):
+        warnings.warn(f"The file of {node['spec']} has changed since it was stored.", stacklevel=2)
     return found
 
 
 def _class_of(node: dict[str, Any], like: Any) -> Any:
-    if type(like).__name__ == node["class"]:
+    if _label(like) == node["class"]:
         return type(like)
     if node["spec"] is None:
         raise _needs_template(node)
@@ -228,8 +228,20 @@ def _field_names(cls: type) -> tuple[str, ...] | None:
     return getattr(cls, "_fields", None) if issubclass(cls, tuple) else None
 
 
+def _static_fields(cls: type) -> list[str]:
+    fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
+    return [
+        f.name for f in fields if f.metadata.get("static") or not f.metadata.get("pytree_node", 1)
+    ]
+
+
+def _label(value: Any) -> str:
+    """What must agree between a stored node and the template's: a function's name, or the type."""
+    return value.__name__ if inspect.isroutine(value) else type(value).__name__
+
+
 def _needs_template(node: dict[str, Any], cause: str = "") -> TemplateNeeded:
     return TemplateNeeded(
-        f"The {node['class']} at {node['at'] or 'the top'!r} cannot be rebuilt from a file "
+        f"{node['class']} at {node['at'] or 'the top'!r} cannot be rebuilt from a file "
         f"alone{cause}."
     )

@@ -101,6 +101,7 @@ class Study:
 
     def answer(self, text: str) -> None:
         """Add a paragraph to the answer, which leads the report and is printed at the end."""
+        self._check_outside_stage()
         self._report.answers.append(str(text))
 
     def note(self, text: str) -> None:
@@ -111,10 +112,12 @@ class Study:
 
     def heading(self, text: str) -> None:
         """Start a section of the report."""
+        self._check_outside_stage()
         self._report.add_text("h2", text)
 
     def text(self, text: str) -> None:
         """Add a paragraph of plain text to the report."""
+        self._check_outside_stage()
         self._report.add_text("p", text)
 
     def table(
@@ -153,6 +156,7 @@ class Study:
 
     def summary(self, /, **values: Any) -> None:
         """Add numbers, strings, or lists and dicts of them to `summary.json`."""
+        self._check_outside_stage()
         for name, value in values.items():
             if name in _RESERVED:
                 raise ValueError(f"summary.json keeps the name {name!r} for itself; pick another.")
@@ -160,6 +164,7 @@ class Study:
 
     def arrays(self, /, **arrays: Any) -> None:
         """Add arrays of numbers or strings to `arrays.npz`."""
+        self._check_outside_stage()
         for name, value in arrays.items():
             array = np.array(to_host(value))
             if array.dtype.hasobject:
@@ -179,7 +184,15 @@ class Study:
             with atomic_path(path) as scratch:
                 write(scratch)
 
+    def _check_outside_stage(self) -> None:
+        if self._checkpoints.running:
+            raise RuntimeError(
+                f"The stage {self._checkpoints.running[-1]!r} writes to the study, and a resumed "
+                "run would lose that. Return the values from the stage, and write them after it."
+            )
+
     def _claim(self, name: str, file: str) -> Path | None:
+        self._check_outside_stage()
         if not re.fullmatch(r"\w[\w .,=+()-]{0,120}", name):
             raise ValueError(f"{name!r} cannot name a file. Use letters, digits, '-' and '_'.")
         if file.casefold() in self._files:

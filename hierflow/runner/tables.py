@@ -41,7 +41,11 @@ def to_csv(rows: list[Row]) -> bytes:
 
 def from_csv(content: bytes, text: Collection[str]) -> list[Row]:
     """The rows that `to_csv` wrote, given the `text_columns`."""
-    lines = list(csv.reader(io.StringIO(content.decode(), newline="")))
+    limit = csv.field_size_limit(max(len(content), csv.field_size_limit()))
+    try:
+        lines = list(csv.reader(io.StringIO(content.decode(), newline="")))
+    finally:
+        csv.field_size_limit(limit)
     columns = [column.removeprefix("'") for column in lines[0]] if lines else []
     return [
         {column: _read_cell(cell, column in text) for column, cell in zip(columns, line)}
@@ -85,7 +89,7 @@ def _read_cell(cell: str, is_text: bool) -> Any:
         return cell.removeprefix("'")
     if cell in ("True", "False"):
         return cell == "True"
-    for parse in (int, float, json.loads):
+    for parse in (json.loads,) if cell.startswith(("[", "{")) else (int, float):
         try:
             return parse(cell)
         except ValueError:
