@@ -80,7 +80,8 @@ def json_rows(text: str, is_row: Callable[[list[str]], bool]) -> Rows:
     first, wrapped = skip(0), False
     while (position := skip(position)) < len(text):
         line, counted = line + text.count("\n", counted, position), position
-        if text[position] == ("]" if opened else "["):
+        is_first = wrapped or position == first
+        if (text[position] == "]") if opened else (text[position] == "[" and is_first):
             position, opened = position + 1, 0 if opened else line
             if wrapped and not opened:
                 return
@@ -92,6 +93,8 @@ def json_rows(text: str, is_row: Callable[[list[str]], bool]) -> Rows:
             raise BadRow(line, f"this is not valid JSON ({error.msg}: {where})") from None
         except (ValueError, RecursionError) as error:
             raise BadRow(line, error) from None
+        if text[position] not in '{["':
+            raise BadRow(line, f"a row must be an object or a text, but it is {text[position:end]}")
         alone = position == first and skip(end) == len(text)
         if alone and isinstance(value, dict) and not is_row(list(value)):
             lists = [name for name, item in value.items() if isinstance(item, list)]
