@@ -1,9 +1,14 @@
 """Tests run in float64 on four CPU devices; `with jax.enable_x64(False)` gives float32."""
 
+import importlib.metadata
 import os
 
 # Compiling dominates the suite's time, and optimising the machine code is most of compiling.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# The older emitters compile faster still, but a JAX that does not know a flag aborts.
+FLAGS = "--xla_backend_optimization_level=0"
+if importlib.metadata.version("jaxlib").startswith("0.10."):
+    FLAGS += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", FLAGS)
 os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 

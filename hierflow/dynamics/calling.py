@@ -18,15 +18,22 @@ Observables = Mapping[str, Callable[..., PyTree]]
 Trainable = Sequence[str] | Callable[[str], bool] | None
 
 
+def named(function: Callable[..., Any], offered: Mapping[str, Any], skip: int = 1) -> dict:
+    """The offered keywords that `function` names, after its first `skip` arguments."""
+    return {p.name: offered[p.name] for p in _parameters(function)[skip:] if p.name in offered}
+
+
 def accepted(function: Callable[..., Any], offered: Mapping[str, Any], skip: int = 1) -> dict:
-    """The offered keywords that `function` takes, after its first `skip` arguments."""
+    """Like `named`, but a function with `**keywords` gets them all."""
+    takes_all = any(p.kind is p.VAR_KEYWORD for p in _parameters(function))
+    return dict(offered) if takes_all else named(function, offered, skip)
+
+
+def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
     try:
-        parameters = list(inspect.signature(function).parameters.values())
+        return list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):
-        return {}
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
-        return dict(offered)
-    return {p.name: offered[p.name] for p in parameters[skip:] if p.name in offered}
+        return []
 
 
 def evaluate(objective: Objective, model: PyTree, key: Array | None = None) -> Array:
@@ -40,7 +47,7 @@ def evaluate(objective: Objective, model: PyTree, key: Array | None = None) -> A
 
 def observe(observables: Observables, model: PyTree, **offered: Any) -> dict[str, PyTree]:
     """Each observable's value, given the keywords that it names."""
-    values = {name: f(model, **accepted(f, offered)) for name, f in observables.items()}
+    values = {name: f(model, **named(f, offered)) for name, f in observables.items()}
     return jax.tree.map(jnp.asarray, eqx.filter(values, eqx.is_array_like))
 
 

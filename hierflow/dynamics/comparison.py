@@ -122,7 +122,7 @@ def compare_optimizers(
     if not np.size(rates):
         raise ValueError("rates must hold at least one learning rate.")
     crossings = SectorCrossings(risk, fraction)
-    if not np.isfinite(crossings.thresholds[1:]).any():
+    if not np.isfinite(crossings.thresholds)[1:].any():
         raise ValueError("The teacher has no energy at orders 1 to 4, so no sector can be crossed.")
     protocol = Protocol(
         crossings,

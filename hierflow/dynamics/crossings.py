@@ -3,6 +3,7 @@
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -30,15 +31,20 @@ class SectorCrossings(eqx.Module):
     @property
     def thresholds(self) -> Float[Array, " 5"]:
         """By order. One that the teacher lacks has `-inf`, and is never crossed."""
-        energy = self.risk.teacher_energy
-        present = energy > 100 * jnp.finfo(energy.dtype).eps * energy.sum()
-        return jnp.where(present, self.fraction * energy, -jnp.inf)
+        return _thresholds(self.risk.teacher_energy, self.fraction)
 
     def __call__(self, model: ThreeLayer) -> Float[Array, " 5"]:
         errors = self.risk.sector_errors(model)
         return errors - self.thresholds.astype(errors.dtype)
 
 
+@jax.jit
+def _thresholds(energy: Array, fraction: Array) -> Array:
+    present = energy > 100 * jnp.finfo(energy.dtype).eps * energy.sum()
+    return jnp.where(present, fraction * energy, -jnp.inf)
+
+
+@eqx.filter_jit
 def crossing_steps(errors: Any, thresholds: Any, steps: Any) -> Float[Array, "*runs sectors"]:
     """The first recorded step at which each error is below its threshold, or `inf` if none is.
 

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from .._core.checks import as_float, check_count, check_finite, check_positive, leading_size
 from ..models import Teacher, as_teacher
-from .calling import accepted
+from .calling import named
 
 Loss = Callable[..., Array]
 """`loss(model, *batch)`: the mean over the rows of a batch."""
@@ -140,7 +140,7 @@ class FixedData(eqx.Module):
             rows = jax.random.choice(key, size, (self.batch_size,), self.replace)
             batch = jax.tree.map(lambda leaf: leaf[rows], batch)
         offered = {} if key is None else {"key": jax.random.fold_in(key, 2**31)}
-        return self.loss(model, *batch, **accepted(self.loss, offered))
+        return self.loss(model, *batch, **named(self.loss, offered))
 
 
 def _dimension(teacher: Teacher, dimension: int | None) -> int:

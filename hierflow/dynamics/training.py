@@ -227,7 +227,12 @@ def _finish(end: End, start: Start, plan: Plan, resume: Run | None) -> Run:
 
 def _status(losses: Array, of_optimizer: Status) -> Status:
     failed = _numpy_for(losses).isnan(_host(losses))
-    return Status.of("diverged", where=failed[..., -1], step=failed.argmax(-1)).then(of_optimizer)
+    return _first_failure(failed[..., -1], failed.argmax(-1), of_optimizer)
+
+
+@jax.jit
+def _first_failure(diverged: Array, step: Array, of_optimizer: Status) -> Status:
+    return Status.of("diverged", where=diverged, step=step).then(of_optimizer)
 
 
 # Outside `jit` the bookkeeping runs in NumPy, because JAX would compile it for each new length.

@@ -143,7 +143,7 @@ def _batch(
         build,
         protocol.steps,
         key=None if make is None else step_keys,
-        observables={"errors": _SectorErrors(risk)},
+        observables={"errors": risk.sector_errors},
         stride=protocol.stride,
         optimizer_args={"rate": rate, "vector_rate": vector_rate},
         objective_args=None if make is None else {"key": data_keys},
@@ -170,13 +170,6 @@ def _takes_traced_rate(factory: Factory) -> bool:
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
         return False
     return True
-
-
-class _SectorErrors(eqx.Module):
-    risk: Any
-
-    def __call__(self, model: PyTree) -> Array:
-        return self.risk.sector_errors(model)
 
 
 class _FromKey(eqx.Module):

@@ -14,8 +14,6 @@ from .indexing import basis, square_table
 
 # Up to this dimension a dense product with the table of squares beats a scatter.
 _DENSE_DIMENSION = 4
-# Up to this length a sum written out term by term fuses into one loop.
-_UNROLLED_TERMS = 8
 
 
 def coefficients(model: ThreeLayer) -> Float[Array, " terms"]:
@@ -43,46 +41,39 @@ def check_quartic(model: Any) -> None:
         )
 
 
-def expand(model: ThreeLayer) -> Float[Array, " terms *runs"]:
-    """The coefficients of one model, or of many whose leaves share trailing axes.
+def expand(model: ThreeLayer) -> Float[Array, " terms"]:
+    """`coefficients` without its checks.
 
-    Both `q_i` and the second preactivations are quadratics, so only `s_j` needs a product.
+    Each `q_i` is the square of an affine function, and each `s_j` that of a quadratic.
     """
-    V, b, d = model.V, model.b, model.V.shape[1]
-    runs, quadratic = model.a0.shape, basis(d).sector(2)
+    V, b, d = model.V, model.b, model.dimension
+    quadratic, terms = basis(d).sector(2), len(basis(d).orders)
+    rows, columns = np.triu_indices(d)
+    products = V[:, rows] * V[:, columns] * np.where(rows == columns, 1, 2).astype(V.dtype)
+    mean = (V * V).sum(1) + b * b - 1
+    q = jnp.concatenate([mean[:, None], 2 * b[:, None] * V, products], axis=1)
 
-    products = jnp.concatenate([V[:, i : i + 1] * V[:, i:] for i in range(d)], axis=1)
-    counts = (2 / basis(d).factorials[quadratic]).astype(V.dtype).reshape(-1, *[1] * len(runs))
-    mean = _total(jnp.swapaxes(V, 0, 1) ** 2) + b * b - 1
-    q = jnp.concatenate([mean[:, None], 2 * b[:, None] * V, counts * products], axis=1)
-
-    U = V if model.U is None else model.U
-    skip = _extend(jnp.concatenate([model.c[:, None], U], axis=1), quadratic.stop, axis=1)
-    h = skip + _total(jnp.swapaxes(model.A, 0, 1)[:, :, None] * q[:, None])
-    squares = _square(_total((model.beta[:, None] * h)[:, :, None] * h[:, None]), d)
-
-    first = _total(model.alpha[:, None] * q)
-    constant = first[0] + model.a0 - _total(model.beta)
-    return squares + _extend(jnp.concatenate([constant[None], first[1:]]), len(squares), axis=0)
+    skip = jnp.concatenate([model.c[:, None], V if model.U is None else model.U], axis=1)
+    h = jnp.pad(skip, ((0, 0), (0, len(rows)))) + jnp.dot(model.A, q, precision=HIGHEST)
+    squares = _square(jnp.dot(h.T * model.beta, h, precision=HIGHEST), d)
+    first = jnp.pad(jnp.dot(model.alpha, q, precision=HIGHEST), (0, terms - quadratic.stop))
+    return squares + first + np.eye(1, terms, dtype=V.dtype)[0] * (model.a0 - model.beta.sum())
 
 
-def _square(outer: Float[Array, "a a *runs"], d: int) -> Float[Array, " terms *runs"]:
+def dense_square_table(d: int) -> Float[np.ndarray, "terms a a"]:
+    """The coefficient of each term in `He_a He_b`, for `a` and `b` of order at most two."""
+    terms, rows, columns, weights = square_table(d)
+    size = basis(d).sector(2).stop
+    table = np.zeros((len(basis(d).orders), size, size))
+    table[terms, rows, columns] = weights
+    return (table + table.swapaxes(1, 2)) / 2
+
+
+def _square(outer: Float[Array, "a a"], d: int) -> Float[Array, " terms"]:
     """The coefficients of `sum_ab outer_ab He_a He_b`, for symmetric `outer`."""
-    terms, pairs, weights = square_table(d)
-    rows, columns = (index[pairs] for index in np.triu_indices(len(outer)))
-    size, weights = len(basis(d).orders), weights.astype(outer.dtype)
-    if d > _DENSE_DIMENSION:
-        scaled = outer[rows, columns] * weights.reshape(-1, *[1] * (outer.ndim - 2))
-        return jax.ops.segment_sum(scaled, terms, size)
-    table = np.zeros((size, len(outer) ** 2), outer.dtype)
-    table[terms, rows * len(outer) + columns] = weights
-    flat = jnp.dot(table, outer.reshape(len(outer) ** 2, -1), precision=HIGHEST)
-    return flat.reshape(size, *outer.shape[2:])
-
-
-def _total(array: Array) -> Array:
-    return sum(array[1:], array[0]) if len(array) <= _UNROLLED_TERMS else array.sum(0)
-
-
-def _extend(array: Array, size: int, axis: int) -> Array:
-    return jnp.pad(array, [(0, size - n if i == axis else 0) for i, n in enumerate(array.shape)])
+    if d <= _DENSE_DIMENSION:
+        table = dense_square_table(d).astype(outer.dtype).reshape(-1, outer.size)
+        return jnp.dot(table, outer.ravel(), precision=HIGHEST)
+    terms, rows, columns, weights = square_table(d)
+    scaled = outer[rows, columns] * weights.astype(outer.dtype)
+    return jax.ops.segment_sum(scaled, terms, len(basis(d).orders))

@@ -63,22 +63,21 @@ def positions(k: int) -> dict[tuple[int, ...], int]:
 
 
 @functools.cache
-def square_table(k: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """`(term, pair, weight)`: the square of a quadratic `sum p_a He_a`, as a sparse matrix.
+def square_table(k: int) -> tuple[np.ndarray, ...]:
+    """`(term, a, b, weight)`: the square of a quadratic `sum p_a He_a`, as a sparse matrix.
 
-    Pairs `a <= b` are counted row by row, and each entry adds `weight p_a p_b` to one term. It
-    rests on `He_a He_b = sum_j C(a, j) C(b, j) j! He_(a + b - 2j)` along each axis.
+    Each entry has `a <= b`, and adds `weight p_a p_b` to one term. It rests on the product rule
+    `He_a He_b = sum_j C(a, j) C(b, j) j! He_(a + b - 2j)` along each axis.
     """
     quadratic = basis(k).indices[basis(k).orders <= 2].tolist()
     entries = []
-    for pair, (a, b) in enumerate(itertools.combinations_with_replacement(quadratic, 2)):
+    for (row, a), (column, b) in itertools.combinations_with_replacement(enumerate(quadratic), 2):
         for shared in itertools.product(*(range(min(x, y) + 1) for x, y in zip(a, b))):
             axes = list(zip(a, b, shared))
             weight = math.prod(math.comb(x, j) * math.perm(y, j) for x, y, j in axes if j)
             term = positions(k)[tuple(x + y - 2 * j for x, y, j in axes)]
-            entries.append((term, pair, weight if a == b else 2 * weight))
-    terms, pairs, weights = np.array(entries).T
-    return terms, pairs, weights
+            entries.append((term, row, column, weight if a == b else 2 * weight))
+    return tuple(np.array(entries).T)
 
 
 def sector_sums(terms: Float[Array, " terms"], k: int) -> Float[Array, " 5"]:

@@ -113,14 +113,15 @@ class PopulationRisk(eqx.Module):
     def floor(self) -> Float[Array, ""]:
         """The teacher's energy above order four, which no student with `he2` links can remove."""
         if targets.is_quartic(self.teacher):
-            return jnp.zeros_like(self.teacher_energy[0])
+            return jnp.zeros_like(self.teacher.target.a0)
         return self._expansion().floor
 
+    @eqx.filter_jit
     def report(self, model: ThreeLayer) -> RiskReport:
         """The risk and its parts, with their evidence level and quadrature errors."""
 
         def parts(variant: int) -> Array:
-            errors = _errors(self._route(model, variant), model)
+            errors = self._route(model, variant).errors(model)
             return jnp.append(errors, weighted_total(errors, cast(self.weights, errors.dtype)))
 
         value, evidence = parts(0), self._evidence(model)
@@ -243,14 +244,9 @@ class PopulationRisk(eqx.Module):
 
 
 @eqx.filter_jit
-def _errors(route: AbstractRoute, model: ThreeLayer) -> Float[Array, " 6"]:
-    return route.errors(model)
-
-
-@eqx.filter_jit
 def _teacher_energy(risk: PopulationRisk) -> Float[Array, " 5"]:
     target = risk.teacher.target
-    if isinstance(target, ThreeLayer) and target.is_quartic:
+    if targets.is_quartic(risk.teacher) and target.dimension > _COEFFICIENT_DIMENSION:
         return inner_products(target, target) / 2
     terms = risk._expansion().coefficients
     return sector_products(terms, terms, risk.teacher.k) / 2

@@ -15,9 +15,9 @@ from .._core.checks import HIGHEST
 from ..models import Teacher, ThreeLayer
 from . import quadrature
 from .closed_form import coefficients_within, inner_products
+from .ensemble_kernel import coefficient_risk
 from .expansion import expand
 from .indexing import basis, sector_products
-from .runs_last import runs_last
 from .targets import Expansion
 
 Weights = Float[Array, " 5"] | None
@@ -42,12 +42,6 @@ class AbstractRoute(eqx.Module):
         """The weighted total of `errors`, by the cheapest means."""
 
 
-@runs_last
-def _coefficient_risk(inputs: tuple[ThreeLayer, Array, Array]) -> Array:
-    model, target, scale = inputs
-    return (scale * (expand(model) - target) ** 2).sum(0)
-
-
 class CoefficientRoute(AbstractRoute):
     """Subtracts coefficients before squaring, so small errors keep their relative accuracy."""
 
@@ -64,7 +58,7 @@ class CoefficientRoute(AbstractRoute):
         terms = basis(model.dimension)
         scale = jnp.asarray(terms.factorials / 2, model.V.dtype)
         scale = scale if weights is None else scale * weights[terms.orders]
-        return _coefficient_risk((model, self.target.coefficients, scale)) + self.target.floor
+        return coefficient_risk((model, self.target.coefficients, scale)) + self.target.floor
 
 
 class ClosedFormRoute(AbstractRoute):
