@@ -1,0 +1,100 @@
+"""The approximate routes follow their documented maps, and every route lowers for accelerators."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import hierflow as hf
+from tests.optim.helpers import distance, normal, reference, unit_rms, with_values
+
+POWERS = (0.0, 1 / 7, 1 / 3)
+FULL_SIZE = (768, 3072)
+FLOOR = np.sqrt(8 * np.finfo(np.float32).eps)
+
+
+@pytest.fixture(scope="module")
+def large():
+    """Builds matrices of full size with the same singular vectors."""
+    left, right = (np.linalg.qr(normal(side, 768).astype(np.float32))[0] for side in FULL_SIZE)
+    return lambda values: left * values.astype(np.float32) @ right.T
+
+
+def test_fast_is_within_two_percent_at_condition_number_1000(large):
+    values = np.geomspace(1, 1e-3, 768)
+    for power in POWERS:
+        found = hf.spectral_power(large(values), power, method="fast")
+        assert distance(found, unit_rms(large(values**power))) < 2e-2
+
+
+@pytest.mark.parametrize("decay", [1, 2])
+def test_fast_follows_its_floored_map_on_power_laws(large, decay):
+    values = np.arange(1.0, 769) ** -decay
+    for power in (0.0, 1 / 3):
+        wanted = unit_rms(large(values * np.maximum(values, FLOOR) ** (power - 1)))
+        # `eigh` errs by about eps, an eighth of the floor, and the gain has exponent (a - 1) / 2.
+        bound = (1 - power) / 16
+        assert distance(hf.spectral_power(large(values), power, method="fast"), wanted) < bound
+
+
+def test_fast_keeps_low_rank_input_low_rank(large):
+    kept = np.arange(768) < 8
+    found = hf.spectral_power(large(kept / np.arange(1.0, 769)), 0.0, method="fast")
+    assert distance(found, unit_rms(large(kept))) < 2e-3
+
+
+def test_fast_is_accurate_on_small_matrices_and_in_float64():
+    small = with_values([1, 1e-2, 1e-4], (3, 30)).astype(np.float32)
+    assert distance(hf.spectral_power(small, 0.0, method="fast"), reference(small, 0.0)) < 1e-3
+    double = with_values(np.geomspace(1, 1e-4, 20), (20, 40))
+    assert distance(hf.spectral_power(double, 0.0, method="fast"), reference(double, 0.0)) < 1e-7
+
+
+def test_the_polynomial_gets_every_singular_value_in_its_range_to_0_6_percent():
+    powers, worst = np.linspace(0, 1, 22), 0.0
+    for top in (0.7, 1.0, 1.3):
+        values = np.append(np.geomspace(4e-4, 0.5, 150), top)
+        values = np.maximum(values, 4e-4 * (values**8).sum() ** (1 / 8))
+        stack = np.broadcast_to(np.diag(values), (22, 151, 151))
+        found = np.diagonal(hf.spectral_power(stack, powers, method="polynomial"), 0, 1, 2)
+        ratios = found / values ** powers[:, None]
+        worst = max(worst, (np.ptp(ratios, axis=1) / (ratios.max(1) + ratios.min(1))).max())
+    assert worst < 6e-3
+
+
+def test_the_polynomial_with_bfloat16_products():
+    shape, values = (96, 256), np.geomspace(1, 1e-3, 96)
+    function = functools.partial(hf.spectral_power, method="polynomial_bfloat16")
+    for power in POWERS:
+        found = function(with_values(values, shape).astype(np.float32), power)
+        assert found.dtype == np.float32
+        assert distance(found, unit_rms(with_values(values**power, shape))) < 1e-2
+    low = with_values([1, 0.3], shape)
+    assert distance(function(low.astype(np.float32), 0.0), reference(low, 0.0)) < 1e-2
+
+
+def test_a_traced_power_outside_the_polynomials_range_gives_nan():
+    function = jax.jit(functools.partial(hf.spectral_power, method="polynomial"))
+    assert np.isnan(function(np.eye(2), 1.5)).all()
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize("method", ["accurate", "fast", "gram"])
+def test_muon_and_its_gradient_lower_for_accelerators(method, platform):
+    params = {"large": jnp.ones((2, 40, 50), jnp.float32)}
+    if method != "fast":
+        params["tiny"] = jnp.ones((2, 3, 2), jnp.float32)
+
+    def step(params, power):
+        optimizer = hf.muon(0.1, power, momentum=0.9, method=method)
+        updates, state = optimizer.update(params, optimizer.init(params))
+        return sum(update[0, 0] for update in updates.values()), state
+
+    with jax.enable_x64(False):
+        program = jax.jit(jax.vmap(jax.grad(step, (0, 1), has_aux=True)))
+        text = jax.export.export(program, platforms=[platform])(params, jnp.zeros(2)).mlir_module()
+    assert "lapack" not in text and "callback" not in text
+    if method == "fast":
+        assert "bf16" in text and "custom_call" not in text
