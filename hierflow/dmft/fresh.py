@@ -139,7 +139,7 @@ def fresh_batch(
 
     With `T = E[dg/dh]` and `T_z = E[dg/dz]` the gradient is `G = T W + T_z W*`, plus noise
     orthogonal to all else whose Gram matrix is `E[g g^T] / ratio`. So `M`, `Q` and the head obey a
-    closed recursion, at a cost of one pass over the samples per step. Train and test loss are equal.
+    closed recursion, with one pass over the samples per step. Train and test loss are equal.
 
     Args:
         loss: A `Problem`, or the function `loss(head, h, z)` of one.

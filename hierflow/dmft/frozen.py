@@ -80,7 +80,8 @@ def frozen_features(
     entries, times = setting.spectrum.variances.size, setting.steps + 1
     needed = setting.rate.dtype.itemsize * times * (4 * entries + 24 * times)
     check_memory(needed, max_bytes, "use fewer steps, or a spectrum with a resolution")
-    return _predict(setting)
+    # As an array, the sample count can change without a new compilation.
+    return _predict(setting._replace(samples=jnp.asarray(float(samples), setting.rate.dtype)))
 
 
 def simulate_frozen(
@@ -112,7 +113,7 @@ def simulate_frozen(
 
 class _Setting(NamedTuple):
     spectrum: Spectrum
-    samples: int
+    samples: Any
     rate: Array
     steps: int
     noise: Array

@@ -1,5 +1,6 @@
 """Coercion and checks for the parts of a `Problem`."""
 
+import contextlib
 import inspect
 import numbers
 from collections.abc import Callable, Mapping
@@ -98,7 +99,8 @@ def as_head(head: PyTree, dtype: DTypeLike) -> PyTree:
 
 def as_rates(ratio: Any, fraction: Any, dtype: DTypeLike) -> tuple[Array, Array | None]:
     """The ratio, which may be infinite, and the batch fraction."""
-    ratio = as_float("ratio", ratio, 0).astype(dtype)
+    with jax.ensure_compile_time_eval():  # A known ratio sizes arrays, also under jit.
+        ratio = as_float("ratio", ratio, 0).astype(dtype)
     if not is_traced(ratio) and not float(ratio) > 0:
         raise ValueError(f"ratio is n / d, so it must be positive, but it is {ratio}.")
     if fraction is None:
@@ -156,6 +158,17 @@ def check_loss(loss: Callable[..., Array], head: PyTree, overlap: Array, noise: 
     shape = eqx.filter_eval_shape(lambda *given: jnp.asarray(loss(*given)), *arguments).shape
     if shape != ():
         raise ValueError(f"The loss of one sample must be a scalar, but it has shape {shape}.")
+    # JAX clamps an index that is out of range, and NumPy does not. Any other failure on NumPy
+    # arrays is no fault of the loss.
+    h, z = (np.ones(size, overlap.dtype) for size in overlap.shape)
+    try:
+        with np.errstate(all="ignore"), contextlib.suppress(AttributeError, TypeError):
+            eqx.filter_eval_shape(lambda head: loss(head, h, z, *arguments[3:]), head)
+    except IndexError as error:
+        raise ValueError(
+            f"The loss reads past the end of an array ({error}). By the shape of overlap, h has "
+            f"{len(h)} entries and z has {len(z)}."
+        ) from None
     return noise
 
 

@@ -94,6 +94,8 @@ class Problem(eqx.Module):
         self.rules = as_rules(rule, [name for name, _ in self.layers])
         if learning_rate is None and not is_optax(rule):
             raise TypeError("learning_rate is missing: give a number or a schedule.")
+        if is_optax(rule) and (momentum or weight_decay):
+            raise ValueError("Put momentum and weight_decay inside a bare Optax transformation.")
         rate = 0.0 if learning_rate is None else learning_rate
         descent = Descent.checked(rate, momentum, nesterov, weight_decay)
         self.learning_rate, self.nesterov = descent.learning_rate, descent.nesterov
