@@ -1,0 +1,274 @@
+"""Can a few bounded gates imitate a weight step? Two worked examples, then a deeper network.
+
+`--problem file.py:function` tests your own model. The function takes a random key and returns a
+dict like that of `residual_network` below:
+
+    model, loss    as for `hf.control.diagnose`
+    batches        an iterable of batches, taken in pairs: a support, then a calibration batch
+    observable     optional; by default the model's outputs
+    hooks          optional; named lists of sites to compare, the main one first
+"""
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import hierflow as hf
+
+MEASURED = hf.Evidence.MEASUREMENT
+INPUTS, WIDTH, CLASSES, BATCH_SIZE = 16, 32, 10, 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    problem: str | None = None
+    """Your own problem, as module:function or file.py:function; the top of this file says how."""
+    budgets: tuple[int, ...] = (8, 24, 48, 96)
+    """Gate counts. One above the number of channels is cut to it."""
+    batches: int = 8
+    """Pairs of support and calibration batches."""
+    draws: int = 4
+    """Random choices of gates for each pair."""
+    eta: float = 1e-3
+    """The size of the weight step."""
+    epsilon: float = 0.1
+    """The largest residual that counts as dual."""
+    ridge: float = 1e-4
+    """The absolute ridge."""
+    depth: int = 3
+    """Blocks of the built-in network."""
+    training_steps: int = 300
+    """Adam steps that the built-in network takes before it is frozen."""
+
+
+QUICK = {"budgets": (8, 32), "batches": 3, "draws": 2, "depth": 1, "training_steps": 30}
+
+
+def linear(weights: dict, batch: tuple, tap: Callable) -> jax.Array:
+    return weights["W"] @ tap("x", batch[0])
+
+
+def two_layers(weights: dict, batch: tuple, tap: Callable) -> jax.Array:
+    return weights["W2"] @ tap("h", jax.nn.relu(weights["W1"] @ batch[0]))
+
+
+def cross_entropy(logits: Callable, model: Any, batch: tuple, tap: Callable) -> jax.Array:
+    values = logits(model, batch, tap)
+    return optax.softmax_cross_entropy_with_integer_labels(values, batch[1]).mean()
+
+
+def worked_examples(seed: int) -> list[dict]:
+    """The instrument's residuals beside the closed forms."""
+
+    def test(network: Callable, weights: dict, inputs: Any, site: str, gates: int) -> dict:
+        result = hf.control.diagnose(
+            jax.tree.map(jnp.asarray, weights),
+            eqx.Partial(cross_entropy, network),
+            (inputs[0], 1),
+            (inputs[1],),
+            hf.Controller([site] * gates, range(gates)),
+            observable=network,
+            ridge=1e-10,
+            blocks="layers",
+        )
+        return {name: float(value) for name, value in result.block_residuals.items()}
+
+    found = test(linear, {"W": np.array([[1.0, 1], [0, 1]])}, [[1.0, 1.0], [1.0, 0.0]], "x", 2)
+    random = np.random.default_rng(seed)
+    inputs, second = random.uniform(0.2, 1, (2, 4)), random.normal(size=(12, 4))
+    first = random.uniform(0.1, 0.5, (4, 4)) * [[1], [1], [1], [-1]]  # The last unit is silent.
+    found |= test(two_layers, {"W1": first, "W2": second}, inputs, "h", 4)
+    scores = np.exp(second @ np.maximum(first @ inputs[0], 0))
+    error = scores / scores.sum() - np.eye(12)[1]
+    outside = error - second[:, :3] @ np.linalg.lstsq(second[:, :3], error)[0]
+    cases = {
+        "W": ("linear miniature, one silent channel", 0.5**0.5),
+        "W1": ("MLP, the layer before the gates", 0.0),
+        "W2": ("MLP, the layer after the gates", np.linalg.norm(outside) / np.linalg.norm(error)),
+    }
+    return [
+        {"step": label, "closed form": float(exact), "measured": found[name]}
+        for name, (label, exact) in cases.items()
+    ]
+
+
+class Block(eqx.Module):
+    branch: eqx.nn.MLP
+
+    def __call__(self, x: jax.Array, *, key: Any = None) -> jax.Array:
+        return x + self.branch(x)
+
+
+def centred_logits(model: Any, batch: tuple, tap: Callable) -> jax.Array:
+    logits = hf.control.outputs(model, batch, tap)
+    return logits - logits.mean(-1, keepdims=True)
+
+
+def residual_network(key: jax.Array, depth: int, steps: int) -> dict:
+    """A residual classifier trained on one random teacher, with batches from a shifted one."""
+
+    @eqx.filter_jit
+    def build(key: jax.Array) -> eqx.nn.Sequential:
+        first, last, *keys = jax.random.split(key, depth + 2)
+        blocks = [Block(eqx.nn.MLP(WIDTH, WIDTH, WIDTH, 1, jax.nn.gelu, key=key)) for key in keys]
+        ends = eqx.nn.Linear(INPUTS, WIDTH, key=first), eqx.nn.Linear(WIDTH, CLASSES, key=last)
+        return eqx.nn.Sequential([ends[0], *blocks, ends[1]])  # type: ignore[list-item]
+
+    random = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+    features, (readout, shift) = (
+        random.normal(size=(INPUTS, 16)),
+        random.normal(size=(2, 16, CLASSES)),
+    )
+
+    def sample(size: int, readout: np.ndarray) -> tuple:
+        x = random.normal(size=(size, INPUTS))
+        return jnp.asarray(x), jnp.asarray(np.argmax(np.tanh(x @ features / 2) @ readout, axis=1))
+
+    x, y = sample(1024, readout)
+    risk = lambda m: optax.softmax_cross_entropy_with_integer_labels(jax.vmap(m)(x), y).mean()
+    network = hf.train(build(key), risk, optax.adamw(1e-3), steps=steps).model
+    paths = [f"layers.{block + 1}" for block in range(depth)]
+    hooks = {"block output": paths, "block input": [f"{path}:input" for path in paths]}
+    return {
+        "model": hf.control.attach(network, np.zeros(INPUTS), sum(hooks.values(), [])),
+        "loss": eqx.Partial(cross_entropy, hf.control.outputs),
+        "batches": (sample(BATCH_SIZE, readout + shift) for _ in itertools.count()),
+        "observable": centred_logits,
+        "hooks": hooks,
+    }
+
+
+def load_problem(options: Options, key: jax.Array) -> dict:
+    if options.problem is None:
+        return residual_network(key, options.depth, options.training_steps)
+    problem = hf.runner.load_object(options.problem)(key)
+    required, defaults = (
+        {"model", "loss", "batches"},
+        {"observable": hf.control.outputs, "hooks": {}},
+    )
+    if not isinstance(problem, dict) or not required <= set(problem) <= required | set(defaults):
+        raise ValueError(
+            f"{options.problem} must return a dict of model, loss and batches, and optionally "
+            "observable and hooks."
+        )
+    return defaults | problem
+
+
+def settings(options: Options, hooks: dict, widths: dict) -> Iterator[tuple[str, str, int]]:
+    """Each budget at the main hook, then the other metric and hooks at the middle budget."""
+    cut = lambda hook, budget: min(budget, sum(widths.get(site, budget) for site in hooks[hook]))
+    main, *others = hooks
+    budgets = sorted({cut(main, budget) for budget in options.budgets})
+    middle = budgets[(len(budgets) - 1) // 2]
+    yield from ((main, "activation", budget) for budget in budgets)
+    yield main, "identity", middle
+    yield from ((hook, "activation", cut(hook, middle)) for hook in others)
+
+
+def mean_and_error(name: str, values: Any) -> dict:
+    values = np.array(values, float)
+    values = values[np.isfinite(values)]
+    error = values.std(ddof=1) / len(values) ** 0.5 if len(values) > 1 else np.nan
+    return {name: values.mean() if len(values) else np.nan, f"{name}_error": error}
+
+
+def run(options: Options, study: hf.runner.Study) -> None:
+    if min(options.batches, options.draws, *options.budgets) < 1 or not options.budgets:
+        raise ValueError("--batches, --draws and each of --budgets must be at least 1.")
+    thresholds = hf.control.Thresholds(epsilon=options.epsilon)
+    problem = load_problem(options, study.key)
+    model, loss, stream = problem["model"], problem["loss"], iter(problem["batches"])
+    pairs = list(itertools.islice(zip(stream, stream), options.batches))
+    if not pairs:
+        raise ValueError("The problem must give at least two batches.")
+    if len(pairs) < options.batches:
+        study.note(f"The problem gave {len(pairs)} pairs of batches, not {options.batches}.")
+    widths = hf.control.list_sites(loss, model, pairs[0][0])
+    hooks = problem["hooks"] or {"all sites": list(widths)}
+
+    def measure(hook: str, metric: str, budget: int) -> list[dict]:
+        rows = []
+        for index, (support, calibration) in enumerate(pairs):
+            result = hf.control.diagnose(
+                model,
+                loss,
+                support,
+                calibration,
+                hf.control.select_gates(model, loss, support, gates=budget, sites=hooks[hook]),
+                observable=problem["observable"],
+                thresholds=thresholds,
+                eta=options.eta,
+                metric=metric,
+                ridge=options.ridge,
+                random_gates=options.draws,
+                key=jax.random.fold_in(study.key, index),
+            )
+            random_gates = float(np.mean(np.asarray(result.random_gate_residuals)))
+            labels = {"hook": hook, "metric": metric, "batch": index}
+            rows.append(labels | result.summary() | {"random_gate_residual": random_gates})
+        return rows
+
+    every, table = [], []
+    for hook, metric, budget in study.progress(list(settings(options, hooks, widths)), "Settings"):
+        rows = study.stage(f"{hook} {metric} {budget}", eqx.Partial(measure, hook, metric, budget))
+        column = lambda name, rows=rows: np.array([row[name] for row in rows], float)
+        verdicts = collections.Counter(row["verdict"] for row in rows)
+        every += rows
+        table.append(
+            {"hook": hook, "metric": metric, "k": budget, "D": rows[0]["dimension"]}
+            | mean_and_error("saliency", column("range_residual"))
+            | mean_and_error("random_gates", column("random_gate_residual"))
+            | mean_and_error("gain", column("random_gate_residual") - column("range_residual"))
+            | mean_and_error("random_field", column("random_field_residual"))
+            | mean_and_error("clipped", column("clipped_residual"))
+            | {"verdicts": ", ".join(f"{n} {name}" for name, n in verdicts.most_common())}
+        )
+    examples = study.stage("worked examples", lambda: worked_examples(study.seed))
+    report(options, study, examples, table, every)
+
+
+def report(
+    options: Options, study: hf.runner.Study, examples: list, table: list, every: list
+) -> None:
+    curve = [r for r in table if r["hook"] == table[0]["hook"] and r["metric"] == "activation"]
+    low, high = curve[0], curve[-1]
+    show = lambda row, name: f"{row[name]:.3f} ± {row[f'{name}_error']:.3f}".removesuffix(" ± nan")
+    study.answer(
+        f"With {high['k']} gates ({high['hook']}) and {high['D']} observed dimensions, the range "
+        f"residual of a gradient step is {show(high, 'saliency')}, against {high['random_field']:.3f} "
+        f"for a random field. The verdicts at epsilon = {options.epsilon:g}: {high['verdicts']}. "
+        f"With {low['k']} gates it is {show(low, 'saliency')}, and random gates minus salient ones "
+        f"is {show(low, 'gain')}. Errors are standard errors over pairs of batches, for one model."
+    )
+    study.heading("Worked examples")
+    caption = "The range residual of each layer's step, where it is known in closed form."
+    study.table("worked_examples", examples, caption=caption, evidence=hf.Evidence.EXACT)
+
+    study.heading(options.problem or "A residual network")
+    study.text(
+        "Gates are chosen by saliency on each support batch. A residual of 0 is perfect imitation "
+        "and 1 is no better than standing still. The metric can change the range residual only "
+        "through the ridge; it picks which update realizes the field."
+    )
+    figure, axes = hf.runner.subplots()
+    budgets = [row["k"] for row in curve]
+    labels = {"saliency": "salient gates", "random_gates": "random gates"}
+    for name, label in (labels | {"random_field": "salient gates, random field"}).items():
+        means, errors = ([row[key] for row in curve] for key in (name, f"{name}_error"))
+        axes.errorbar(budgets, means, errors, marker="o", capsize=2, label=label)
+    axes.axhline(options.epsilon, color="gray", linestyle=":", label="epsilon")
+    axes.set(xlabel="gates k", ylabel="range residual", ylim=(0, 1.05), xticks=budgets)
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 0.12))
+    study.figure("budget", figure, caption="Residual against gate budget.", evidence=MEASURED)
+    caption = "Means over batches. `gain` is the paired difference of random and salient gates."
+    study.table("residuals", table, caption=caption, evidence=MEASURED)
+    study.table("diagnoses", every, evidence=MEASURED, report=False)
+    study.summary(worked_examples=examples, residuals=table)

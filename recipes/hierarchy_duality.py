@@ -1,0 +1,224 @@
+"""Which Hermite sectors of a gradient step, and of a Muon step, can gates imitate during training?
+
+Gates sit on `q` and `s` of the three-layer model. The observable is `sqrt(g!) c_g`, so distance
+between observables is distance in L2 of the Gaussian. Five Gauss-Hermite nodes an axis make the
+risk, the observable and the activation metric exact.
+"""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import hierflow as hf
+
+COORDINATES, ORDERS = 3, range(5)
+MEASURED = hf.Evidence.MEASUREMENT
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    steps: int = 4000
+    """Training steps on the exact risk."""
+    checkpoints: int = 10
+    """Times at which a step is tested, spaced geometrically."""
+    seeds: int = 16
+    """Students."""
+    first_width: int = 6
+    """Units of q."""
+    second_width: int = 4
+    """Units of s."""
+    coupling: float = 2.0
+    """Scales the teacher's matrix A."""
+    learning_rate: float = 0.01
+    """The rate of gradient descent."""
+    matrix_rate: float = 0.003
+    """Muon's rate on matrices."""
+    vector_rate: float = 0.02
+    """Muon's rate on vectors."""
+    power: float = 0.0
+    """Muon's spectral power."""
+    eta: float = 0.01
+    """The tested step, as a share of the optimizer's own."""
+    epsilon: float = 0.1
+    """The largest residual that counts as dual."""
+    ridge: float = 1e-10
+    """The absolute ridge. It is small because a young student's gates are nearly collinear."""
+
+
+QUICK = {"steps": 400, "checkpoints": 3, "seeds": 3}
+
+
+def quadrature(teacher: hf.ThreeLayer) -> dict:
+    """Nodes, weights, the teacher's values, and the orthonormal polynomials at the nodes."""
+    nodes, weights = map(np.asarray, hf.hermite.gauss_hermite(COORDINATES, 5))
+    basis = hf.hermite.basis(COORDINATES)
+    by_axis = np.polynomial.hermite_e.hermevander(nodes, 4)
+    polynomials = by_axis[:, np.arange(COORDINATES), basis.indices].prod(-1) / basis.factorials**0.5
+    arrays = {"nodes": nodes, "weights": weights, "polynomials": polynomials}
+    batch = {name: jnp.asarray(array, teacher.V.dtype) for name, array in arrays.items()}
+    return batch | {"targets": eqx.filter_jit(jax.vmap(teacher))(batch["nodes"])}
+
+
+def on_nodes(model: hf.ThreeLayer, batch: dict, tap: Callable) -> jax.Array:
+    """The gated outputs. Each node's weight, as its mask, makes the metric a Gaussian mean."""
+    one = lambda node, weight: model(node, functools.partial(tap, mask=weight))
+    return jax.vmap(one)(batch["nodes"], batch["weights"])
+
+
+def risk(model: hf.ThreeLayer, batch: dict, tap: Callable) -> jax.Array:
+    return batch["weights"] @ (on_nodes(model, batch, tap) - batch["targets"]) ** 2 / 2
+
+
+def coefficients(model: hf.ThreeLayer, batch: dict, tap: Callable) -> jax.Array:
+    return (batch["weights"] * on_nodes(model, batch, tap)) @ batch["polynomials"]
+
+
+def by_order(vector: Any) -> np.ndarray:
+    """The squared norm of each sector."""
+    return np.bincount(hf.hermite.basis(COORDINATES).orders, np.asarray(vector, float) ** 2)
+
+
+def run(options: Options, study: hf.runner.Study) -> None:
+    if min(options.steps, options.seeds) < 1 or options.checkpoints < 2:
+        raise ValueError("--steps and --seeds must be at least 1, and --checkpoints at least 2.")
+    thresholds = hf.control.Thresholds(epsilon=options.epsilon)
+    teacher = hf.models.hierarchy_teacher(options.coupling)
+    batch, widths = quadrature(teacher), (options.first_width, options.second_width)
+    draw = jax.jit(jax.vmap(lambda key: hf.ThreeLayer.init(key, COORDINATES, widths)))
+    students = draw(jax.random.split(study.key, options.seeds))
+    sites = ["q"] * widths[0] + ["s"] * widths[1]
+    gates = hf.Controller(sites, [*range(widths[0]), *range(widths[1])])
+    vectors = optax.sgd(options.vector_rate)
+    optimizers = {
+        "gradient descent": optax.sgd(options.learning_rate),
+        "Muon": hf.muon(options.matrix_rate, options.power, vector_optimizer=vectors),
+    }
+
+    def follow(name: str) -> list[dict]:
+        """Train with one optimizer, and test its own next step at each checkpoint."""
+        runs = hf.train_ensemble(
+            students,
+            hf.PopulationRisk(teacher),
+            optimizers[name],
+            steps=options.steps,
+            observables={"model": lambda model: model},
+            stride=max(1, options.steps // 400),
+            mesh=study.mesh,
+        )
+        records, times = jax.device_get((runs.records, runs.record_steps))
+        later = np.geomspace(len(times) - 1, max(1, len(times) // 200), options.checkpoints - 1)
+        rows = []
+        for seed in np.flatnonzero(np.asarray(runs.status.ok)).tolist():
+            for record in np.unique([0, *later.round().astype(int)]):
+                model = jax.tree.map(lambda x, at=(seed, record): x[at], records["model"])
+                result = hf.control.diagnose(
+                    jax.device_put(model),
+                    risk,
+                    batch,
+                    batch,
+                    gates,
+                    observable=coefficients,
+                    thresholds=thresholds,
+                    eta=options.eta,
+                    optimizer=optimizers[name],
+                    ridge=options.ridge,
+                    key=jax.random.fold_in(study.key, seed),
+                )
+                field, missed = by_order(result.target.exact), by_order(result.projection.remainder)
+                with np.errstate(invalid="ignore", divide="ignore"):
+                    split = {f"residual_{r}": np.sqrt(missed[r] / field[r]) for r in ORDERS}
+                    split |= {f"field_share_{r}": field[r] / field.sum() for r in ORDERS}
+                    split |= {f"missed_share_{r}": missed[r] / field.sum() for r in ORDERS}
+                labels = {"optimizer": name, "seed": seed, "step": int(times[record])}
+                rows.append(labels | split | result.summary())
+        return rows
+
+    results = {}
+    for name in study.progress(list(optimizers), "Optimizers"):
+        rows = study.stage(name, functools.partial(follow, name))
+        if not rows:
+            raise RuntimeError(f"Every run of {name} diverged; lower its rate.")
+        if lost := options.seeds - len({row["seed"] for row in rows}):
+            study.note(f"{lost} of {options.seeds} runs of {name} diverged and are left out.")
+        results[name] = rows
+    report(options, study, results)
+
+
+def summarise(name: str, rows: list[dict]) -> list[dict]:
+    """Medians over seeds at each step, with quartiles. A zero field has no residual."""
+    columns = ["loss", "range_residual", "random_field_residual"]
+    columns += [f"{kind}_{r}" for kind in ("residual", "field_share") for r in ORDERS]
+    table = []
+    for step in sorted({row["step"] for row in rows}):
+        here = [row for row in rows if row["step"] == step]
+        moving = [row for row in here if row["verdict"] != "zero_field"]
+        counts = collections.Counter(row["verdict"] for row in here).most_common()
+        line = {"optimizer": name, "step": step}
+        for column in columns:
+            values = np.array([row[column] for row in moving] or [np.nan], float)
+            quartiles = np.quantile(values, [0.5, 0.25, 0.75]).tolist()
+            line |= dict(zip([column, f"{column}_low", f"{column}_high"], quartiles))
+        table.append(line | {"verdicts": ", ".join(f"{n} {verdict}" for verdict, n in counts)})
+    return table
+
+
+def report(options: Options, study: hf.runner.Study, results: dict[str, list[dict]]) -> None:
+    figure, axes = hf.runner.subplots(2, len(results), sharex=True, sharey="row")
+    tables = {name: summarise(name, rows) for name, rows in results.items()}
+    for (name, table), top, bottom in zip(tables.items(), *axes):
+        column = lambda key, table=table: [line[key] for line in table]
+        steps = column("step")
+        curves = {f"residual_{r}": (f"order {r}", f"C{r}") for r in ORDERS}
+        for key, (label, colour) in (curves | {"range_residual": ("all", "black")}).items():
+            top.plot(steps, column(key), marker=".", color=colour, label=label)
+            band = column(f"{key}_low"), column(f"{key}_high")
+            top.fill_between(steps, *band, color=colour, alpha=0.1, linewidth=0)
+        for order in ORDERS:
+            bottom.plot(steps, column(f"field_share_{order}"), marker=".", color=f"C{order}")
+        top.axhline(options.epsilon, color="gray", linestyle=":")
+        top.set(title=name, yscale="log")
+        bottom.set_xscale("symlog", linthresh=steps[1])
+        bottom.set(xlabel="training step", xlim=(0, None))
+
+        def state(line: dict) -> str:
+            passed = [str(r) for r in ORDERS if line[f"residual_{r}"] <= options.epsilon]
+            sectors = ", ".join(f"{line[f'residual_{r}']:.2g}" for r in ORDERS)
+            return (
+                f"at step {line['step']} the range residual is {line['range_residual']:.2g} "
+                f"(quartiles {line['range_residual_low']:.2g} to {line['range_residual_high']:.2g}; "
+                f"orders 0 to 4: {sectors}; orders within epsilon: {', '.join(passed) or 'none'}; "
+                f"verdicts: {line['verdicts']})"
+            )
+
+        study.answer(f"Under {name}, {state(table[0])}, and {state(table[-1])}.")
+    first = next(iter(results.values()))[0]
+    study.answer(
+        f"These are medians over {options.seeds} seeds for one teacher, with {first['gates']} gates "
+        f"on {first['dimension']} coefficients and epsilon = {options.epsilon:g}. A random field "
+        f"leaves about {max(0, 1 - first['gates'] / first['dimension']) ** 0.5:.2f}."
+    )
+    study.text(
+        "One solve fits all orders at once. An order's residual is its part of the remainder over "
+        "its part of the field, so it exceeds 1 when the gates disturb a quiet order to serve a "
+        "loud one. Each optimizer is tested on its own trajectory, so the two differ in state as "
+        "well as in step. The support and the calibration are both the whole Gaussian population."
+    )
+    axes[0, 0].set(ylabel="residual of the order")
+    axes[1, 0].set(ylabel="share of the squared field")
+    figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=6)
+    caption = "Medians and quartiles over seeds. The dotted line is epsilon."
+    study.figure("sectors", figure, caption=caption, evidence=MEASURED)
+    lines = [line for table in tables.values() for line in table]
+    hidden = ("_low", "_high", *(f"share_{r}" for r in ORDERS))
+    shown = [{key: line[key] for key in line if not key.endswith(hidden)} for line in lines]
+    study.table("sectors", shown, caption="Medians over seeds.", evidence=MEASURED)
+    study.table("diagnoses", sum(results.values(), []), evidence=MEASURED, report=False)
+    study.summary(sectors=lines)
