@@ -115,7 +115,7 @@ def _parse_options(recipe: Recipe, program: str, flags: list[str], *, quick: boo
         ("recipe", unchecked, dataclasses.field(default_factory=lambda: unchecked(**defaults))),
         ("runner", Runner, Runner()),
     ]
-    parsed = tyro.cli(
+    parsed: Any = tyro.cli(
         dataclasses.make_dataclass("Command", fields),
         args=_gather_repeats(flags, cls),
         prog=program,

@@ -26,21 +26,28 @@ _KIND = "checkpoint"
 class Checkpoints:
     """The checkpoints of one study. `folder` is `None` on every process but the writing one."""
 
-    def __init__(self, folder: RunFolder | None, resume: bool, note: Callable[[str], None]):
-        self._folder, self._resume, self._note = folder, resume, note
+    def __init__(self, folder: RunFolder | None, resume: bool, shown: list[str]):
+        self._folder, self._resume, self._shown = folder, resume, shown
+        self._notes: list[str] = []
         self._names: set[str] = set()
         self._restored_sources: dict[str, str] = {}
         self.running: list[str] = []
+
+    def note(self, text: str) -> None:
+        """Show a warning. One that is raised within a stage is stored with it."""
+        self._notes.append(text)
+        self._show(text)
 
     def stage(self, name: str, compute: Callable[[], Any]) -> Any:
         """See `Study.stage`."""
         if not callable(compute):
             raise TypeError(f"The stage {name!r} needs a function, such as lambda: {{...}}.")
+        first_note = len(self._notes)
         if (stored := self._restore(name)) is not None:
             display.say(f"{name}: restored")
             return stored.unpack(as_numpy=True)
         with self._running(name), display.task(name):
-            packed = Packed.of(compute(), sources=SOURCES | self._restored_sources)
+            packed = self._pack(compute(), first_note)
         try:
             result = packed.unpack(as_numpy=True)
         except TemplateNeeded as error:
@@ -50,7 +57,7 @@ class Checkpoints:
 
     def iterate(self, name: str, state: Any, advance: Callable[[Any, int], Any], count: int) -> Any:
         """See `Study.iterate`."""
-        count, done = check_count("count", count, minimum=0), 0
+        count, done, first_note = check_count("count", count, minimum=0), 0, len(self._notes)
         if (stored := self._restore(name)) is not None:
             done = stored.extra.get("done", 0)
             if not 0 < done <= count:
@@ -68,7 +75,7 @@ class Checkpoints:
         with self._running(name), display.task(name, count, done) as tick:
             for index in range(done, count):
                 state = advance(state, index)
-                packed = Packed.of(state, sources=SOURCES | self._restored_sources, done=index + 1)
+                packed = self._pack(state, first_note, done=index + 1)
                 self._save(name, packed)
                 state = packed.unpack(state)
                 tick()
@@ -82,6 +89,15 @@ class Checkpoints:
         finally:
             self.running.pop()
 
+    def _show(self, text: str) -> None:
+        if text not in self._shown:
+            self._shown.append(text)
+            display.say(f"Note: {text}")
+
+    def _pack(self, tree: Any, first_note: int, **extra: Any) -> Packed:
+        notes = list(dict.fromkeys(self._notes[first_note:]))
+        return Packed.of(tree, sources=SOURCES | self._restored_sources, notes=notes, **extra)
+
     def _save(self, name: str, packed: Packed) -> None:
         if self._folder is not None:
             packed.save(self._folder.claim(_file_name(name)), _KIND)
@@ -92,10 +108,12 @@ class Checkpoints:
         self._names.add(name)
         stored = self._read(_file_name(name)) if self._resume else None
         if stored is not None:
+            for text in stored.extra.get("notes", ()):
+                self.note(text)
             # What is computed from a restored result inherits the code that made it.
             self._restored_sources = stored.extra["sources"] | self._restored_sources
             for file in edited_since(stored.extra["sources"]):
-                self._note(
+                self._show(
                     f"{file} was edited before this run was resumed, and the restored stages come "
                     f"from its earlier code. If the edit changes a stage, delete that stage's file "
                     f"and the later ones in {CHECKPOINTS}/, or start again with --overwrite."

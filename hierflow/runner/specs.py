@@ -94,7 +94,9 @@ def edited_since(sources: Mapping[str, str]) -> list[str]:
     def now(file: str) -> list[str]:
         if file in SOURCES:
             return [SOURCES[file]]
-        return [code for other, code in SOURCES.items() if Path(other).name == Path(file).name]
+        moved = [code for other, code in SOURCES.items() if Path(other).name == Path(file).name]
+        # A file that only a skipped stage would load has not been read yet.
+        return moved or ([digest(Path(file).read_bytes())] if Path(file).is_file() else [])
 
     return [file for file, code in sources.items() if now(file) and code not in now(file)]
 

@@ -114,7 +114,7 @@ class Packed:
         if unmatched := sorted(set(names) ^ set(node["leaves"])):
             raise TemplateNeeded(f"The template and the stored tree differ at {unmatched}.")
         leaves = [self._unpack(node["leaves"][n], leaf) for n, (_, leaf) in zip(names, pairs)]
-        return structure.unflatten(leaves)
+        return jax.tree.unflatten(structure, leaves)
 
 
 def _pack(value: Any, path: str, tensors: dict[str, np.ndarray], static: bool = False) -> Any:
@@ -184,7 +184,7 @@ def _unpack_array(node: dict[str, Any], tensor: np.ndarray, as_numpy: bool) -> A
     if "dtype" in node:
         array = array.view(jnp.dtype(node["dtype"])).reshape(node["shape"])
     if node["home"] == "key":
-        return jax.random.wrap_key_data(array, impl=node["impl"])
+        return jax.random.wrap_key_data(jax.device_put(array), impl=node["impl"])
     if node["home"] == "scalar":
         return array[()]
     if as_numpy or node["home"] == "numpy":

@@ -55,7 +55,7 @@ class Study:
         self.quick: bool = config["quick"]
         self._folder = folder
         self._report = Report()
-        self._checkpoints = Checkpoints(folder, resume, self.note)
+        self._checkpoints = Checkpoints(folder, resume, self._report.notes)
         self._summary: dict[str, Any] = {}
         self._arrays: dict[str, np.ndarray] = {}
         self._tables: dict[str, Any] = {}
@@ -65,8 +65,8 @@ class Study:
     def stage(self, name: str, compute: Callable[[], Any]) -> Any:
         """`compute()`, stored as a checkpoint. A resumed run reads it back instead.
 
-        `compute` must depend only on the options, `key` and earlier stages. It must not add to
-        the report or change anything outside itself, because a resumed run skips it.
+        `compute` must depend only on the options, `key` and earlier stages. A resumed run skips
+        it, so it must change nothing outside itself and add only notes to the report.
 
         Args:
             name: Any text, used once in the study.
@@ -106,9 +106,7 @@ class Study:
 
     def note(self, text: str) -> None:
         """Add a warning, which is printed now and shown under the answer."""
-        if text not in self._report.notes:
-            self._report.notes.append(str(text))
-            display.say(f"Note: {text}")
+        self._checkpoints.note(str(text))
 
     def heading(self, text: str) -> None:
         """Start a section of the report."""

@@ -1,10 +1,10 @@
 import jax
 import numpy as np
 import pytest
+from hierflow.recipes import scaling
 from numpy.testing import assert_allclose
 
 import hierflow as hf
-from hierflow.recipes import scaling
 
 SMALL = {"features": 4, "ratios": (3, 10), "fit_ratio": 5}
 
@@ -79,6 +79,13 @@ def test_the_sharded_estimator_is_the_dense_one():
         np.mean((design[50:] @ weights - labels[50:]) ** 2)
     )
     assert np.abs(first.T @ first / 100 - np.eye(10)).mean() < 0.15
+
+
+def test_the_sampled_sums_lower_for_accelerators():
+    options = scaling.Options((1.0,), dimension=6, **SMALL)
+    export = jax.export.export(scaling.sum_blocks, platforms=["cuda", "tpu"])
+    inputs = jax.random.key(0), 0, 3, np.eye(4, 6), None
+    assert export(scaling.first_moment, options, hf.device_mesh(), *inputs).nr_devices == 4
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from hierflow.runner import load_run, open_study, run_recipe
+from hierflow.runner import load_object, load_run, open_study, run_recipe
 from tests.runner.helpers import COUNTING, contents, write
 
 
@@ -107,6 +107,17 @@ def test_an_edited_recipe_resumes_with_a_warning(tmp_path, recipe):
     (tmp_path / "run" / "checkpoints" / "sum.safetensors").unlink()
     run = run_recipe(recipe, tmp_path / "run", steps=4, resume=True)
     assert run.summary["total"] == 4.5 and run.notes == []
+
+
+def test_an_edit_is_seen_in_a_file_that_only_a_skipped_stage_loads(tmp_path, monkeypatch):
+    file = write(tmp_path / "problem.py", "value = 1")
+    with open_study(tmp_path / "run", "test") as study:
+        study.stage("s", lambda: load_object(f"{file}:value"))
+    write(file, "value = 2")
+    monkeypatch.setattr("hierflow.runner.specs.SOURCES", {})  # As in a new process.
+    with open_study(tmp_path / "run", "test", resume=True) as study:
+        assert study.stage("s", pytest.fail) == 1
+    assert any(f"{file} was edited" in note for note in load_run(tmp_path / "run").notes)
 
 
 def test_a_damaged_checkpoint_is_named(tmp_path):

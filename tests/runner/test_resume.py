@@ -100,3 +100,11 @@ def test_stage_names_that_look_alike_on_disk_stay_apart(tmp_path):
         with open_study(tmp_path, "test", resume=resume) as study:
             found = [study.stage(n, pytest.fail if resume else lambda n=n: n) for n in names]
         assert found == names
+
+
+def test_a_warning_from_within_a_stage_survives_resuming(tmp_path):
+    with open_study(tmp_path, "test") as study:
+        study.stage("outer", lambda: study.stage("inner", lambda: study.note("Diverged.")))
+    with open_study(tmp_path, "test", resume=True) as study:
+        study.stage("outer", pytest.fail)
+    assert load_run(tmp_path).notes == ["Diverged."]
