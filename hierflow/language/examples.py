@@ -5,6 +5,7 @@ import json
 import os
 import re
 import unicodedata
+import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ _PROMPT = ("prompt", "instruction", "input", "question", "query")
 _COMPLETION = ("completion", "response", "output", "answer", "target")
 _MESSAGES = ("messages", "conversations", "conversation")
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
+_INVISIBLE = re.compile("[\x00-\x08\x0e-\x1f\x7f\xa0\u202f\ufeff]")
 _WANTED = "'prompt' and 'completion', or 'messages', or 'text'"
 
 
@@ -62,6 +64,14 @@ def read_examples(path: str | os.PathLike[str], *, encoding: str | None = None) 
         raise ValueError(f"{file}{',' if isinstance(error, BadRow) else ':'} {error}.") from None
     if not examples:
         raise ValueError(f"{file} holds no examples.")
+    for example in examples:
+        if found := _INVISIBLE.search(example.prompt + example.completion):
+            warnings.warn(
+                f"{file}, line {example.line}, holds a no-break space or a control character "
+                f"(U+{ord(found[0]):04X}). All such are kept, and they change the tokens.",
+                stacklevel=2,
+            )
+            break
     return examples
 
 
@@ -98,7 +108,7 @@ def _rows(text: str, file: Path) -> Rows:
         )
     if (rows := table_rows(text, _is_row)) is not None:
         return rows
-    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    lines = [(i, line.rstrip()) for i, line in enumerate(text.split("\n"), 1) if line.strip()]
     if lines and suffix != ".txt":
         raise BadRow(lines[0][0], f"a header must name {_WANTED}, but it is {lines[0][1][:80]!r}")
     return iter(lines)

@@ -15,6 +15,7 @@ from jaxtyping import PRNGKeyArray
 
 from .. import control, optim
 from .._core.checks import check_choice, check_count
+from ..control.selection import generator_of
 from .batches import Batch, Usage, pack
 from .examples import Example, Examples, as_examples
 from .model import LanguageModel, check_controller
@@ -33,15 +34,10 @@ def silent(label: str, done: int, total: int) -> None:
     """The progress function that shows nothing."""
 
 
-def generator(key: PRNGKeyArray) -> np.random.Generator:
-    """A host generator for shuffling, seeded by a JAX key."""
-    return np.random.default_rng(np.asarray(jax.random.bits(key, (4,), np.uint32)))
-
-
 def shuffled(examples: Examples, key: PRNGKeyArray) -> list[Example]:
     """The examples in a random order, since files are often sorted by topic or label."""
     given = as_examples(examples)
-    return [given[index] for index in generator(key).permutation(len(given))]
+    return [given[index] for index in generator_of(key).permutation(len(given))]
 
 
 def split_examples(
@@ -92,7 +88,7 @@ def counted(rows: Iterator[Batch], total: int, label: str, progress: Progress) -
 
 def epochs(batch: Batch, key: PRNGKeyArray) -> Iterator[Batch]:
     """Rows without end, in a new order on each pass."""
-    random = generator(key)
+    random = generator_of(key)
     while True:
         yield from (batch[row] for row in random.permutation(len(batch)))
 

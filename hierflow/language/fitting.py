@@ -155,7 +155,7 @@ def fit_field_locked(
     """
     check_count("steps", steps)
     check_positive("eta", eta)
-    keys = jax.random.split(jax.random.key(0) if key is None else key, 4)
+    keys = jax.random.split(jax.random.key(0) if key is None else key, 3)
     choice = GateChoice(controller, gates, hook, select, box)
     size, logits = choice.size(model, 128), LogitObservable(observable, top_k)
     rule = weight_optimizer(optimizer) if isinstance(optimizer, str) else optimizer
@@ -177,7 +177,6 @@ def fit_field_locked(
         observable=logits,
         optimizer=rule,
         dimension=logits.dimension(model, observed),
-        key=keys[3],
         progress=lambda done, _: progress("Following the field", done, steps),
         **memory_options(observed, mesh) | options,
     )

@@ -12,9 +12,10 @@ from jaxtyping import Array, PRNGKeyArray
 
 from .._core.checks import check_count, check_positive
 from ..control import Controller
+from ..control.selection import generator_of
 from .decoder import Cache, Decoder
 from .encoding import encode_prompt
-from .experiment import Progress, generator, silent
+from .experiment import Progress, silent
 from .layers import KeysAndValues
 from .model import LanguageModel, bucket, check_controller, check_ids
 
@@ -125,7 +126,7 @@ def _sampler(
         raise ValueError("top_k and top_p apply to sampling; give a temperature above zero.")
     if temperature and key is None:
         raise ValueError("Sampling needs a key, such as key=jax.random.key(0).")
-    random = np.random.default_rng(0) if key is None else generator(key)
+    random = generator_of(key)
 
     def choose(logits: np.ndarray) -> int:
         if not np.isfinite(logits).all():

@@ -20,6 +20,7 @@ _MARKS = (
 _SEPARATORS = ",\t;|"
 _HEADER_LINES = 50
 _BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff]|(?://|#|```)[^\n]*)*")
+_TRAILING_COMMA = re.compile(r'("(?:[^"\\\n]|\\.)*+")|,(?=\s*[}\]])')
 
 
 class BadRow(ValueError):
@@ -89,6 +90,10 @@ def json_rows(text: str, is_row: Callable[[list[str]], bool]) -> Rows:
         try:
             value, end = decoder.raw_decode(text, position)
         except json.JSONDecodeError as error:
+            mended = text[:position] + _TRAILING_COMMA.sub(r"\1", text[position:])
+            if mended != text:
+                text = mended
+                continue
             where = f"line {error.lineno}, column {error.colno}"
             raise BadRow(line, f"this is not valid JSON ({error.msg}: {where})") from None
         except (ValueError, RecursionError) as error:

@@ -36,7 +36,8 @@ FILES = {
     "aliases.csv": CSV.replace("prompt,completion", "Question,Answer"),
     "plain.jsonl": JSONL,
     "blank.jsonl": "\ufeff" + JSONL.replace("\n", "\r\n\r\n").replace('"prompt"', '"Prompt"'),
-    "number.jsonl": JSONL.replace("é", "\\u00e9"),
+    "commas.jsonl": JSONL.replace("}\n", ",},\n"),
+    "escaped.jsonl": JSONL.replace("é", "\\u00e9"),
     "lines.json": JSONL,
     "array.jsonl": json.dumps(ROWS),
     "array.json": "```json\n// examples\n" + json.dumps(ROWS, indent=1)[:-1] + ",]\n```\n",
@@ -58,6 +59,11 @@ def test_json_numbers_keep_their_spelling(tmp_path):
     assert read(tmp_path, "a.jsonl", '{"prompt": 1.50, "completion": 1e3}') == [
         Example("1.50", "1e3")
     ]
+
+
+def test_invisible_characters_are_kept_and_reported(tmp_path):
+    with pytest.warns(UserWarning, match="line 2, holds a no-break space"):
+        assert read(tmp_path, "a.txt", "a b\na\xa0b")[1].completion == "a\xa0b"
 
 
 def test_unquoted_tsv_keeps_its_quotes(tmp_path):

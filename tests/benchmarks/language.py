@@ -1,0 +1,143 @@
+"""Speed and memory on distilgpt2, against plain PyTorch on the same cores.
+
+    python tests/benchmarks/language.py diagnosis|fit TORCH_PYTHON
+    python tests/benchmarks/language.py memory
+
+TORCH_PYTHON is the interpreter of an environment with torch and transformers. The two sides take
+turns, so that a drift in the machine's speed falls on both, and each checks the other's numbers.
+Times are medians, after a first call that compiles.
+"""
+
+import json
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+import optax
+
+import hierflow as hf
+from hierflow.language.batches import _fill
+from hierflow.language.encoding import Encoded, encode
+
+MODEL = "distilbert/distilgpt2"
+EXAMPLES = hf.language.sample_examples()
+
+
+def baseline(python, **workload):
+    """A function that runs one named task in PyTorch, and gives its seconds and its check."""
+    command = [python, Path(__file__).with_name("language_baseline.py")]
+    worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    workload.update(model=MODEL, threads=len(os.sched_getaffinity(0)))
+    print(json.dumps(workload), file=worker.stdin, flush=True)
+
+    def run(task):
+        print(task, file=worker.stdin, flush=True)
+        return json.loads(worker.stdout.readline())
+
+    return run
+
+
+def as_lists(examples):
+    return [[ids.tolist(), flags.astype(int).tolist()] for ids, flags in examples]
+
+
+def timed(function, *arguments):
+    start = time.perf_counter()
+    result = jax.block_until_ready(function(*arguments))
+    return time.perf_counter() - start, result
+
+
+def medians(rounds):
+    return [statistics.median(column) for column in zip(*rounds)]
+
+
+def peak():
+    return f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.2f} GB"
+
+
+def diagnosis(model, python):
+    calibration, support = EXAMPLES[:4], EXAMPLES[4:8]
+    options = {"calibration_size": 4, "random_gates": 0, "secant_steps": 0}
+    diagnose = lambda: hf.language.diagnose(model, support, calibration, **options)
+    first, report = timed(diagnose)
+    result, gates, observable = report.diagnosis, report.controller, hf.language.LogitObservable()
+    assert result.projection.converged
+    print(f"D = {result.dimension}, k = {result.gates}, residual {result.range_residual:.3f}")
+    batch = observable.prepare(model, hf.language.pack(model, calibration)[0])
+    torch = baseline(
+        python,
+        top_k=observable.top_k,
+        gates=list(zip(gates.sites, gates.channels.tolist())),
+        calibration=as_lists(encode(model.tokenizer, e, chat=False) for e in calibration),
+    )
+
+    @jax.jit
+    def pairs(model, batch, gates, count):
+        """`count` products with `B^T B` on one linearisation, as in a CG solve."""
+        observe = lambda values: observable(model, batch, gates.with_values(values))
+        forward = jax.linearize(observe, gates.values)[1]
+        transpose = jax.linear_transpose(forward, gates.values)
+
+        def pair(_, vector):
+            return transpose(forward(vector / jax.numpy.linalg.norm(vector)))[0]
+
+        return jax.numpy.linalg.norm(jax.lax.fori_loop(0, count, pair, 1 + gates.values))
+
+    ours = lambda count: timed(pairs, model, batch, gates, count)
+    np.testing.assert_allclose(ours(1)[1] * 128**0.5, torch("pair")[1], rtol=1e-3)
+    pair, plain, kept = medians(
+        ((ours(6)[0] - ours(1)[0]) / 5, torch("pair")[0], torch("pair, kept graph")[0])
+        for _ in range(4)
+    )
+    print(f"Product pair: {pair:.3f} s against {plain:.3f} s, {plain / pair:.1f}x (target 5x)")
+    print(f"  against {kept:.3f} s with the VJP's graph kept, {kept / pair:.1f}x")
+    before, whole = torch("three iterations")[0], timed(diagnose)[0]
+    iteration = (before + torch("three iterations")[0]) / 6
+    print(f"Diagnosis: {whole:.1f} s, or {whole / iteration:.1f} iterations of {iteration:.2f} s")
+    print(f"  (target 25); the first call took {first:.1f} s")
+
+
+def fit(model, python):
+    random, fits = np.random.default_rng(0), {}
+    for count in (16, 32):
+        flags = np.arange(33) > 32 - count
+        sequences = [Encoded(random.integers(0, 50_000, 33), flags) for _ in range(8)]
+        fits[f"8 x 32 tokens, {count} supervised in each"] = sequences
+    torch = baseline(python, fits={name: as_lists(rows) for name, rows in fits.items()})
+    gates = hf.Controller(np.repeat(range(6), 768), np.tile(range(768), 6))
+    for name, sequences in fits.items():
+        rounds, start = [], time.perf_counter()
+
+        def between_steps(step, loss, name=name, rounds=rounds):
+            nonlocal start
+            ours, (theirs, their_loss) = time.perf_counter() - start, torch(name)
+            np.testing.assert_allclose(loss, their_loss, rtol=1e-3)
+            rounds.append((ours, theirs))
+            start = time.perf_counter()
+
+        arguments = (hf.language.completion_loss, _fill([sequences]), gates, optax.adam(5e-3))
+        hf.control.fit_gates(model, *arguments, steps=8, progress=between_steps)
+        ours, theirs = medians(rounds[1:])
+        print(f"{name}: {ours:.2f} s against {theirs:.2f} s, {theirs / ours:.2f}x (target 1.5x)")
+
+
+def memory(model):
+    for copies in (3, 3, 15):  # The first round also compiles.
+        examples, options = EXAMPLES[:4] * copies, {"batch_tokens": 56}
+        controller = hf.language.fit(model, examples, gates=8, steps=1, **options).controller
+        hf.language.evaluate(model, examples, **options)
+        options.update(support_size=None, random_gates=0, secant_steps=0, etas=[])
+        hf.language.diagnose(model, examples, EXAMPLES[4:5], controller=controller, **options)
+        print(f"After fit, eval and diagnose on {len(examples)} examples: {peak()}")
+
+
+if __name__ == "__main__":
+    part = {"diagnosis": diagnosis, "fit": fit, "memory": memory}[sys.argv[1]]
+    part(hf.language.load(MODEL), *sys.argv[2:])
+    print(f"Peak resident memory: {peak()}")

@@ -1,0 +1,240 @@
+"""`hierflow gates`, on a tiny checkpoint, checked against dense algebra and the Python calls."""
+
+import contextlib
+import io
+import json
+
+import jax
+import numpy as np
+import pytest
+import scipy.special
+
+import hierflow as hf
+from hierflow.cli import main
+from hierflow.language import LogitObservable, pack
+from hierflow.language.experiment import support_and_calibration
+from tests.language.helpers import SETTINGS, weights, write_checkpoint
+
+PAIRS = [(f"{i:02}?", " yes" if i % 2 else " yep") for i in range(24)]
+SUPPORT, CALIBRATION = PAIRS[:8], PAIRS[8:12]
+
+
+def write_pairs(path, pairs):
+    path.write_text("prompt;completion\n" + "".join(f"{p};{c}\n" for p, c in pairs))
+    return path
+
+
+def gates(*arguments):
+    """The JSON that a successful command prints."""
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        assert main(["gates", *map(str, arguments), "--json", "--traceback"]) == 0
+    return json.loads(output.getvalue())
+
+
+@pytest.fixture(scope="module")
+def work(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("work")
+    for name, pairs in {"all": PAIRS, "support": SUPPORT, "calibration": CALIBRATION}.items():
+        write_pairs(folder / f"{name}.csv", pairs)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def model_flags(folders):
+    return ["--model", folders["gpt2"], "--dtype", "float64", "--batch-tokens", 24]
+
+
+@pytest.fixture(scope="module")
+def fitted(work, model_flags):
+    flags = ["--examples", work / "all.csv", "--held-out", 8, "--gates", 6, "--steps", 15]
+    return gates("fit", *model_flags, *flags, "--out", work / "fitted.safetensors")
+
+
+@pytest.fixture(scope="module")
+def diagnosed(work, model_flags, fitted):
+    files = ["--support", work / "support.csv", "--calibration", work / "calibration.csv"]
+    flags = ["--calibration-size", 4, "--top-k", 3, "--controller", fitted["out"]]
+    return gates("diagnose", *model_flags, *files, *flags, "--out", work / "run")
+
+
+def test_a_fit_lowers_the_held_out_loss_inside_the_box(fitted, gpt2):
+    scores, controller = fitted["held_out"], hf.Controller.load(fitted["out"], model=gpt2)
+    assert (fitted["usage"]["examples"], scores["usage"]["examples"]) == (16, 8)
+    assert scores["loss_change"] < -3 * scores["loss_change_error"] < 0
+    assert controller.size == 6 and np.abs(controller.values).max() == 0.05
+
+
+def test_eval_prints_what_the_python_call_gives(work, model_flags, fitted, gpt2, capsys):
+    flags = [*model_flags, "--examples", work / "all.csv", "--controller", fitted["out"]]
+    scores = hf.language.evaluate(gpt2, PAIRS, hf.Controller.load(fitted["out"]), batch_tokens=24)
+    assert gates("eval", *flags)["loss"] == scores.loss < scores.base_loss
+    assert main(["gates", "eval", *map(str, flags)]) == 0
+    assert f"gated   {scores.loss:.4f} +- " in capsys.readouterr().out
+
+
+def test_the_verdict_matches_finite_differences_and_a_dense_solve(diagnosed, fitted, gpt2):
+    controller = hf.Controller.load(fitted["out"]).without_identity()
+    ids = lambda pairs: np.array([list((p + c).encode()) for p, c in pairs])
+    calibration, support = ids(CALIBRATION), ids(SUPPORT)
+
+    @jax.jit
+    def forward(decoder, values, tokens):
+        seen, gated = {}, controller.with_values(values)
+
+        def one(tokens):
+            tap = lambda site, h, mask: seen.setdefault(site, gated(site, h))
+            return decoder(tokens[:-1], tap)[2:], [seen[0], seen[1]]
+
+        return jax.vmap(one)(tokens)
+
+    def loss(decoder):
+        logs = jax.nn.log_softmax(forward(decoder, controller.values, support)[0])
+        return -jax.numpy.take_along_axis(logs, support[:, 3:, None], -1).mean()
+
+    state, targets = np.asarray(controller.values), calibration[:, 3:, None]
+    logits, hidden = jax.device_get(forward(gpt2.decoder, state, calibration))
+    others = np.where(np.arange(logits.shape[-1]) == targets, -np.inf, logits)
+    kept = np.concatenate([targets, np.argsort(-others)[..., :3]], -1)
+
+    def observe(decoder, values):
+        chosen = np.take_along_axis(np.asarray(forward(decoder, values, calibration)[0]), kept, -1)
+        return scipy.special.log_softmax(chosen, -1) @ (np.eye(4) - 1 / 4)
+
+    gradient = jax.device_get(jax.jit(jax.grad(loss))(gpt2.decoder))
+    step = lambda eta: jax.tree.map(lambda w, g: np.asarray(w) - eta * g, gpt2.decoder, gradient)
+    field = (observe(step(1e-5), state) - observe(step(-1e-5), state)).ravel() / 2
+    nudged = lambda change: observe(gpt2.decoder, state + change).ravel()
+    tangent = np.stack([(nudged(e) - nudged(-e)) / 2e-5 for e in 1e-5 * np.eye(6)], 1)
+    places = zip(controller.sites, controller.channels.tolist())
+    metric = np.diag([np.mean(hidden[site][..., channel] ** 2) for site, channel in places])
+    update = np.linalg.solve(tangent.T @ tangent + 1e-4 * metric, tangent.T @ field)
+    residual = np.linalg.norm(field - tangent @ update) / np.linalg.norm(field)
+
+    run = hf.runner.load_run(diagnosed["out"])
+    np.testing.assert_allclose(run.arrays["metric"], np.diag(metric), rtol=1e-10)
+    np.testing.assert_allclose(run.arrays["update"], update, rtol=1e-5)
+    assert diagnosed["range_residual"] == pytest.approx(residual, rel=1e-6)
+    assert (diagnosed["verdict"], diagnosed["dimension"]) == ("refuted", 4 * 4 * 3)
+
+
+def test_the_report_says_what_was_used_and_holds_every_control(diagnosed):
+    run = hf.runner.load_run(diagnosed["out"])
+    assert "Support: 8 examples, 32 supervised tokens. Calibration: 4 examples" in run.answer
+    assert diagnosed["support_batches"] == 2 and len(diagnosed["random_gate_residuals"]) == 2
+    gaps = [row["gap"] for row in run.tables["eta_sweep"]]
+    assert gaps[4] / gaps[3] == pytest.approx(10, rel=0.05)
+    errors = [row["error"] for row in run.tables["secant"]]
+    assert errors[1] / errors[0] == pytest.approx(2, rel=0.05)
+    assert "Verdict: refuted" in (run.path / "report.html").read_text()
+
+
+def test_one_file_is_split_disjointly_and_the_counts_are_kept(gpt2, key):
+    observable = LogitObservable("top_k", 3)
+    packed = support_and_calibration(gpt2, PAIRS, None, (15, None), observable, 6, key)
+    (support, used), (calibration, observed) = packed
+    assert observable.dimension(gpt2, calibration) == 8 * 6
+    assert str(used).startswith("15 of 24") and str(observed).startswith("4 of 24")
+    rows = lambda batch: {tuple(row) for row in batch.tokens[batch.real].reshape(-1, 6)}
+    assert len(rows(support) | rows(calibration)) == 19
+    with pytest.warns(UserWarning, match="4 calibration example.* also in the support"):
+        support_and_calibration(gpt2, PAIRS, CALIBRATION, (None, 4), observable, 6, key)
+
+
+def test_rows_give_the_same_secant_on_one_device_and_on_four(gpt2):
+    observable, batch = LogitObservable("target"), pack(gpt2, PAIRS[:5], batch_tokens=6)[0]
+    end = hf.Controller([0], [3], [0.05])
+    split = hf.control.secant(gpt2, observable, batch, end, chunk_size=1, mesh=hf.device_mesh())
+    assert len(batch) == 5
+    np.testing.assert_allclose(split.errors, hf.control.secant(gpt2, observable, batch, end).errors)
+
+
+def test_a_field_locked_fit_follows_the_field_as_its_ledger_says(work, model_flags):
+    files = ["--examples", work / "support.csv", "--calibration", work / "calibration.csv"]
+    flags = ["--calibration-size", 4, "--top-k", 3, "--gates", 6, "--steps", 2, "--field-locked"]
+    first, second = gates("fit", *model_flags, *files, *flags, "--out", work / "locked")["ledger"]
+    assert first["converged"] and second["converged"] and first["range_residual"] < 1
+    assert first["tracking_error"] == pytest.approx(first["clipped_residual"], rel=1e-6)
+    assert first["weight_gap"] == pytest.approx(first["range_residual"], rel=1e-2)
+
+
+def test_muon_acts_on_the_blocks_and_adam_on_the_tables(gpt2):
+    muon = hf.language.weight_optimizer("muon")
+    update = jax.jit(lambda model: muon.update(model, muon.init(model), model)[0])(gpt2).decoder
+    left, _, right = np.linalg.svd(gpt2.decoder.blocks[0].feed_forward.up.weight, False)
+    np.testing.assert_allclose(
+        update.blocks[0].feed_forward.up.weight, -8 * left @ right, atol=1e-9
+    )
+    np.testing.assert_allclose(update.embedding, -np.sign(gpt2.decoder.embedding), atol=1e-6)
+
+
+def test_generate_compares_with_the_base_model(folders, fitted, gpt2):
+    flags = ["--prompt", "007", "--max-tokens", 8, "--controller", fitted["out"], "--compare"]
+    result = gates("generate", "--model", folders["gpt2"], "--dtype", "float64", *flags)
+    gated = hf.language.generate(gpt2, "007", hf.Controller.load(fitted["out"]), max_tokens=8)
+    assert result["text"] == gated.text
+    assert result["base"]["text"] == hf.language.generate(gpt2, "007", max_tokens=8).text
+
+
+def test_compose_says_what_was_clipped_and_inspect_shows_it(tmp_path, capsys):
+    hf.Controller([0, 1], [2, 3], [0.04, -0.01]).save(first := tmp_path / "a")
+    hf.Controller([0, "1.input"], [2, 3], [-0.03, 0.02]).save(second := tmp_path / "b")
+    total = gates("compose", first, second, "--weights", 1, -1, "--out", tmp_path / "c")
+    assert total["clipped"] == [{"site": 0, "channel": 2, "sum": pytest.approx(0.07)}]
+    assert total["clipped_norm"] == pytest.approx(0.02 / np.linalg.norm([0.07, 0.01, 0.02]))
+    shown = gates("inspect", tmp_path / "c")
+    assert [gate["value"] for gate in shown["largest"]] == [0.05, -0.02, -0.01]
+    assert (shown["gates"], shown["on_box"]) == (3, pytest.approx(1 / 3))
+    assert main(["gates", "inspect", str(tmp_path / "c")]) == 0
+    assert "33% of the gates on it" in capsys.readouterr().out
+
+
+def test_truncation_reaches_the_json(work, model_flags, tmp_path):
+    file = write_pairs(tmp_path / "long.csv", [("x" * 30 + p, c) for p, c in SUPPORT])
+    result = gates("eval", *model_flags, "--examples", file, "--max-length", 7)
+    assert result["usage"]["truncated"] == 8 and "line 2, line 3" in result["notes"][0]
+
+
+@pytest.mark.parametrize(
+    "command, message",
+    [
+        ("eval --model OTHER --examples FILE --controller FITTED", "is for another model"),
+        ("inspect FITTED --model OTHER", "is for another model"),
+        ("eval --model ./absent --examples FILE", "no model folder at absent"),
+        ("eval --model MODEL --examples absent.csv", "no example file at absent.csv"),
+        ("fit --model MODEL --examples FILE --out FITTED", "exists. Give another --out"),
+        ("fit --model MODEL --examples FILE --out no/folder", "there is no folder no"),
+        ("fit --model MODEL --examples FILE --out new --gates 33", "only 32 channels"),
+        (
+            "fit --model MODEL --examples FILE --out new --eta 1",
+            "only to a fit with --field-locked",
+        ),
+        ("fit --model MODEL --examples FILE --out new --held-out 24", "leaves none"),
+        ("fit --model MODEL --examples FILE --out new --gates 2 --controller FITTED", "not both"),
+        ("diagnose --model MODEL --support FILE --optimizer lion", "'sgd', 'adam', 'muon'"),
+        ("diagnose --model MODEL --support FILE --top-k 264", "vocabulary has only 264"),
+        ("compose FITTED FITTED --weights 1 --out new", "2 controllers and 1 weights"),
+        ("inspect FILE", "not a controller file"),
+    ],
+)
+def test_bad_input_gives_one_line(
+    command, message, folders, work, fitted, tmp_path, monkeypatch, capsys
+):
+    other = write_checkpoint(tmp_path / "other", seed=1)
+    names = {"MODEL": folders["gpt2"], "OTHER": other, "FILE": work / "all.csv"}
+    names["FITTED"] = fitted["out"]
+    monkeypatch.chdir(tmp_path)
+    assert main(["gates", *(str(names.get(word, word)) for word in command.split())]) == 1
+    output = capsys.readouterr()
+    assert not output.out and output.err.count("\n") == 1 and message in output.err
+    assert not (tmp_path / "new").exists()
+
+
+def test_a_bfloat16_checkpoint_gives_a_clean_measured_field(tmp_path):
+    tensors = {name: w.astype(jax.numpy.bfloat16) for name, w in weights(SETTINGS["llama"]).items()}
+    model = hf.language.load(write_checkpoint(tmp_path, "llama", tensors=tensors))
+    support, calibration = (pack(model, pairs)[0] for pairs in (SUPPORT, CALIBRATION))
+    observable, loss = LogitObservable("target"), hf.language.completion_loss
+    field = hf.control.target_field(
+        model, loss, support, calibration, observable=observable, etas=[]
+    )
+    assert field.exact.dtype == np.float32 and 0 < field.gap < 0.05
