@@ -1,5 +1,6 @@
 """The limiting spectrum of a block-Wishart matrix."""
 
+import weakref
 from typing import Any
 
 import equinox as eqx
@@ -10,7 +11,7 @@ from jaxtyping import Array, Complex, Float, Inexact
 
 from .._core.checks import HIGHEST, as_float, check_count, check_finite, check_positive, is_traced
 from .._core.results import Status
-from .dyson import Law, make_law, symmetric
+from .dyson import Law, in_units_of, make_law, symmetric
 from .gaps import Gap, all_gaps, outer_stop, thin
 from .inputs import as_blocks, as_weights
 from .outliers import as_sector, find_outliers
@@ -20,6 +21,9 @@ from .results import BulkSolution, Edges, Outliers
 
 MAX_WIDTH = 32
 SEARCH_NODES = 1024
+
+_OUTER_STOPS: dict[int, tuple[Stop, Stop]] = {}
+"""The edge searches of each live `BlockWishart`, by id, which edges, bands and outliers share."""
 
 
 class BlockWishart(eqx.Module):
@@ -68,7 +72,7 @@ class BlockWishart(eqx.Module):
     def solve_edges(self) -> Edges:
         """Both edges with a status, which `edges` turns into an error."""
         law = self._law()
-        return _edges(law, outer_stop(law, -1), outer_stop(law, 1))
+        return _edges(law, *self._outer_stops(law))
 
     def edges(self) -> tuple[Float[Array, ""], Float[Array, ""]]:
         """`(left, right)`: the ends of the continuous spectrum. An atom at zero may lie outside."""
@@ -105,17 +109,25 @@ class BlockWishart(eqx.Module):
     def atom(self) -> Float[Array, ""]:
         """The mass at zero, which is at least `1 - ratio E[rank T] / m`."""
         mass, ok = atom_mass(self._law())
-        _raise_if_failed(Status.of("not_converged", where=~ok), "The solve for the atom")
+        _raise_if_failed(
+            Status.of("not_converged", where=~ok),
+            "Separating the atom from the bands, which float64 does best,",
+        )
         return jnp.where(ok, mass, jnp.nan)
 
-    def bands(self, *, search_nodes: int = SEARCH_NODES) -> Float[Array, "bands 2"]:
+    def bands(
+        self, *, min_share: float = 0.0, search_nodes: int = SEARCH_NODES
+    ) -> Float[Array, "bands 2"]:
         """The intervals that carry the continuous spectrum, from left to right.
 
         Args:
+            min_share: Ignore gaps that are opened by less than this share of the nodes. When the
+                nodes sample a continuous law, each one far in its tail makes a band of its own,
+                and 0.05 removes those.
             search_nodes: Gaps are looked for on `thinned(search_nodes)`, then confirmed and
                 measured on all nodes. One narrower than 0.001 of the bulk can be missed.
         """
-        law, gaps = self._gaps(search_nodes)
+        law, gaps = self._gaps(min_share, search_nodes)
         ends = [stop.edge for gap in gaps for stop in gap if stop is not None]
         return jnp.asarray(np.array(ends, law.scale.dtype).reshape(-1, 2) * np.asarray(law.scale))
 
@@ -127,6 +139,7 @@ class BlockWishart(eqx.Module):
         mixed: Any = None,
         head_hessian: Any = None,
         critical_ratios: bool = False,
+        min_share: float = 0.0,
         search_nodes: int = SEARCH_NODES,
     ) -> Outliers:
         """The eigenvalues that a signal sector detaches, on both sides and in every gap.
@@ -142,10 +155,11 @@ class BlockWishart(eqx.Module):
             head_hessian: The mean Hessian in the finite parameters, `(p, p)`.
             critical_ratios: Also find the ratio at which each outlier detaches, to 1e-4. That
                 costs about five edge searches for each.
+            min_share: As in `bands`.
             search_nodes: As in `bands`.
         """
         sector = as_sector(self.blocks, z, other, mixed, head_hessian)
-        gaps = self._gaps(search_nodes)[1]
+        gaps = self._gaps(min_share, search_nodes)[1]
         return find_outliers(self._law, float(self.ratio), gaps, sector, critical_ratios)
 
     def thinned(self, nodes: int) -> "BlockWishart":
@@ -161,10 +175,19 @@ class BlockWishart(eqx.Module):
         given = self.ratio if ratio is None else ratio
         return make_law(self.blocks, self.weights, jnp.asarray(given, self.blocks.dtype))
 
-    def _gaps(self, search_nodes: int) -> tuple[Law, list[Gap]]:
+    def _gaps(self, min_share: float, search_nodes: int) -> tuple[Law, list[Gap]]:
         _refuse_tracing(self, "bands and outliers")
+        check_positive("min_share", min_share, allow_zero=True)
         law, coarse = self._law(), self.thinned(check_count("search_nodes", search_nodes))
-        return law, all_gaps(law, law if coarse is self else coarse._law())
+        search = law if coarse is self else in_units_of(law, coarse._law())
+        return law, all_gaps(law, search, self._outer_stops(law), min_share)
+
+    def _outer_stops(self, law: Law) -> tuple[Stop, Stop]:
+        stops = _OUTER_STOPS.get(id(self)) or (outer_stop(law, -1), outer_stop(law, 1))
+        if not is_traced(stops) and id(self) not in _OUTER_STOPS:
+            _OUTER_STOPS[id(self)] = stops
+            weakref.finalize(self, _OUTER_STOPS.pop, id(self), None)
+        return stops
 
     def _evaluate(self, points: Array, *, logarithm: bool) -> Values:
         check_finite("The points x", points)
@@ -214,4 +237,4 @@ def _raise_if_failed(status: Status, what: str) -> None:
 
 def _refuse_tracing(bulk: BlockWishart, what: str) -> None:
     if is_traced(bulk):
-        raise TypeError(f"{what} run on the host, so call them outside jit, vmap and grad.")
+        raise TypeError(f"Call {what} outside jit, vmap and grad: the loops run on the host.")

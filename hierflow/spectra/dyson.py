@@ -74,10 +74,17 @@ def make_law(blocks: Array, weights: Array, ratio: Array) -> Law:
     return Law(tile(blocks / scale), tile(weights), ratio, scale, largest)
 
 
+@jax.jit
+def in_units_of(reference: Law, law: Law) -> Law:
+    """`law` with the scale of `reference`, so that solutions pass from one to the other."""
+    factor = law.scale / reference.scale
+    return Law(law.blocks * factor, law.weights, law.ratio, reference.scale, law.largest * factor)
+
+
 def tile(rows: Array) -> Array:
     """`(N, ...)` as `(tiles, ..., nodes)`, zero-padded so that close sizes share one program."""
     count = rows.shape[0]
-    nodes = next((size for size in (16, 256) if count <= size), _TILE)
+    nodes = _TILE // 4 if count <= _TILE // 4 else _TILE
     padded = jnp.pad(rows, [(0, -count % nodes)] + [(0, 0)] * (rows.ndim - 1))
     return jnp.moveaxis(padded.reshape((count + nodes - 1) // nodes, nodes, *rows.shape[1:]), 1, -1)
 

@@ -6,9 +6,8 @@ import jax
 import numpy as np
 
 from .dyson import Law
-from .pointwise import solve_at
 from .real_axis import Point, Stop, far_start, march
-from .upper_plane import Solution
+from .upper_plane import Solution, no_solution, solve_above
 
 MAX_GAPS = 200
 _RESOLUTION = 1e-3
@@ -44,15 +43,23 @@ def checked(stop: Stop) -> Stop:
     return jax.device_get(stop)
 
 
-def gap_point(law: Law, x: float, neighbour: Solution | None = None) -> Point | None:
-    """The real solution at `x`, or `None` if `x` lies in a band."""
-    solution = solve_at(law, x, neighbour)
+def _solved(law: Law, x: Any, neighbour: Solution | None) -> Solution:
+    start = no_solution(law) if neighbour is None else neighbour
+    solution = jax.device_get(solve_above(law, np.asarray(x, start.z.dtype), start))
     if not solution.ok:
         raise RuntimeError(f"The bulk equation did not converge at x = {x * law.scale:.6g}.")
-    if not solution.in_gap():
-        return None
-    x = solution.z.real
-    point = march_from(law, x, solution.at(x).real, x).point
+    return solution
+
+
+def gap_point(law: Law, x: Any, neighbour: Solution | None = None) -> Point | None:
+    """The real solution at `x`, or `None` if `x` lies in a band."""
+    solution = _solved(law, x, neighbour)
+    return _real_solution(law, solution) if solution.in_gap() else None
+
+
+def _real_solution(law: Law, near: Solution) -> Point | None:
+    x = near.z.real
+    point = march_from(law, x, near.at(x).real, x).point
     return point if point.ok else None
 
 
@@ -63,43 +70,42 @@ def gap_around(law: Law, point: Point) -> Gap:
     return Gap(*map(checked, ends))
 
 
-def all_gaps(law: Law, coarse: Law) -> list[Gap]:
+def all_gaps(law: Law, coarse: Law, outer: tuple[Stop, Stop], min_share: float) -> list[Gap]:
     """Every gap from left to right, the two infinite ones included. Zero blocks have none."""
     if not law.largest > 0:
         return []
-    left, right = (checked(outer_stop(law, side)) for side in (-1, 1))
-    inner = _inner_gaps(law, coarse, float(left.edge), float(right.edge))
+    left, right = map(checked, outer)
+    inner = _inner_gaps(law, coarse, float(left.edge), float(right.edge), min_share)
     return [Gap(None, left), *inner, Gap(right, None)]
 
 
-def _inner_gaps(law: Law, coarse: Law, left: float, right: float) -> list[Gap]:
+def _inner_gaps(law: Law, coarse: Law, left: float, right: float, min_share: float) -> list[Gap]:
     """The gaps between the outer edges, from left to right.
 
-    A walk through the bands of `coarse`, a thinned copy of `law`, shortens its steps as `Im P`
-    falls, so it cannot step over an edge. Wherever that walk meets a gap or a narrow neck, the
-    full law decides, and gives the edges.
+    A walk through the bands of `coarse`, a thinned copy of `law` in the same units, shortens its
+    steps as `Im P` falls, so it cannot step over an edge. Wherever that walk meets a gap or a
+    narrow neck, the full law decides, and gives the edges.
     """
-    units, floor = float(law.scale) / float(coarse.scale), float(law.floor)
-    width, gaps = right - left, []
-    finest = lambda x: max(_RESOLUTION * min(width, abs(x)), 2 * floor, 30 * law.eps**0.8 * abs(x))
-    x, step, last, reaches = left, finest(left), None, [(left, 0.0), (left, 0.0)]
+    floor, width = float(law.floor), right - left
+    noise = lambda x: max(2 * floor, 10 * law.eps**0.8 * (1 + abs(x)))
+    finest = lambda x: max(_RESOLUTION * min(width, abs(x)), noise(x))
+    gaps: list[Gap] = []
+    trail: list[Solution] = []
+    x, step = left, finest(left)
     while (x := x + step) < right - finest(right) / 2:
         x = x if abs(x) > floor else floor
-        last = solve_at(coarse, x * units, last)
-        if not last.ok:
-            raise RuntimeError(f"The bulk equation did not converge at x = {x * law.scale:.6g}.")
-        reach = np.linalg.norm(last.inverse.imag) / np.linalg.norm(last.slope) / units
-        before, (neck, narrowest) = reaches[0][1], reaches[1]
-        reaches = [reaches[1], (x, reach)]
-        point = gap_point(law, x) if last.in_gap() else None
-        if point is None and coarse is not law and narrowest < min(before, reach, 0.01 * width):
-            point = gap_point(law, neck)
-        if point is None:
-            step = max(finest(x), 1.5 * step if last.in_gap() else 0.35 * reach)
-            step = min(step, max(width / 16, finest(x)))
+        last = _solved(coarse, x, trail[-1] if trail else None)
+        trail = [*trail[-2:], last]
+        point = _real_solution(law, last) if last.in_gap() else None
+        if point is None and coarse is not law and _is_neck(trail, width):
+            point = gap_point(law, trail[1].z.real, trail[1])
+        if point is None or 0 < _odd_share(law, point.inertia) < min_share:
+            step = 1.5 * step if last.in_gap() else 0.35 * _reach(last)
+            if 0 < _odd_share(coarse, last.inertia) < min_share:
+                step = max(step, width / 64)  # A tail of single nodes, whose gaps do not count.
+            step = max(finest(x), min(step, width / 16))
             continue
-        gap = gap_around(law, point)
-        gaps.append(gap)
+        gaps.append(gap := gap_around(law, point))
         if len(gaps) > MAX_GAPS:
             raise RuntimeError(
                 f"The bulk has more than {MAX_GAPS} gaps, as happens when rare large blocks each "
@@ -107,8 +113,31 @@ def _inner_gaps(law: Law, coarse: Law, left: float, right: float) -> list[Gap]:
             )
         assert gap.right is not None
         x = max(float(gap.right.edge), float(point.x))
-        step, last, reaches = finest(x), None, [(x, 0.0), (x, 0.0)]
+        step, trail = finest(x), []
     return gaps
+
+
+def _odd_share(law: Law, inertia: Any) -> float:
+    """The share of nodes at which `P + T` has another inertia than at most.
+
+    In a gap of a law with connected support it is zero, since `P + T` is nowhere singular.
+    """
+    nodes = np.count_nonzero(np.asarray(law.weights))
+    odd = (int(inertia[1]) - int(inertia[0]) * (law.weights.size - nodes)) % nodes
+    return min(odd, nodes - odd) / nodes
+
+
+def _reach(solution: Solution) -> float:
+    """`|Im P| / |dP/dx|`, which is twice the distance to a nearby edge."""
+    return float(np.linalg.norm(solution.inverse.imag) / np.linalg.norm(solution.slope))
+
+
+def _is_neck(trail: list[Solution], width: float) -> bool:
+    """Whether two bands nearly part at the middle of three points."""
+    if len(trail) < 3 or any(solution.in_gap() for solution in trail):
+        return False
+    before, middle, after = map(_reach, trail)
+    return middle < min(before, after, 0.003 * width)
 
 
 def thin(blocks: np.ndarray, weights: np.ndarray, nodes: int) -> tuple[np.ndarray, np.ndarray]:

@@ -89,5 +89,5 @@ def extend(
 
 
 def is_asymmetric(projected: Float[Array, "rows rows"], eps: float) -> Bool[Array, ""]:
-    """Whether the operator's matrix in an orthonormal basis is further from symmetric than rounding."""
+    """Whether the operator's matrix in an orthonormal basis is asymmetric beyond rounding."""
     return jnp.abs(projected - projected.T).max() > 4 * eps**0.5 * jnp.abs(projected).max()

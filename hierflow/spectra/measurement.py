@@ -9,12 +9,12 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
-from .._core.checks import HIGHEST, check_finite, check_positive
+from .._core.checks import HIGHEST, check_count, check_finite, check_positive, leading_size
 from .._core.chunks import chunked_sum
 from .._core.results import AbstractResult, Evidence, Status
 from .._core.trees import all_finite
 from ..models import Head, ThreeLayer, as_teacher, loss_view
-from .blocks import Blocks, hessian_blocks
+from .blocks import Blocks, clip_label, hessian_blocks
 from .inputs import as_working_float, outside_factor
 
 
@@ -51,7 +51,7 @@ def measure(
     *,
     clip: Any,
     labels: Any = None,
-    chunk_size: int | None = 4096,
+    chunk_size: int = 1024,
     mesh: Mesh | None = None,
     max_bytes: int = 2**32,
 ) -> Measurement:
@@ -71,7 +71,9 @@ def measure(
     """
     check_finite("student", student)
     check_positive("max_bytes", max_bytes)
+    check_count("chunk_size", chunk_size)
     teacher, inputs = as_teacher(teacher), as_working_float("inputs", inputs, 2)
+    leading_size("inputs", inputs)
     view, dimension = loss_view(student, teacher), inputs.shape[1]
     if dimension < student.dimension:
         raise ValueError(
@@ -80,38 +82,45 @@ def measure(
     W = np.pad(np.asarray(student.W), ((0, 0), (0, dimension - student.dimension)))
     if (needed := 6 * W.size**2 * W.itemsize) > max_bytes:
         raise ValueError(
-            f"Diagonalising {W.size} weights needs about {needed / 2**30:.1f} GiB, above max_bytes. "
-            "Raise it, or use hf.spectra.hessian with eigenpairs and lanczos_density."
+            f"Diagonalising {W.size} weights needs about {needed / 2**30:.1f} GiB, above "
+            "max_bytes. Raise it, or use hf.spectra.hessian with eigenpairs and lanczos_density."
         )
     # Rotate the inputs so that the teacher's directions come first, then the other ones of `W`.
     frame = np.asarray(teacher.frame(dimension), W.dtype)
     outside = min(outside_factor(view.overlap, view.gram).shape[1], dimension - teacher.k)
     others = np.linalg.svd(W - W @ frame.T @ frame, full_matrices=False)[2][:outside]
     rotation = np.linalg.qr(np.vstack([frame, others]).T, mode="complete")[0]
-    rotated, h, z = _project(inputs, rotation, W.T, frame.T)
-
+    inputs = np.asarray(inputs, W.dtype)
     loss: Any = view.loss
+    z = inputs @ frame.T
     if labels is not None:
-        loss, z = _labelled_loss, as_working_float("labels", labels, 1)
-    options: dict[str, Any] = {"chunk_size": chunk_size, "mesh": mesh}
-    found = hessian_blocks(loss, view.head, h, z, clip=clip, **options)
-    matrix = dense_hessian(found, rotated, **options)
-    effect = jnp.zeros((), matrix.dtype)
-    if found.clipped_fraction > 0:
-        raw = hessian_blocks(loss, view.head, h, z, **options)
-        effect = _distance(dense_hessian(raw, rotated, **options), matrix)
+        loss, z = _labelled_loss, np.asarray(as_working_float("labels", labels, 1), W.dtype)
+        leading_size("inputs and labels", (inputs, z))
+
+    def build(level: Any) -> tuple[Array, Array]:
+        # Chunks of one size, padded with weight zero, share their compiled code for every n.
+        matrix: Any = 0
+        fraction: Any = 0
+        for start in range(0, len(inputs), chunk_size):
+            rows = np.arange(start, start + chunk_size)
+            weights = ((rows < len(inputs)) / len(inputs)).astype(W.dtype)
+            x, read = (array[np.minimum(rows, len(inputs) - 1)] for array in (inputs, z))
+            found = hessian_blocks(
+                loss, view.head, x @ W.T, read, clip=level, weights=weights, mesh=mesh
+            )
+            matrix += _dense_hessian(found, x, rotation, weights, mesh)
+            fraction += found.clipped_fraction * weights.sum()
+        return jnp.asarray(matrix), jnp.asarray(fraction)
+
+    never = np.finfo(W.dtype).max  # A level that changes nothing, and needs no second program.
+    matrix, fraction = build(never if clip is None else clip)
+    effect = _distance(build(never)[0], matrix) if fraction > 0 else jnp.zeros_like(fraction)
     *spectrum, status = _diagonalise(matrix, W.shape, teacher.k, teacher.k + outside)
-    return Measurement(found.label, *spectrum, found.clipped_fraction, effect, status)
+    return Measurement(clip_label(clip), *spectrum, fraction, effect, status)
 
 
 def _labelled_loss(head: Head, h: Array, label: Array) -> Array:
     return (head(h) - label) ** 2 / 2
-
-
-@jax.jit
-def _project(inputs: Array, *columns: Array) -> list[Array]:
-    inputs = inputs.astype(columns[0].dtype)
-    return [jnp.matmul(inputs, matrix, precision=HIGHEST) for matrix in columns]
 
 
 @jax.jit
@@ -120,23 +129,26 @@ def _distance(one: Array, other: Array) -> Array:
 
 
 @eqx.filter_jit
-def dense_hessian(found: Blocks, inputs: Array, chunk_size: int | None, mesh: Mesh | None) -> Array:
-    """The Hessian in `W`, row by row, and then the finite parameters."""
-    (count, dimension), width = inputs.shape, found.blocks.shape[1]
+def _dense_hessian(
+    found: Blocks, inputs: Array, rotation: Array, weights: Array, mesh: Mesh | None
+) -> Array:
+    """A weighted sum of Hessians in the rotated `W`, row by row, and then the finite parameters."""
+    dimension, width = inputs.shape[1], found.blocks.shape[1]
     rows, columns = np.triu_indices(width)
 
-    def sums(chunk: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-        x, entries, mixed = chunk
-        gram = lambda entry: jnp.matmul(x.T * entry, x, precision=HIGHEST)
-        return jax.lax.map(gram, entries.T), jnp.einsum("npa,ni->pai", mixed, x, precision=HIGHEST)
+    def sums(share: tuple[Array, ...]) -> tuple[Array, Array]:
+        x, weights, entries, mixed = share
+        x = jnp.matmul(x, rotation, precision=HIGHEST)
+        gram = lambda entry: jnp.matmul(x.T * (weights * entry), x, precision=HIGHEST)
+        cross = jnp.einsum("npa,ni->pai", mixed, weights[:, None] * x, precision=HIGHEST)
+        return jax.lax.map(gram, entries.T), cross.reshape(len(cross), width * dimension)
 
-    data = (inputs, found.blocks[:, rows, columns], found.mixed)
-    upper, cross = chunked_sum(sums, data, chunk_size, mesh)
+    data = (inputs, weights, found.blocks[:, rows, columns], found.mixed)
+    upper, cross = chunked_sum(sums, data, mesh=mesh)
     place = np.zeros((width, width), int)
     place[rows, columns] = place[columns, rows] = np.arange(len(rows))
-    weights = upper[place].transpose(0, 2, 1, 3).reshape(width * dimension, -1) / count
-    cross = cross.reshape(len(cross), width * dimension) / count
-    return jnp.block([[weights, cross.T], [cross, found.head_hessian]])
+    in_weights = upper[place].transpose(0, 2, 1, 3).reshape(width * dimension, -1)
+    return jnp.block([[in_weights, cross.T], [cross, weights.sum() * found.head_hessian]])
 
 
 @eqx.filter_jit

@@ -104,12 +104,14 @@ def _visit(law: Law, asked: Array, last: Solution, logarithm: ArrayLike) -> tupl
     mass = -law.ratio * (z * jnp.trace(stieltjes)).real / law.width
     on_atom = at_zero & (mass > jnp.sqrt(law.floor))
     closer = jnp.where(on_atom, asked.real / z.real, 1)
+    # Moving the point must not have carried it past a visible share of the spectrum.
+    blurred = logarithm & at_zero & (density * law.floor > 5e-3)
     return solution, Values(
         jnp.where(on_atom, jnp.nan, stieltjes),
         density,
         jnp.clip(-potential.imag / jnp.pi, 0, 1),
         potential.real + mass * jnp.log(closer),
-        wanted & solution.ok & beside.ok,
+        wanted & solution.ok & beside.ok & ~blurred,
     )
 
 
@@ -119,14 +121,6 @@ def sweep(
 ) -> tuple[Solution, Values]:
     """Solve at each point from the one before. NaN marks padding, and costs next to nothing."""
     return jax.lax.scan(lambda last, z: _visit(law, z, last, logarithm), neighbour, points)
-
-
-def solve_at(law: Law, z: complex, neighbour: Solution | None = None) -> Solution:
-    """One point, for loops on the host."""
-    start = no_solution(law) if neighbour is None else neighbour
-    points = np.full(_BATCH, np.nan, start.z.dtype)
-    points[0] = z
-    return jax.device_get(sweep(law, points, start, False)[0])
 
 
 def evaluate(law: Law, points: Complex[Array, " points"], *, logarithm: bool) -> Values:
@@ -152,7 +146,7 @@ def evaluate(law: Law, points: Complex[Array, " points"], *, logarithm: bool) ->
 
 def atom_mass(law: Law) -> tuple[Float[Array, ""], Bool[Array, ""]]:
     """The mass at zero: `eta ratio Im tr S(i eta) / m` as `eta -> 0`, by Aitken's extrapolation."""
-    heights = law.floor * jnp.array([16, 4, 1], law.floor.dtype)
+    heights = law.floor * jnp.array([64, 16, 4, 1], law.floor.dtype)
     values = evaluate(law, 1j * heights, logarithm=False)
     return _extrapolate_mass(law, heights, values)
 
@@ -160,7 +154,10 @@ def atom_mass(law: Law) -> tuple[Float[Array, ""], Bool[Array, ""]]:
 @jax.jit
 def _extrapolate_mass(law: Law, heights: Array, values: Values) -> tuple[Array, Array]:
     traces = jnp.trace(values.stieltjes, axis1=1, axis2=2).imag
-    high, middle, low = heights * law.ratio * traces / law.width
+    masses = heights * law.ratio * traces / law.width
+    high, middle, low = masses[:2], masses[1:3], masses[2:]
     rate = jnp.clip((middle - low) / jnp.where(high > middle, high - middle, 1), 0, 0.8)
-    mass = low - (middle - low) * rate / (1 - rate)
-    return jnp.where(mass > 0.25 * low, jnp.minimum(mass, 1), 0), values.ok.all()
+    rough, mass = low - (middle - low) * rate / (1 - rate)
+    # The two estimates part when a band lies too near zero for this precision.
+    ok = values.ok.all() & (jnp.abs(rough - mass) < 2e-3)
+    return jnp.where(mass > 0.25 * low[1], jnp.minimum(mass, 1), 0), ok

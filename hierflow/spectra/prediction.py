@@ -139,6 +139,7 @@ def predict_from_loss(
             mixed=found.mixed,
             head_hessian=found.head_hessian,
             critical_ratios=critical,
+            min_share=0.05,
         )
         return bulk, np.array(bulk.edges()), outliers
 

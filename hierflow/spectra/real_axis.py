@@ -40,7 +40,11 @@ class _March(NamedTuple):
     anchor: Point
     distance: Array
     """The estimated distance from the anchor to the edge."""
+    blocked: Array
+    """The distance from the anchor to the last point that failed. It is only a hint."""
+    streak: Array
     radius: Array
+    slack: Array
     x: Array
     inverse: Array
     error: Array
@@ -71,7 +75,7 @@ def _one_pass(law: Law, state: _March, limit: Array, direction: Array) -> _March
     valid = is_negative_definite(step.slope) & same_gap
     # On the way a rough solve is enough, since stepping back by its error stays inside the gap.
     rough = old.ok & (state.x != limit) & (jnp.abs(state.x) > law.floor)
-    tolerance = jnp.maximum(law.tolerance(state.x), jnp.where(rough, 3e-4 * length, 0))
+    tolerance = jnp.maximum(law.tolerance(state.x), jnp.where(rough, state.slack, 0))
     accept = valid & (step.error <= tolerance)
     stalled = ~(step.error < state.error) | (state.tries >= _NEWTON_STEPS)
     reject = ~accept & ((~valid & old.ok) | stalled)
@@ -87,13 +91,18 @@ def _one_pass(law: Law, state: _March, limit: Array, direction: Array) -> _March
     distance = jnp.where(accept, secant, state.distance)
     surprise = jnp.abs(length + secant - state.distance) / length
     margin = jnp.where(accept & (surprise < 0.3), jnp.maximum(surprise, 0.02), 0.3)
-    radius = jnp.where(accept, jnp.maximum(state.radius, 1.5 * length), 0.45 * length)
-    x = _propose(law, anchor, jnp.minimum(radius, (1 - margin) * distance), limit, direction)
+    # A failure may have been a poor guess, so a run of successes forgets it.
+    streak = jnp.where(accept, state.streak + 1, 0)
+    ahead = jnp.where((streak < 4) & (state.blocked > length), state.blocked - length, jnp.inf)
+    blocked = jnp.where(accept, ahead, length)
+    radius = jnp.where(accept, jnp.maximum(state.radius, 2 * length), length)
+    stride = jnp.minimum(jnp.minimum(radius, 0.55 * blocked), (1 - margin) * distance)
+    x = _propose(law, anchor, stride, limit, direction)
     move = x - anchor.x
     guess = anchor.inverse + 2 * move / (1 + jnp.sqrt(1 - abs(move) / distance)) * anchor.slope
 
     close = distance < _resolution(law, anchor.x)
-    cornered = reject & (hop | ~old.ok | (radius < law.tolerance(anchor.x)))
+    cornered = reject & (hop | ~old.ok | (length < 2 * law.tolerance(anchor.x)))
     arrived = accept & (state.x == limit)
     beyond = jnp.where(~arrived & (distance < 4 * _resolution(law, anchor.x)), distance, 0)
     edge = anchor.x + direction * beyond
@@ -102,7 +111,10 @@ def _one_pass(law: Law, state: _March, limit: Array, direction: Array) -> _March
     moved = state._replace(
         anchor=anchor,
         distance=distance,
+        blocked=blocked,
+        streak=streak,
         radius=radius,
+        slack=0.05 * margin * jnp.abs(move),
         x=x,
         inverse=jnp.where(jnp.isfinite(guess), guess, anchor.inverse),
         error=jnp.full_like(step.error, jnp.inf),
@@ -123,7 +135,10 @@ def march(law: Law, x: Array, guess: Float[Array, "m m"], limit: Array) -> Stop:
     start = _March(
         anchor=Point(x, guess, guess, jnp.zeros(2, jnp.int32), no),
         distance=infinity,
-        radius=0.6 * jnp.abs(x) + law.floor,
+        blocked=infinity,
+        streak=count,
+        radius=0.7 * jnp.abs(x) + law.floor,
+        slack=jnp.zeros_like(x),
         x=x,
         inverse=guess,
         error=infinity,

@@ -44,7 +44,7 @@ def solve_near(law: Law, x: float, guess: np.ndarray, inside: Point) -> Point:
 
 
 def stretches(law: Law, gap: Gap) -> list[Stretch]:
-    """`gap`, cut in two if it holds an atom. Roots too near the atom to tell from it are cut out."""
+    """`gap`, cut in two if it holds an atom. Roots too near the atom to tell apart are lost."""
     low = -np.inf if gap.left is None else gap.left.point.x
     high = np.inf if gap.right is None else gap.right.point.x
     if not low < 0 < high:

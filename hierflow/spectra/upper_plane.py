@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Complex
+from jaxtyping import Array, Bool, Complex, Int
 
 from .._core.trees import select
 from .dyson import Law, is_negative_definite, linearise
@@ -20,6 +20,7 @@ class Solution(NamedTuple):
     z: Complex[Array, ""]
     inverse: Complex[Array, "m m"]
     slope: Complex[Array, "m m"]
+    inertia: Int[Array, " 2"]
     ok: Bool[Array, ""]
 
     def at(self, z: Array) -> Complex[Array, "m m"]:
@@ -47,9 +48,11 @@ def no_solution(law: Law) -> Solution:
     """A stand-in for the neighbour of the first point."""
     dtype = np.result_type(law.blocks.dtype, np.complex64)
     identity = -1j * np.eye(law.width, dtype=dtype)
-    return Solution(*map(jnp.asarray, (np.array(1j, dtype), identity, identity, np.False_)))
+    fields = np.array(1j, dtype), identity, identity, np.zeros(2, np.int32), np.False_
+    return Solution(*map(jnp.asarray, fields))
 
 
+@jax.jit
 def solve_above(law: Law, z: Array, neighbour: Solution) -> Solution:
     """Newton from a neighbouring solution; if that fails, continuation down from far above `z`.
 
@@ -69,7 +72,8 @@ def solve_above(law: Law, z: Array, neighbour: Solution) -> Solution:
         accept = small & is_negative_definite(state.inverse.imag) & jnp.isfinite(improved).all()
         stuck = ~(step.error < 1.5 * state.error) | (state.tries >= _NEWTON_STEPS)
         reject = ~accept & stuck
-        anchor = select(accept, Solution(state.z, improved, step.slope, accept), state.anchor)
+        found = Solution(state.z, improved, step.slope, step.inertia, accept)
+        anchor = select(accept, found, state.anchor)
         bolder = jnp.maximum(state.factor ** jnp.where(state.tries < 3, 2, 1), 1e-6)
         factor = jnp.where(accept, bolder, jnp.where(anchor.ok, state.factor**0.4, state.factor))
         lower = jax.lax.complex(z.real, jnp.maximum(target.imag, factor * anchor.z.imag))
