@@ -110,9 +110,10 @@ def _differentiable(matrix: Matrix, power: Scalar, tolerance: float, method: str
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
 def _tiny(matrix: Matrix, power: Scalar, tolerance: float, method: str) -> Mapped:
     """Where no derivative is taken, `vmap` moves the batch last for the whole map."""
-    many = lambda matrices, powers: assemble(factorise_many(matrices, method), powers, tolerance)[
-        :2
-    ]
+
+    def many(matrices: Array, powers: Array) -> tuple[Array, Array]:
+        return assemble(factorise_many(matrices, method), powers, tolerance)[:2]
+
     one = lambda matrix, power: _differentiable(matrix, power, tolerance, method)
     return batch_last(one, functools.partial(_guarded, many))(matrix, power)
 

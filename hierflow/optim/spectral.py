@@ -50,9 +50,8 @@ def spectral_power(
     if matrix.ndim < 2:
         raise ValueError(f"matrix must have at least 2 axes, but it has shape {matrix.shape}.")
     batch = matrix.shape[:-2]
-    if power.ndim > len(batch) or any(
-        p not in (1, b) for p, b in zip(power.shape[::-1], batch[::-1])
-    ):
+    misfits = [p not in (1, b) for p, b in zip(power.shape[::-1], batch[::-1])]
+    if power.ndim > len(batch) or any(misfits):
         raise ValueError(
             f"power must be a scalar or hold one value for each matrix, but it has shape "
             f"{power.shape} and matrix has shape {matrix.shape}."

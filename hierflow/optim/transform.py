@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jaxtyping import Array, Int, PyTree
 
@@ -109,9 +110,9 @@ class SpectralScaling(eqx.Module):
     def power_of(self, leaf: Leaf) -> tuple[str, Setting]:
         """The option that sets a leaf's power, by name and value."""
         label = best_match(self.powers, leaf.label)
-        return (
-            ("power", self.power) if label is None else (f"powers[{label!r}]", self.powers[label])
-        )
+        if label is None:
+            return "power", self.power
+        return f"powers[{label!r}]", self.powers[label]
 
     def init(self, params: PyTree) -> SpectralState:
         """Check the options against `params`, and start the count."""
@@ -149,6 +150,7 @@ class SpectralScaling(eqx.Module):
                 powers.append(jnp.broadcast_to(power, view.count))
                 stacks.append(view.to_stack(jnp.asarray(directions[index], dtype)))
             stack, power = jnp.concatenate(stacks), jnp.concatenate(powers)
+            counts = [view.count for view in views.values()]
             result, rank, valid, sound = map_stack(
                 stack, power, self.method, self.tolerance, stored
             )
@@ -157,16 +159,20 @@ class SpectralScaling(eqx.Module):
             result = jnp.where((valid & ~sound)[:, None, None], 0, result)
             failed |= ~sound.all()
             if self.scaling != "unit_rms":
+                of_sides = _POLAR_MULTIPLES[self.scaling]
+                multiples = [of_sides(view.inputs, view.outputs) for view in views.values()]
+                # The polar factor's squared norm is its rank, where unit RMS has `m n`.
                 rank = jax.lax.stop_gradient(jnp.where(sound, rank, 0))
-                result *= jnp.sqrt(rank / math.prod(sides))[:, None, None]
-            parts = jax.lax.split(result, [view.count for view in views.values()])
-            for (index, view), part in zip(views.items(), parts):
-                multiple = _POLAR_MULTIPLES.get(self.scaling, _POLAR_MULTIPLES["orthogonal"])
-                mapped[index] = multiple(view.inputs, view.outputs) * view.from_stack(part)
+                polar = jnp.sqrt(rank / math.prod(sides))
+                result *= (np.repeat(multiples, counts).astype(dtype) * polar)[:, None, None]
+            for (index, view), part in zip(views.items(), jax.lax.split(result, counts)):
+                mapped[index] = view.from_stack(part)
         status = state.status.then(Status.of("non_finite", where=failed, step=state.count))
         return mapped, SpectralState(jnp.asarray(optax.safe_increment(state.count)), status)
 
     def _excluded(self, tree: PyTree, paths: list[str], labels: list[str]) -> list[bool]:
+        if self.exclude is None:
+            return [False] * len(paths)
         exclude = [self.exclude] if isinstance(self.exclude, str) else self.exclude
         if isinstance(exclude, list | tuple | set) and all(isinstance(p, str) for p in exclude):
             check_patterns("exclude", exclude, labels + paths, "label or leaf")
@@ -176,9 +182,9 @@ class SpectralScaling(eqx.Module):
 
 
 def _is_floating(leaf: Any) -> bool:
-    return isinstance(leaf, float) or (
-        eqx.is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact)
-    )
+    if eqx.is_array(leaf):
+        return jnp.issubdtype(leaf.dtype, jnp.inexact)
+    return isinstance(leaf, float)
 
 
 def scale_by_spectral_power(

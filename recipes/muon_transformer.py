@@ -1,0 +1,330 @@
+"""Does Muon train a small language model faster than AdamW, and at which spectral power?
+
+A byte-level decoder is trained with AdamW, Optax's Muon and hierflow's Muon at several powers.
+Every optimizer runs the same learning rates on the same seeds, under the same schedule. Each seed
+is then scored at the rate that the other seeds prefer, so no run is chosen by its own result.
+"""
+
+import dataclasses
+import functools
+import hashlib
+import time
+from collections.abc import Callable
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, Literal
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import scipy.stats
+
+import hierflow as hf
+
+DTYPE = "float32"
+BASELINE = "AdamW"
+MEASURED = hf.Evidence.MEASUREMENT
+MAX_TEXT_BYTES = 2**28
+RECORDS = 10
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    text: Path | None = None
+    """A text file, read as bytes. By default, the language reference that ships with Python."""
+    optimizer: tuple[str, ...] = ()
+    """A factory f(learning_rate), as module:function or file.py:function. Repeatable."""
+    powers: tuple[float, ...] = (0.0, 1 / 7, 1 / 3)
+    """The spectral powers of hierflow's Muon."""
+    method: Literal["fast", "accurate", "gram", "polynomial", "polynomial_bfloat16"] = "fast"
+    """The route of the spectral map."""
+    learning_rates: tuple[float, ...] = (0.0016, 0.004, 0.01, 0.025, 0.06)
+    """The peak rates that every optimizer tries."""
+    steps: int = 200
+    """Training steps of each run."""
+    seeds: int = 3
+    """Initialisations and batch orders, shared by all optimizers."""
+    batch_size: int = 16
+    """Windows of text in a step."""
+    context: int = 32
+    """Bytes in a window."""
+    width: int = 32
+    """Channels of the decoder, a multiple of 16."""
+    blocks: int = 2
+    """Blocks of the decoder."""
+    held_out: int = 256
+    """Windows in the held-out set, spread over the last tenth of the text."""
+
+    def __post_init__(self) -> None:
+        if self.seeds < 2:
+            raise ValueError("--seeds must be at least 2: each seed is tuned on the others.")
+        if len(self.learning_rates) < 2 or (np.diff((0, *self.learning_rates)) <= 0).any():
+            raise ValueError("--learning-rates must be two or more positive rates in rising order.")
+        for name in ("steps", "batch_size", "context", "width", "blocks", "held_out"):
+            if getattr(self, name) < 1:
+                raise ValueError(f"--{name.replace('_', '-')} must be at least 1.")
+        if self.width % 16:
+            raise ValueError(f"--width must be a multiple of the head size 16, not {self.width}.")
+
+
+QUICK = {
+    "powers": (0.0, 1 / 3),
+    "learning_rates": (0.01, 0.03),
+    "steps": 30,
+    "seeds": 2,
+    "batch_size": 8,
+    "context": 16,
+    "width": 16,
+    "blocks": 1,
+    "held_out": 64,
+}
+
+
+def read_text(path: Path | None) -> tuple[bytes, str]:
+    """The text, and what to call it."""
+    if path is None:
+        from pydoc_data.topics import topics
+
+        # The topics overlap, and a repeated paragraph would leak into the held-out set.
+        paragraphs = dict.fromkeys(p for _, t in sorted(topics.items()) for p in t.split("\n\n"))
+        return "\n\n".join(paragraphs).encode(), "Python's language reference (pydoc_data.topics)"
+    if Path(path).stat().st_size > MAX_TEXT_BYTES:
+        raise ValueError(f"--text must be at most {MAX_TEXT_BYTES:,} bytes, but {path} is larger.")
+    return Path(path).read_bytes(), Path(path).name
+
+
+def split(text: bytes, options: Options) -> tuple[np.ndarray, np.ndarray]:
+    """Disjoint windows of `context + 1` bytes: nine tenths to train on, and some of the rest."""
+    length = options.context + 1
+    count = len(text) // length
+    if count < 20:
+        raise ValueError(f"--text needs at least {20 * length} bytes, but it has {len(text)}.")
+    windows = np.frombuffer(text, np.uint8, count * length).reshape(count, length)
+    rest = count // 10
+    chosen = np.linspace(count - rest, count - 1, min(options.held_out, rest)).astype(int)
+    return windows[:-rest], windows[chosen]
+
+
+def next_byte_loss(model: Any, windows: jax.Array) -> jax.Array:
+    tokens = windows.astype("int32")
+    logits = jax.vmap(model)(tokens[:, :-1])
+    return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
+
+
+def contenders(options: Options) -> dict[str, tuple[Callable[..., Any], dict[str, float]]]:
+    """Each optimizer's factory, and its arguments besides the rate.
+
+    Both Muons scale their steps to an RMS of 0.2, near AdamW's, so one rate also serves the AdamW
+    that trains their embeddings and vectors. Every optimizer thus has one number to tune.
+    """
+    decay, momentum = 0.01, 0.95
+    is_hidden = lambda path, leaf: leaf.ndim == 2 and path[0].name == "blocks"
+    hidden = lambda params: jax.tree.map_with_path(is_hidden, params)
+    adamw = lambda rate: optax.adamw(rate, b2=0.95, weight_decay=decay, mask=hidden)
+    axes = optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=0)
+    hidden_axes = lambda params: jax.tree.map(lambda yes: axes if yes else None, hidden(params))
+
+    def optax_muon(rate: Any) -> Any:
+        return optax.contrib.muon(
+            rate,
+            beta=momentum,
+            weight_decay=decay,
+            adam_b2=0.95,
+            consistent_rms=0.2,
+            muon_weight_dimension_numbers=hidden_axes,
+        )
+
+    def our_muon(rate: Any, power: Any) -> Any:
+        return hf.muon(
+            rate,
+            power,
+            momentum=momentum,
+            nesterov=True,
+            weight_decay=decay,
+            vector_optimizer=optax.adam(rate, b2=0.95),
+            exclude=["embedding"],
+            scaling="adamw",
+            method=options.method,
+        )
+
+    entries: dict[str, Any] = {BASELINE: (adamw, {}), "Optax Muon": (optax_muon, {})}
+    for power in options.powers:
+        our_muon(1.0, power)  # Refuses a power that the route cannot take, before any training.
+        simple = Fraction(power).limit_denominator(12)
+        label = simple if abs(simple - power) < 1e-9 else f"{power:g}"
+        entries[f"Muon a={label}"] = (our_muon, {"power": power})
+    for spec in options.optimizer:
+        name, factory = hf.runner.load_optimizer(spec)
+        entries[spec if name in entries else name] = (factory, {})
+    return entries
+
+
+def trainer(options: Options, study: hf.runner.Study, text: bytes) -> Callable[..., dict]:
+    """A function that trains one run on each device, and times it without the compilation."""
+    windows, held_out = split(text, options)
+    objective = hf.dynamics.FixedData(
+        (windows,), next_byte_loss, batch_size=options.batch_size, replace=True
+    )
+    observe = hf.dynamics.HeldOutLoss((held_out,), next_byte_loss, chunk_size=32)
+    sizes = (256, options.width, options.blocks, options.width // 16, options.context)
+    config = hf.language.DecoderConfig(*sizes, family="llama", hidden_size=2 * options.width)
+    warm_up = options.steps / 10
+    shape = lambda t: jnp.minimum((t + 1) / warm_up, 1).clip(max=2 - 2 * t / options.steps)
+
+    @jax.jit
+    @jax.vmap
+    def begin(seed: jax.Array) -> tuple[Any, jax.Array]:
+        start, order = jax.random.split(jax.random.fold_in(study.key, seed))
+        return hf.language.Decoder(config, key=start, dtype=study.dtype), order
+
+    def train(factory: Callable, models: Any, keys: Any, arguments: dict, data: tuple) -> dict:
+        before, after = optax.clip_by_global_norm(1.0), optax.scale_by_schedule(shape)
+        run = hf.train_ensemble(
+            models,
+            data[0],
+            lambda rate, **rest: optax.chain(before, factory(rate, **rest), after),
+            options.steps,
+            key=keys,
+            observables={"held_out": data[1]},
+            stride=max(options.steps // RECORDS, 1),
+            optimizer_args=arguments,
+            mesh=study.mesh,
+        )
+        return {"loss": run.records["held_out"], "steps": run.record_steps}
+
+    compiled: dict[Callable, Any] = {}
+
+    def timed(factory: Callable, seeds: np.ndarray, arguments: dict) -> dict:
+        inputs = jax.block_until_ready((*begin(seeds), arguments, (objective, observe)))
+        if factory not in compiled:
+            program: Any = eqx.filter_jit(train)
+            compiled[factory] = program.lower(factory, *inputs).compile()
+        start = time.perf_counter()
+        result = jax.block_until_ready(compiled[factory](factory, *inputs))
+        return {**result, "seconds": time.perf_counter() - start}
+
+    return timed
+
+
+def sweep(options: Options, study: hf.runner.Study, timed: Callable, name: str, entry: Any) -> dict:
+    """Held-out losses of shape (rates, seeds, records), their steps, and a run's median time."""
+    factory, extra = entry
+    rates, devices = np.array(options.learning_rates, study.dtype), study.mesh.size
+    total, waves = len(rates) * options.seeds, []
+    for first in study.progress(range(0, total, devices), name):
+        rate, seeds = np.divmod(
+            np.arange(first, first + devices).clip(max=total - 1), options.seeds
+        )
+        arguments = {key: np.full(devices, value, study.dtype) for key, value in extra.items()}
+        wave = functools.partial(timed, factory, seeds, {"rate": rates[rate], **arguments})
+        waves.append(study.stage(f"{name}, runs from {first} on {devices} devices", wave))
+    losses = np.concatenate([wave["loss"] for wave in waves])[:total]
+    seconds = float(np.median([wave["seconds"] for wave in waves]))
+    shaped = losses.reshape(len(rates), options.seeds, -1)
+    return {"losses": shaped, "steps": waves[0]["steps"], "seconds": seconds}
+
+
+def tuned(losses: np.ndarray) -> np.ndarray:
+    """For each seed, the index of the rate with the least final loss over the other seeds."""
+    final = np.nan_to_num(losses[..., -1], nan=np.inf)
+    others = [np.delete(final, seed, axis=1).mean(1) for seed in range(final.shape[1])]
+    return np.argmin(others, axis=1)
+
+
+def half_width(values: np.ndarray) -> float:
+    """Of Student's 95% interval for the mean."""
+    return float(scipy.stats.t.ppf(0.975, len(values) - 1) * scipy.stats.sem(values))
+
+
+def draw(options: Options, results: dict[str, dict]) -> Any:
+    figure, axes = hf.runner.subplots(1, 3, sharey=True)
+    for index, (name, result) in enumerate(results.items()):
+        steps, curves = result["steps"], result["curves"]
+        seconds = steps / options.steps * result["seconds"]
+        by_rate = result["losses"][..., -1].T
+        panels = [(steps, curves), (seconds, curves), (options.learning_rates, by_rate)]
+        for axis, (x, y) in zip(axes, panels):
+            colour = f"C{index % 10}"
+            axis.plot(x, y.mean(0), ".-", color=colour, label=hf.runner.literal(name))
+            axis.fill_between(x, y.min(0), y.max(0), color=colour, alpha=0.2, linewidth=0)
+    later = np.concatenate([result["curves"][:, 1:].ravel() for result in results.values()])
+    if (later := later[np.isfinite(later)]).size > 1:
+        axes[0].set_ylim(later.min() - 0.05, min(later.max(), np.log(256)) + 0.05)
+    axes[0].set(xlabel="step", ylabel="held-out loss (nats per byte)")
+    axes[1].set(xlabel="seconds")
+    axes[2].set(xlabel="peak learning rate", xscale="log")
+    axes[2].set_xticks(options.learning_rates, [f"{rate:g}" for rate in options.learning_rates])
+    axes[2].minorticks_off()
+    axes[0].legend()
+    return figure
+
+
+def conclude(options: Options, study: hf.runner.Study, rows: list[dict]) -> None:
+    finished = [row for row in rows if np.isfinite(row["loss"])]
+    if not finished:
+        study.answer("Every optimizer diverged at its tuned rate. Try smaller --learning-rates.")
+        return
+    best = min(finished, key=lambda row: row["loss"])
+    study.summary(best=best["optimizer"])
+    study.answer(
+        f"After {options.steps} steps the lowest held-out loss is {best['loss']:.3f} nats per "
+        f"byte, from {best['optimizer']}. {BASELINE} reaches {rows[0]['loss']:.3f}."
+    )
+    sentences = []
+    for row in rows[1:]:
+        gap, error = row["minus AdamW"], row["95% half-width"]
+        verdict = "better" if gap < -error else "worse" if gap > error else "not resolved"
+        found = f"{gap:+.3f} ± {error:.3f} ({verdict})" if np.isfinite(gap) else "no result"
+        cost = row["ms per step"] / rows[0]["ms per step"]
+        sentences.append(f"{row['optimizer']}: {found}, at {cost:.2f} times the time per step.")
+    study.answer(
+        f"Against {BASELINE} at equal steps, with 95% intervals over {options.seeds} paired seeds. "
+        + " ".join(sentences)
+        + " This is a measurement on one small model and one text, and may not hold at scale."
+    )
+
+
+def run(options: Options, study: hf.runner.Study) -> None:
+    text, source = read_text(options.text)
+    digest = hashlib.sha256(text).hexdigest()
+    if study.stage("text", lambda: digest) != digest:
+        raise ValueError(f"{source} has changed since this run began; start a new run.")
+    entries, timed = contenders(options), trainer(options, study, text)
+    results = {name: sweep(options, study, timed, name, entry) for name, entry in entries.items()}
+
+    rows, runs, rates = [], [], options.learning_rates
+    for name, result in results.items():
+        chosen, finals = tuned(result["losses"]), result["losses"][..., -1]
+        result["curves"] = result["losses"][chosen, np.arange(options.seeds)]
+        final = result["curves"][:, -1]
+        gap = final - results[BASELINE]["curves"][:, -1]
+        row = {"optimizer": name, "tuned rates": " ".join(f"{rates[i]:g}" for i in chosen)}
+        row |= {"loss": final.mean(), "standard error": scipy.stats.sem(final)}
+        row |= {"minus AdamW": gap.mean(), "95% half-width": half_width(gap)}
+        row |= {"ms per step": 1e3 * result["seconds"] / options.steps}
+        rows.append(row | {"diverged runs": int(np.isnan(finals).sum())})
+        for (rate, seed), loss in np.ndenumerate(finals):
+            runs.append({"optimizer": name, "rate": rates[rate], "seed": seed, "loss": loss})
+        if {0, len(rates) - 1} & set(chosen):
+            study.note(f"{name} is tuned to the edge of the grid; widen --learning-rates.")
+
+    conclude(options, study, rows)
+    study.text(
+        f"The text is {source}: {len(text):,} bytes, SHA-256 {digest[:12]}, with the last tenth "
+        f"held out. The Llama-style decoder has {options.blocks} blocks of width {options.width}, "
+        f"and a step sees {options.batch_size} windows of {options.context} bytes. The rate rises "
+        "for a tenth of the steps and falls to zero over the second half, and gradients are "
+        "clipped to unit norm. Both Muons use Nesterov momentum on the hidden matrices and Adam on "
+        "the rest. Times are those of one run on one device, with the held-out evaluations and "
+        "without compilation; other work on the machine distorts them."
+    )
+    caption = "Mean and range over seeds. Left and middle: each seed at the rate the others prefer."
+    study.figure("held_out", draw(options, results), caption=caption, evidence=MEASURED)
+    study.table("optimizers", rows, caption="Final held-out loss.", evidence=MEASURED)
+    study.table("runs", runs, report=False)
+    study.summary(text=source, sha256=digest, loss={r["optimizer"]: r["loss"] for r in rows})
+    losses = np.stack([result["losses"] for result in results.values()])
+    steps = results[BASELINE]["steps"]
+    study.arrays(optimizers=list(results), rates=rates, steps=steps, held_out_loss=losses)
