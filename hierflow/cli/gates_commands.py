@@ -45,9 +45,12 @@ def run_fit(options: flags.Fit, console: Console) -> Outcome:
             )
         else:
             fit = language.fit(model, examples, **common)
-        fit.status.raise_if_failed("The fit")
-        fit.controller.save(options.out)
-        on_box = language.inspect(fit.controller)["on_box"]
+        if fit.status or fit.status.step > 0:
+            fit.controller.save(options.out)
+        if not fit.status:
+            kept = f"; {options.out} holds the gates until then" if fit.status.step > 0 else ""
+            raise RuntimeError(f"The fit stopped ({fit.status.message}){kept}.")
+        on_box = language.inspect_controller(fit.controller)["on_box"]
         result = {"out": options.out, "gates": fit.controller.size, "on_box": on_box}
         result.update(losses=fit.losses, epochs=fit.epochs, usage=fit.usage)
         lines = [
@@ -78,7 +81,8 @@ def run_diagnose(options: flags.Diagnose, console: Console) -> Outcome:
     """Run the duality test and write its run folder."""
     support = _read(options.support, options)
     calibration = options.calibration and _read(options.calibration, options)
-    own = ("support_size", "field", "metric", "method", "max_steps", "random_gates", "secant_steps")
+    own: tuple[str, ...] = ("support_size", "field", "blocks", "metric", "method", "max_steps")
+    own += ("random_gates", "secant_steps")
     settings = _given(options, (*_PACKING, *_SELECTION, *own)) | _field(options)
     settings["thresholds"] = control.Thresholds(epsilon=options.epsilon)
     with runner.open_study(
@@ -143,7 +147,7 @@ def run_inspect(options: flags.Inspect, console: Console) -> Outcome:
     """Describe a controller."""
     controller = control.Controller.load(options.controller)
     model = None if options.model is None else language.load(options.model)
-    result = language.inspect(controller, model, top=options.top)
+    result = language.inspect_controller(controller, model, top=options.top)
     identity = controller.identity
     owner = "any model of the right shape" if identity is None else f"the model {identity[:12]}"
     head = (

@@ -118,6 +118,8 @@ class Diagnose(_Experiment):
     """The largest residual that counts as dual."""
     field: Literal["exact", "measured"] = "exact"
     """Project the step's first-order effect, or its measured one."""
+    blocks: tuple[str, ...] = ()
+    """Also project the part of the field due to each of these, given as for --parameters."""
     metric: Literal["activation", "identity"] = "activation"
     """How the size of a gate update is measured."""
     method: Literal["auto", "direct", "primal", "dual"] = "auto"

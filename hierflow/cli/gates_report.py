@@ -42,6 +42,7 @@ def write_report(
         support=report.support,
         calibration=report.calibration,
         random_gate_residuals=diagnosis.random_gate_residuals,
+        block_residuals=diagnosis.block_residuals,
         eta_sweep=sweep,
         secant=secant,
     )
@@ -69,6 +70,10 @@ def write_report(
         f"solve took the {summary['method']} route.",
         evidence=_MEASURED,
     )
+    if parts := diagnosis.block_residuals:
+        rows = _rows(weights=list(parts), range_residual=list(parts.values()))
+        caption = "The range residual of the part of the field that comes from these weights."
+        study.table("blocks", rows, caption=caption, evidence=_MEASURED)
     study.heading("The step size")
     study.table(
         "eta_sweep",

@@ -9,7 +9,7 @@ from .examples import Example, read_examples, sample_examples
 from .experiment import split_examples, weight_optimizer
 from .fitting import Fit, fit, fit_field_locked
 from .generation import Generation, generate
-from .inspection import inspect
+from .inspection import inspect_controller
 from .model import LanguageModel, load, toy_model
 from .observables import LogitObservable, completion_loss
 
@@ -31,7 +31,7 @@ __all__ = [
     "fit",
     "fit_field_locked",
     "generate",
-    "inspect",
+    "inspect_controller",
     "load",
     "pack",
     "read_examples",

@@ -20,6 +20,7 @@ _ACTIVATIONS = {
 # Options that change the logits, with the one value that the decoders implement.
 _FIXED = {
     "add_cross_attention": False,
+    "attention_bias": False,
     "is_encoder_decoder": False,
     "partial_rotary_factor": 1,
     "pruned_heads": {},

@@ -112,8 +112,10 @@ def pack(
     if model.tokenizer.chat_template is None and (chat or any(e.messages for e in given)):
         warnings.warn("The model has no chat template; turns read 'User: ...'.", stacklevel=2)
     sequences, cut, skipped, lost = [], [], [], 0
-    for index, example in enumerate(given):
-        where = f"index {index}" if example.line is None else f"line {example.line}"
+    for example in given:
+        # Callers shuffle, so an index would not lead the user back to the example.
+        opening = (example.prompt + example.completion)[:20]
+        where = repr(opening) if example.line is None else f"line {example.line}"
         encoded = _encode_checked(model, example, chat, where)
         if not encoded.supervised.any():
             skipped.append(where)
@@ -137,7 +139,7 @@ def _encode_checked(model: LanguageModel, example: Example, chat: bool, where: s
         if encoded.ids.max(initial=0) >= model.config.vocabulary:
             raise ValueError(f"its token {encoded.ids.max()} is outside the model's vocabulary")
     except ValueError as error:
-        raise ValueError(f"The example at {where} cannot be used: {error}.") from None
+        raise ValueError(f"An example ({where}) cannot be used: {error}.") from None
     return encoded
 
 

@@ -29,8 +29,8 @@ def import_extra(module: str, purpose: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError:
         raise ImportError(
-            f"{purpose} needs the package {module.partition('.')[0]}. Install it with "
-            "`pip install 'hierflow[language]'`."
+            f"{purpose} needs the package {module.partition('.')[0]}. Install the language "
+            "extra: `pip install huggingface_hub tokenizers jinja2`."
         ) from None
 
 

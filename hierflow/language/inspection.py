@@ -9,7 +9,7 @@ from ..control import Controller
 from .model import LanguageModel, check_controller
 
 
-def inspect(
+def inspect_controller(
     controller: Controller, model: LanguageModel | None = None, *, top: int = 10
 ) -> dict[str, Any]:
     """Describe a controller in plain Python values. Its size is no evidence for duality.

@@ -1,11 +1,11 @@
 """Speed and memory on distilgpt2, against plain PyTorch on the same cores.
 
-    python tests/benchmarks/language.py diagnosis|fit TORCH_PYTHON
+    python tests/benchmarks/language.py diagnosis|pair|fit TORCH_PYTHON
     python tests/benchmarks/language.py memory
 
 TORCH_PYTHON is the interpreter of an environment with torch and transformers. The two sides take
 turns, so that a drift in the machine's speed falls on both, and each checks the other's numbers.
-Times are medians, after a first call that compiles.
+Times are taken after a first call that compiles.
 """
 
 import json
@@ -27,6 +27,7 @@ from hierflow.language.encoding import Encoded, encode
 
 MODEL = "distilbert/distilgpt2"
 EXAMPLES = hf.language.sample_examples()
+CALIBRATION = EXAMPLES[:4]
 
 
 def baseline(python, **workload):
@@ -61,21 +62,33 @@ def peak():
     return f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.2f} GB"
 
 
-def diagnosis(model, python):
-    calibration, support = EXAMPLES[:4], EXAMPLES[4:8]
+def tangent_baseline(model, python, gates):
+    calibration = as_lists(encode(model.tokenizer, e, chat=False) for e in CALIBRATION)
+    places = list(zip(gates.sites, gates.channels.tolist()))
+    return baseline(python, top_k=32, gates=places, calibration=calibration)
+
+
+def diagnose(model):
+    """From text to the verdict: saliency, the field with its sweep, the solve and the ladder."""
     options = {"calibration_size": 4, "random_gates": 0, "secant_steps": 0}
-    diagnose = lambda: hf.language.diagnose(model, support, calibration, **options)
-    first, report = timed(diagnose)
-    result, gates, observable = report.diagnosis, report.controller, hf.language.LogitObservable()
+    return hf.language.diagnose(model, EXAMPLES[4:8], CALIBRATION, **options)
+
+
+def diagnosis(model, python):
+    report = diagnose(model)
+    result, torch = report.diagnosis, tangent_baseline(model, python, report.controller)
     assert result.projection.converged
     print(f"D = {result.dimension}, k = {result.gates}, residual {result.range_residual:.3f}")
-    batch = observable.prepare(model, hf.language.pack(model, calibration)[0])
-    torch = baseline(
-        python,
-        top_k=observable.top_k,
-        gates=list(zip(gates.sites, gates.channels.tolist())),
-        calibration=as_lists(encode(model.tokenizer, e, chat=False) for e in calibration),
-    )
+    before, whole = torch("two iterations")[0], timed(diagnose, model)[0]
+    iteration = min(before, torch("two iterations")[0]) / 2
+    print(f"Diagnosis: {whole:.1f} s, or {whole / iteration:.1f} iterations of {iteration:.2f} s")
+
+
+def pair(model, python):
+    observable, chosen = hf.language.LogitObservable(), np.arange(128) * 36
+    gates = hf.Controller(chosen // 768, chosen % 768)
+    batch = observable.prepare(model, hf.language.pack(model, CALIBRATION)[0])
+    torch = tangent_baseline(model, python, gates)
 
     @jax.jit
     def pairs(model, batch, gates, count):
@@ -84,23 +97,19 @@ def diagnosis(model, python):
         forward = jax.linearize(observe, gates.values)[1]
         transpose = jax.linear_transpose(forward, gates.values)
 
-        def pair(_, vector):
+        def product(_, vector):
             return transpose(forward(vector / jax.numpy.linalg.norm(vector)))[0]
 
-        return jax.numpy.linalg.norm(jax.lax.fori_loop(0, count, pair, 1 + gates.values))
+        return jax.numpy.linalg.norm(jax.lax.fori_loop(0, count, product, 1 + gates.values))
 
     ours = lambda count: timed(pairs, model, batch, gates, count)
     np.testing.assert_allclose(ours(1)[1] * 128**0.5, torch("pair")[1], rtol=1e-3)
-    pair, plain, kept = medians(
+    own, plain, kept = medians(
         ((ours(6)[0] - ours(1)[0]) / 5, torch("pair")[0], torch("pair, kept graph")[0])
         for _ in range(4)
     )
-    print(f"Product pair: {pair:.3f} s against {plain:.3f} s, {plain / pair:.1f}x (target 5x)")
-    print(f"  against {kept:.3f} s with the VJP's graph kept, {kept / pair:.1f}x")
-    before, whole = torch("three iterations")[0], timed(diagnose)[0]
-    iteration = (before + torch("three iterations")[0]) / 6
-    print(f"Diagnosis: {whole:.1f} s, or {whole / iteration:.1f} iterations of {iteration:.2f} s")
-    print(f"  (target 25); the first call took {first:.1f} s")
+    print(f"Product pair: {own:.3f} s against {plain:.3f} s, {plain / own:.1f}x (target 5x)")
+    print(f"  against {kept:.3f} s with the VJP's graph kept, {kept / own:.1f}x")
 
 
 def fit(model, python):
@@ -122,7 +131,7 @@ def fit(model, python):
             start = time.perf_counter()
 
         arguments = (hf.language.completion_loss, _fill([sequences]), gates, optax.adam(5e-3))
-        hf.control.fit_gates(model, *arguments, steps=8, progress=between_steps)
+        hf.control.fit_gates(model, *arguments, steps=6, progress=between_steps)
         ours, theirs = medians(rounds[1:])
         print(f"{name}: {ours:.2f} s against {theirs:.2f} s, {theirs / ours:.2f}x (target 1.5x)")
 
@@ -138,6 +147,6 @@ def memory(model):
 
 
 if __name__ == "__main__":
-    part = {"diagnosis": diagnosis, "fit": fit, "memory": memory}[sys.argv[1]]
+    part = {"diagnosis": diagnosis, "pair": pair, "fit": fit, "memory": memory}[sys.argv[1]]
     part(hf.language.load(MODEL), *sys.argv[2:])
     print(f"Peak resident memory: {peak()}")

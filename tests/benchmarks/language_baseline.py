@@ -71,7 +71,7 @@ def tangent(model, workload):
     return {
         "pair": lambda: transpose(forward(ones)).norm(),
         "pair, kept graph": lambda: kept_graph(forward(ones))[0].norm(),
-        "three iterations": lambda: dual_cg(3),
+        "two iterations": lambda: dual_cg(2),
     }
 
 

@@ -54,6 +54,7 @@ def fitted(work, model_flags):
 def diagnosed(work, model_flags, fitted):
     files = ["--support", work / "support.csv", "--calibration", work / "calibration.csv"]
     flags = ["--calibration-size", 4, "--top-k", 3, "--controller", fitted["out"]]
+    flags += ["--blocks", "decoder", "decoder.blocks.1"]
     return gates("diagnose", *model_flags, *files, *flags, "--out", work / "run")
 
 
@@ -121,6 +122,8 @@ def test_the_report_says_what_was_used_and_holds_every_control(diagnosed):
     run = hf.runner.load_run(diagnosed["out"])
     assert "Support: 8 examples, 32 supervised tokens. Calibration: 4 examples" in run.answer
     assert diagnosed["support_batches"] == 2 and len(diagnosed["random_gate_residuals"]) == 2
+    whole, part = (row["range_residual"] for row in run.tables["blocks"])
+    assert whole == pytest.approx(diagnosed["range_residual"]) and abs(whole - part) > 1e-3
     gaps = [row["gap"] for row in run.tables["eta_sweep"]]
     assert gaps[4] / gaps[3] == pytest.approx(10, rel=0.05)
     errors = [row["error"] for row in run.tables["secant"]]

@@ -164,7 +164,7 @@ def test_a_folder_needs_no_extra_until_text_is_used(folders, llama, monkeypatch)
         (lambda: model.tokenizer.encode("a"), "tokenizers"),
         (lambda: model.tokenizer.render([]), "jinja2"),
     ]:
-        with pytest.raises(ImportError, match=rf"{package}.*hierflow\[language\]"):
+        with pytest.raises(ImportError, match=f"package {package}.*pip install"):
             call()
 
 

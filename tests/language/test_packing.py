@@ -52,7 +52,7 @@ def test_a_chat_without_a_template_is_written_plainly_with_a_warning(gpt2):
 
 def test_a_template_that_refuses_or_rewrites_is_reported(llama):
     for template, message in [
-        ("{{ raise_exception('No users.') }}", "index 0.*No users"),
+        ("{{ raise_exception('No users.') }}", "QA.*No users"),
         ("{{ messages[-1].content }}", "rewrites earlier turns"),
     ]:
         tokenizer = dataclasses.replace(llama.tokenizer, chat_template=template)
@@ -83,7 +83,7 @@ def test_truncation_and_skipping_are_reported(gpt2):
     assert gpt2.tokenizer.decode(batch.tokens[batch.real]) == "456789y" + "4567stu" + "0"
     assert dataclasses.astuple(usage) == (3, 4, 7, 8, 2, 12)
     skipped, cut = (str(warning.message) for warning in caught)
-    assert "index 3" in skipped and "2 example(s) were truncated to 8 tokens, losing 12" in cut
+    assert "('x')" in skipped and "2 example(s) were truncated to 8 tokens, losing 12" in cut
 
 
 @pytest.mark.parametrize("name, batch_tokens", [("gpt2", 256), ("llama", 256), ("llama", 24)])
