@@ -164,7 +164,11 @@ def load_problem(options: Options, key: jax.Array) -> dict:
 
 def settings(options: Options, hooks: dict, widths: dict) -> Iterator[tuple[str, str, int]]:
     """Each budget at the main hook, then the other metric and hooks at the middle budget."""
-    cut = lambda hook, budget: min(budget, sum(widths.get(site, budget) for site in hooks[hook]))
+
+    def cut(hook: str, budget: int) -> int:
+        # An unknown site counts in full here, and is refused by name when gates are selected.
+        return min(budget, sum(widths.get(site, budget) for site in hooks[hook]))
+
     main, *others = hooks
     budgets = sorted({cut(main, budget) for budget in options.budgets})
     middle = budgets[(len(budgets) - 1) // 2]
@@ -231,27 +235,27 @@ def run(options: Options, study: hf.runner.Study) -> None:
             | mean_and_error("clipped", column("clipped_residual"))
             | {"verdicts": ", ".join(f"{n} {name}" for name, n in verdicts.most_common())}
         )
-    examples = study.stage("worked examples", lambda: worked_examples(study.seed))
-    report(options, study, examples, table, every)
+    if options.problem is None:
+        examples = study.stage("worked examples", lambda: worked_examples(study.seed))
+        study.heading("Worked examples")
+        caption = "The range residual of each layer's step, where it is known in closed form."
+        levels = {"closed form": hf.Evidence.EXACT, "measured": MEASURED}
+        study.table("worked_examples", examples, caption=caption, evidence=levels)
+    report(options, study, table, every)
 
 
-def report(
-    options: Options, study: hf.runner.Study, examples: list, table: list, every: list
-) -> None:
+def report(options: Options, study: hf.runner.Study, table: list, every: list) -> None:
     curve = [r for r in table if r["hook"] == table[0]["hook"] and r["metric"] == "activation"]
     low, high = curve[0], curve[-1]
     show = lambda row, name: f"{row[name]:.3f} ± {row[f'{name}_error']:.3f}".removesuffix(" ± nan")
     study.answer(
         f"With {high['k']} gates ({high['hook']}) and {high['D']} observed dimensions, the range "
-        f"residual of a gradient step is {show(high, 'saliency')}, against {high['random_field']:.3f} "
-        f"for a random field. The verdicts at epsilon = {options.epsilon:g}: {high['verdicts']}. "
+        f"residual of a gradient step is {show(high, 'saliency')}, against "
+        f"{high['random_field']:.3f} for a random field. "
+        f"The verdicts at epsilon = {options.epsilon:g}: {high['verdicts']}. "
         f"With {low['k']} gates it is {show(low, 'saliency')}, and random gates minus salient ones "
         f"is {show(low, 'gain')}. Errors are standard errors over pairs of batches, for one model."
     )
-    study.heading("Worked examples")
-    caption = "The range residual of each layer's step, where it is known in closed form."
-    study.table("worked_examples", examples, caption=caption, evidence=hf.Evidence.EXACT)
-
     study.heading(options.problem or "A residual network")
     study.text(
         "Gates are chosen by saliency on each support batch. A residual of 0 is perfect imitation "
@@ -266,9 +270,9 @@ def report(
         axes.errorbar(budgets, means, errors, marker="o", capsize=2, label=label)
     axes.axhline(options.epsilon, color="gray", linestyle=":", label="epsilon")
     axes.set(xlabel="gates k", ylabel="range residual", ylim=(0, 1.05), xticks=budgets)
-    axes.legend(loc="lower left", bbox_to_anchor=(0, 0.12))
+    figure.legend(loc="outside upper center", ncols=2)
     study.figure("budget", figure, caption="Residual against gate budget.", evidence=MEASURED)
     caption = "Means over batches. `gain` is the paired difference of random and salient gates."
     study.table("residuals", table, caption=caption, evidence=MEASURED)
     study.table("diagnoses", every, evidence=MEASURED, report=False)
-    study.summary(worked_examples=examples, residuals=table)
+    study.summary(residuals=table)

@@ -11,7 +11,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -64,7 +63,7 @@ def quadrature(teacher: hf.ThreeLayer) -> dict:
     polynomials = by_axis[:, np.arange(COORDINATES), basis.indices].prod(-1) / basis.factorials**0.5
     arrays = {"nodes": nodes, "weights": weights, "polynomials": polynomials}
     batch = {name: jnp.asarray(array, teacher.V.dtype) for name, array in arrays.items()}
-    return batch | {"targets": eqx.filter_jit(jax.vmap(teacher))(batch["nodes"])}
+    return batch | {"targets": jax.jit(lambda z: jax.vmap(teacher)(z))(batch["nodes"])}
 
 
 def on_nodes(model: hf.ThreeLayer, batch: dict, tap: Callable) -> jax.Array:
@@ -193,15 +192,18 @@ def report(options: Options, study: hf.runner.Study, results: dict[str, list[dic
             sectors = ", ".join(f"{line[f'residual_{r}']:.2g}" for r in ORDERS)
             return (
                 f"at step {line['step']} the range residual is {line['range_residual']:.2g} "
-                f"(quartiles {line['range_residual_low']:.2g} to {line['range_residual_high']:.2g}; "
-                f"orders 0 to 4: {sectors}; orders within epsilon: {', '.join(passed) or 'none'}; "
+                f"(quartiles {line['range_residual_low']:.2g} to "
+                f"{line['range_residual_high']:.2g}; orders 0 to 4: {sectors}; "
+                f"orders within epsilon: {', '.join(passed) or 'none'}; "
                 f"verdicts: {line['verdicts']})"
             )
 
-        study.answer(f"Under {name}, {state(table[0])}, and {state(table[-1])}.")
+        dual = [line["step"] for line in table if line["range_residual"] <= options.epsilon]
+        lasts = f"The last checkpoint within epsilon is step {dual[-1]}." if dual else ""
+        study.answer(f"Under {name}, {state(table[0])}, and {state(table[-1])}. {lasts}")
     first = next(iter(results.values()))[0]
     study.answer(
-        f"These are medians over {options.seeds} seeds for one teacher, with {first['gates']} gates "
+        f"Medians over {options.seeds} seeds, for one teacher, with {first['gates']} gates "
         f"on {first['dimension']} coefficients and epsilon = {options.epsilon:g}. A random field "
         f"leaves about {max(0, 1 - first['gates'] / first['dimension']) ** 0.5:.2f}."
     )
@@ -209,7 +211,8 @@ def report(options: Options, study: hf.runner.Study, results: dict[str, list[dic
         "One solve fits all orders at once. An order's residual is its part of the remainder over "
         "its part of the field, so it exceeds 1 when the gates disturb a quiet order to serve a "
         "loud one. Each optimizer is tested on its own trajectory, so the two differ in state as "
-        "well as in step. The support and the calibration are both the whole Gaussian population."
+        "well as in step. Muon's step keeps its size near a minimum, so its late field includes "
+        "the overshoot. The support and the calibration are both the whole Gaussian population."
     )
     axes[0, 0].set(ylabel="residual of the order")
     axes[1, 0].set(ylabel="share of the squared field")

@@ -136,7 +136,7 @@ def list_submodules(
         # A mark on a constant would be counted once more: Linen's scan lifts constants out.
         checkpoint_name(jax.tree.leaves(eqx.filter(output, eqx.is_array))[:1], _MARK + path)
         first = output[0] if isinstance(output, tuple | list) and output else output
-        values = (args[0] if args else None, first)
+        values: Any = (args[0] if args else None, first)
         shapes.setdefault(path, tuple(v.shape if eqx.is_inexact_array(v) else None for v in values))
         return output
 
@@ -232,13 +232,14 @@ def _change(site: Site, value: Any, gate: Callable, layer: Array | None) -> Any:
     if not isinstance(value, tuple | list | dict) and site.element == 0:
         return gate(site, value, layer)
     try:
-        items: Any = dict(value) if isinstance(value, dict) else list(value)
-        item = value[site.element] if isinstance(value, tuple | list | dict) else items[None]
+        container: Any = value if isinstance(value, tuple | list | dict) else None
+        item = container[site.element]
     except (KeyError, IndexError, TypeError):
         raise ValueError(
             f"Site {_name(site)!r} cannot be gated: its {site.where} has no element "
             f"{site.element!r}."
         ) from None
+    items: Any = dict(value) if isinstance(value, dict) else list(value)
     items[site.element] = gate(site, item, layer)
     return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
 
@@ -253,6 +254,8 @@ def _count_calls(program: Jaxpr) -> Counter[str]:
         repeats = equation.params["length"] if equation.primitive.name == "scan" else 1
         for inner in jax.tree.leaves(list(equation.params.values())):
             if isinstance(inner, Jaxpr | ClosedJaxpr):
-                for path, count in _count_calls(getattr(inner, "jaxpr", inner)).items():
+                for path, count in _count_calls(
+                    inner if isinstance(inner, Jaxpr) else inner.jaxpr
+                ).items():
                     calls[path] += repeats * count
     return calls

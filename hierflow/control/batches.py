@@ -7,7 +7,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import Array, PyTree
+from jaxtyping import PyTree
 
 from .._core.checks import check_positive
 
@@ -58,6 +58,6 @@ def weighted_mean(
 
 
 @eqx.filter_jit(donate="all-except-first")
-def _blend(news: tuple[PyTree, Array], mean: PyTree) -> PyTree:
+def _blend(news: tuple[PyTree, np.ndarray], mean: PyTree) -> PyTree:
     value, share = news
     return jax.tree.map(lambda old, new: old + share.astype(old.dtype) * (new - old), mean, value)

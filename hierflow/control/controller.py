@@ -141,9 +141,9 @@ class Controller(eqx.Module):
         check_positive("box", box)
         return self._replace(values=jnp.clip(self.values, -box, box), box=float(box))
 
-    def for_model(self, model: PyTree | str | None) -> "Controller":
-        """The same gates, tied to `model` or to a fingerprint; `None` unties them."""
-        return self._replace(identity=None if model is None else _identity(model))
+    def for_model(self, model: PyTree | str) -> "Controller":
+        """The same gates, tied to `model` or to a fingerprint."""
+        return self._replace(identity=_identity(model))
 
     def without_identity(self) -> "Controller":
         """The same gates, free to run on any model of the right shape."""

@@ -186,9 +186,9 @@ def _displacements(
     chart: Chart,
     direction: PyTree,
     names: tuple[str, ...],
-    members: Bool[Array, "blocks weights"],
-    etas: Array,
-    position: Array,
+    members: np.ndarray,
+    sweep: np.ndarray,
+    position: np.ndarray,
 ) -> tuple[Array, Array, Array, Array, Array]:
     model = widen(model)
 
@@ -200,7 +200,7 @@ def _displacements(
         velocities = velocity(direction)[None]
     else:
         velocities = jax.lax.map(lambda member: velocity(only(direction, member)), members)
-    etas = etas.astype(velocities.dtype)
+    etas = jnp.asarray(sweep, velocities.dtype)
     # The baseline goes through the same loop as the steps, so that it is rounded as they are.
     values = jax.lax.map(lambda eta: chart(moved(model, direction, eta)), jnp.pad(etas, (1, 0)))
     measured = values[1:] - values[0]

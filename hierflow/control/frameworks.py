@@ -16,7 +16,7 @@ from jaxtyping import Array, PyTree
 
 from .._core.trees import path_name
 
-_LAYER = "hierflow_layer"
+_HOOK, _LAYER = "hierflow_hook", "hierflow_layer"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -62,9 +62,10 @@ def split_model(model: Any, state: Any) -> tuple[Backend, PyTree, PyTree]:
 
         if state is not None:
             raise ValueError("An NNX model holds its own state; leave state= out.")
+        graph, *parts = nnx.split(model, nnx.Param, ...)
         # Rebuilding the variables keeps later in-place training out of this snapshot.
-        graph, params, rest = nnx.split(model, nnx.Param, ...)
-        return NNX(graph), *jax.tree.map(lambda leaf: leaf, (params, rest))
+        params, rest = jax.tree.map(lambda leaf: leaf, parts)
+        return NNX(graph), params, rest
     if isinstance(model, eqx.Module):
         return Equinox(), model, state
     raise TypeError(
@@ -148,7 +149,7 @@ class NNX:
             path = ".".join(map(str, keys))
             if isinstance(node, nnx.Module) and callable(node) and hook.wants(path):
                 object.__setattr__(node, "__class__", _hooked_class(type(node)))
-                node.hierflow_hook, node.hierflow_path = hook, path
+                setattr(node, _HOOK, functools.partial(hook.around, path))
                 if (layers := hook.layers(path)) is not None:
                     setattr(node, _LAYER, nnx.Param(layers))
         return model(x) if call is None else call(model, x)
@@ -159,7 +160,7 @@ def _hooked_class(base: type) -> type:
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         layer = getattr(self, _LAYER)[...] if hasattr(self, _LAYER) else None
         original = functools.partial(base.__call__, self)
-        return self.hierflow_hook.around(self.hierflow_path, original, args, kwargs, layer)
+        return getattr(self, _HOOK)(original, args, kwargs, layer)
 
     return type(base.__name__, (base,), {"__call__": call})
 

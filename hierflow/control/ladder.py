@@ -1,6 +1,6 @@
 """The compiled core of a diagnosis: project a field, then take the steps and see what they do."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -35,8 +35,8 @@ def climb(
     chart: Chart,
     gates: Controller,
     field: Array,
-    other_fields: Array,
-    identity_metric: Array,
+    other_fields: Any,
+    identity_metric: np.ndarray,
     settings: Settings,
 ) -> Ladder:
     """The ladder of `field` for steps of `gates`, whose values say where each starts in its box.
@@ -53,12 +53,13 @@ def climb(
 
     update, wanted = projection.update, start + projection.update
     values = jnp.clip(wanted, -gates.box, gates.box)
+    assert projection.bounded_update is not None
     steps = jnp.stack([zero, update, jnp.clip(update, *bounds), projection.bounded_update])
     observed = jax.lax.map(observe, steps)
     displacements = observed[1:] - observed[0]
-    residuals = jax.vmap(relative_error, (0, None))(displacements, inputs.field)
+    free, clipped, bounded = jax.vmap(relative_error, (0, None))(displacements, inputs.field)
     statistics = clipping_statistics(wanted, values, update, gates.box)
-    return Ladder(projection, weights, *residuals, *statistics)
+    return Ladder(projection, weights, free, clipped, bounded, *statistics)
 
 
 def observed_space(

@@ -12,11 +12,13 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from .._core.checks import as_float, check_finite
 from .._core.results import AbstractResult, Evidence, Status
 from .._core.trees import all_finite
-from .ridge import RidgeProblem, Solve, Spectral, solve_in_box
+from .direct import solve_directly
+from .ridge import RidgeProblem, Solve, solve_in_box
 from .settings import MAX_BYTES, Inputs, Settings
 from .tangent import Tangent, normalise, whitening
 
-_DIRECT_BOX_STEPS = 50_000
+# The box solve gets this many steps, and more on a matrix while steps x entries stays in the work.
+_BOX_STEPS, _BOX_WORK = 1000, 4 * 10**9
 
 
 class Projection(AbstractResult):
@@ -31,6 +33,7 @@ class Projection(AbstractResult):
         converged: Whether `optimality` met the tolerance and the probes were clean.
         remainder: `d - B u`.
         optimality: `|B^T (d - B u) - ridge M u| / |B^T d|` in the norm of `M^-1`, recomputed.
+            Columns below a hundredth of the largest are first scaled up to that.
         steps: CG steps of this solve; zero on the direct route.
         adjoint_gap: The relative gap between `<B v, y>` and `<v, B^T y>` on random probes.
         symmetry_gap: The same between `a^T K b` and `b^T K a`, with `K = B M^-1 B^T`.
@@ -117,8 +120,8 @@ def project_field(
         other_fields: Further fields, one a row, to project on the same tangent.
         tolerance: On the optimality residual: 1e-5 in float32 and 1e-10 in float64 by default.
         probe_tolerance: The largest adjoint or symmetry gap that passes.
-        max_steps: The budget of each iterative solve; by default `20 min(D, k)`, kept between
-            1,000 and 20,000.
+        max_steps: The budget of each iterative solve. By default CG gets `20 min(D, k)`, kept
+            between 1,000 and 20,000, and the box solve 1,000, or up to 50,000 on a small matrix.
         tangents: How many products the direct route evaluates at once. It sets the memory.
         max_bytes: The most that the direct route may spend on `B` and its SVD.
 
@@ -173,7 +176,7 @@ def project(tangent: Tangent, inputs: Inputs, settings: Settings) -> Projection:
     ridge = cast(settings.ridge)
     default_tolerance = 1e-10 if dtype == np.float64 else 1e-5
     tolerance = cast(default_tolerance if settings.tolerance is None else settings.tolerance)
-    decades = 10.0 ** np.arange(-4, 5) if method == "direct" else []
+    decades = 10.0 ** np.arange(-4, 5) if method == "direct" else np.zeros(0)
     ridges = ridge * cast(decades) if settings.ridges is None else cast(settings.ridges)
     # One batch of solves: the field, the sweep, then the other fields.
     fields = jnp.concatenate([jnp.tile(field, (1 + len(ridges), 1)), others])
@@ -183,15 +186,14 @@ def project(tangent: Tangent, inputs: Inputs, settings: Settings) -> Projection:
     rank = singular_values = None
     if method == "direct":
         matrix, whitened = whitened.dense(settings.tangents)
-        spectral = Spectral.of(matrix, tolerance, settings.max_steps or _DIRECT_BOX_STEPS)
-        problem, singular_values = spectral.problem, spectral.values
-        solves = jax.vmap(spectral.solve)(fields, all_ridges)
-        distance, distance_converged = spectral.distance(field), jnp.asarray(True)
-        rank = jnp.sum(singular_values > 0)
+        box_steps = int(np.clip(_BOX_WORK // matrix.size, _BOX_STEPS, 50 * _BOX_STEPS))
+        direct = solve_directly(matrix, fields, all_ridges, tolerance)
+        problem, solves, distance, singular_values = direct
+        distance_converged, rank = jnp.asarray(True), jnp.sum(singular_values > 0)
     else:
+        box_steps = _BOX_STEPS
         budget = int(np.clip(20 * min(tangent.rows, tangent.columns), 1000, 20_000))
-        top = whitened.top_singular_value()
-        problem = RidgeProblem(whitened, top, tolerance, settings.max_steps or budget)
+        problem = RidgeProblem(whitened, *whitened.sizes(), tolerance, settings.max_steps or budget)
         solves, floor = problem.sweep(method, fields, all_ridges, settings.bias)
         distance = jnp.linalg.norm(floor.remainder)
         distance_converged = floor.converged & settings.bias
@@ -216,6 +218,7 @@ def project(tangent: Tangent, inputs: Inputs, settings: Settings) -> Projection:
         box = [
             jnp.where(moves, bound / jnp.where(moves, to_gates, 1), 0) for bound in (lower, upper)
         ]
+        problem = problem._replace(max_steps=settings.max_steps or box_steps)
         bounded = solve_in_box(problem, field, ridge, solve, *box)
         bounded_update = jnp.clip(bounded.update * to_gates, lower, upper)
         bounded_residual, bounded_converged = jnp.linalg.norm(bounded.remainder), bounded.converged

@@ -1,4 +1,4 @@
-"""Solvers of `min |B u - d|^2 + ridge |u|^2` for a whitened tangent `B` and a unit field `d`."""
+"""Iterative solvers of `min |B u - d|^2 + ridge |u|^2` for a whitened `B` and a unit `d`."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import lineax as lx
 from jaxtyping import Array
 
-from .._core.checks import HIGHEST
 from .tangent import Product, Tangent, normalise
 
 _RESTARTS = 6
+_FAINT = 0.01
 
 
 class Solve(NamedTuple):
@@ -25,51 +25,75 @@ class Solve(NamedTuple):
 
 
 class RidgeProblem(NamedTuple):
-    """A tangent, its largest singular value, and when to stop."""
+    """A tangent, its largest singular value and column norms (or estimates), and when to stop."""
 
     tangent: Tangent
     top: Array
+    norms: Array
     tolerance: Array
     max_steps: int
 
     @property
-    def resolution(self) -> Array:
-        """Singular values below this cannot be told from rounding."""
-        size = max(self.tangent.rows, self.tangent.columns)
-        return self.top * (max(size**0.5, 4) * float(jnp.finfo(self.tangent.dtype).eps))
+    def eps(self) -> float:
+        return float(jnp.finfo(self.tangent.dtype).eps)
 
-    def judge(self, gradient: Array, pull: Array, update: Array) -> tuple[Array, Array]:
-        """`|B^T (d - B u) - ridge u| / |B^T d|`, and whether it is small enough.
+    @property
+    def resolution(self) -> float:
+        """Singular values below this share of the largest cannot be told from rounding."""
+        return max(max(self.tangent.rows, self.tangent.columns) ** 0.5, 4) * self.eps
 
-        What rounding alone would leave is allowed for: a field orthogonal to the range has a
-        `B^T d` of pure noise, and no update could meet a tolerance relative to that.
+    @property
+    def audible(self) -> Array:
+        """The columns that are more than the rounding of the largest."""
+        return self.norms > 8 * self.eps * self.norms.max()
+
+    def gains(self, ridge: Array) -> Array:
+        """Scales that raise each faint column to a hundredth of the loudest.
+
+        A faint column spans as much as a loud one, but hardly shows in the optimality residual, so
+        a solve could stop without it and overstate the residual. Scaling only those columns keeps
+        the iterates of a well-scaled problem in the row space.
         """
-        size = normalise(gradient)[1]
-        eps = float(jnp.finfo(self.tangent.dtype).eps)
-        rounding = self.resolution + 4 * eps * self.top * (self.top * normalise(update)[1])
-        return size / jnp.where(pull > 0, pull, 1), size <= self.tolerance * pull + rounding
+        sizes = jnp.sqrt(jnp.square(self.norms) + ridge)
+        return jnp.where(self.audible, jnp.maximum(1, _FAINT * sizes.max() / sizes), 1)
+
+    def judge(
+        self, gradient: Array, pull: Array, update: Array, gains: Array
+    ) -> tuple[Array, Array]:
+        """`|gradient| / |pull|` after scaling by `gains`, and whether it is small enough.
+
+        Here `gradient = B^T (d - B u) - ridge u` and `pull = B^T d`. What rounding alone would
+        leave is allowed for: a field orthogonal to the range has a `pull` of pure noise, and no
+        update could meet a tolerance relative to that.
+        """
+        vectors = jnp.stack([gains * gradient, gains * pull, update / gains])
+        size, scale, length = jax.vmap(normalise)(vectors)[1]
+        rounding = self.top * (self.resolution + 4 * self.eps * self.top * length)
+        return size / jnp.where(scale > 0, scale, 1), size <= self.tolerance * scale + rounding
 
     def check(self, field: Array, ridge: Array, update: Array, steps: Array) -> Solve:
         """Judge an update by the primal optimality condition, whichever route found it."""
         remainder = field - self.tangent.forward(update)
-        pulled = jax.lax.map(self.tangent.transpose, jnp.stack([field, remainder]))
-        verdict = self.judge(pulled[1] - ridge * update, normalise(pulled[0])[1], update)
+        pull, left = jax.lax.map(self.tangent.transpose, jnp.stack([field, remainder]))
+        verdict = self.judge(left - ridge * update, pull, update, self.gains(ridge))
         return Solve(update, remainder, *verdict, steps)
 
     def primal(self, field: Array, ridge: Array, start: Array) -> Solve:
-        """CG on `(B^T B + ridge) u = B^T d`, from `start`."""
+        """CG on `(B^T B + ridge) u = B^T d` from `start`, preconditioned by the gains."""
         forward, transpose = self.tangent.forward, self.tangent.transpose
-        pull = normalise(transpose(field))[1]
+        pull, gains = transpose(field), self.gains(ridge)
 
-        def residual(update: Array) -> tuple[Array, Array]:
-            remainder = field - forward(update)
-            return transpose(remainder) - ridge * update, remainder
+        def residual(point: Array) -> tuple[Array, Array]:
+            remainder = field - forward(gains * point)
+            return gains * (transpose(remainder) - ridge * gains * point), remainder
 
-        operator = lambda v: transpose(forward(v)) + ridge * v
-        update, gradient, remainder, steps = self._restarted_cg(
-            operator, residual, start, field, ridge, self.tolerance * pull
+        operator = lambda v: gains * (transpose(forward(gains * v)) + ridge * gains * v)
+        goal = self.tolerance * normalise(gains * pull)[1]
+        point, error, remainder, steps = self._restarted_cg(
+            operator, residual, start / gains, field, ridge, goal
         )
-        return Solve(update, remainder, *self.judge(gradient, pull, update), steps)
+        update = gains * point
+        return Solve(update, remainder, *self.judge(error / gains, pull, update, gains), steps)
 
     def dual(self, field: Array, ridge: Array) -> Solve:
         """CG on `(B B^T + ridge) alpha = d`, then `u = B^T alpha`."""
@@ -94,7 +118,8 @@ class RidgeProblem(NamedTuple):
         count, zero = len(fields), jnp.zeros(self.tangent.columns, fields.dtype)
         pick = lambda solves, index: jax.tree.map(lambda leaf: leaf[index], solves)
         # The floor follows the tangent's scale, so that it exposes a ridge that swamps all of it.
-        floor = jnp.minimum(ridges[0] / 100, float(jnp.finfo(fields.dtype).eps) * self.top**2)
+        faintest = jnp.min(jnp.where(self.audible, self.norms, self.top))
+        floor = jnp.min(jnp.stack([ridges[0] / 100, self.eps * self.top**2, faintest**2 / 1000]))
         if method == "dual":
             solves = jax.lax.map(lambda task: self.dual(*task), (fields, ridges))
             start = jnp.where(solves.converged[0], solves.update[0], zero)
@@ -120,7 +145,7 @@ class RidgeProblem(NamedTuple):
         goal: Array,
     ) -> tuple[Array, Array, Array, Array]:
         """Lineax's CG, restarted from the recomputed residual until that is below `goal`."""
-        eps = float(jnp.finfo(start.dtype).eps)
+        eps = self.eps
         # Lineax takes a Rayleigh quotient under 200 eps n for a breakdown, so lift the spectrum.
         smallest = jnp.maximum(ridge, jnp.square(eps * self.top))
         lift = max(1.0, 2000 * eps * start.size) / jnp.where(smallest > 0, smallest, 1)
@@ -154,39 +179,6 @@ class RidgeProblem(NamedTuple):
         return jax.lax.while_loop(lambda state: ~state[-1], cycle, state)[:4]
 
 
-class Spectral(NamedTuple):
-    """The thin SVD `B = left diag(values) right`, which gives every ridge at once."""
-
-    problem: RidgeProblem
-    left: Array
-    values: Array
-    right: Array
-
-    @classmethod
-    def of(cls, matrix: Array, tolerance: Array, max_steps: int) -> "Spectral":
-        # LAPACK need not return on NaN; the caller reports it from the products.
-        finite = jnp.where(jnp.isfinite(matrix), matrix, 0)
-        left, values, right = jnp.linalg.svd(finite, full_matrices=False)
-        problem = RidgeProblem(Tangent.of_matrix(matrix), values[0], tolerance, max_steps)
-        return cls(problem, left, jnp.where(values > problem.resolution, values, 0), right)
-
-    def coordinates(self, field: Array) -> Array:
-        return jnp.matmul(field, self.left, precision=HIGHEST)
-
-    def solve(self, field: Array, ridge: Array) -> Solve:
-        """The filter `sigma / (sigma^2 + ridge)` on each singular direction."""
-        kept = self.values > 0
-        values = jnp.where(kept, self.values, 1)
-        filtered = jnp.where(kept, self.coordinates(field) / (values + ridge / values), 0)
-        update = jnp.matmul(filtered, self.right, precision=HIGHEST)
-        return self.problem.check(field, ridge, update, jnp.zeros((), jnp.int32))
-
-    def distance(self, field: Array) -> Array:
-        """The norm of the part of `field` outside the numerical range."""
-        inside = jnp.where(self.values > 0, self.coordinates(field), 0)
-        return jnp.linalg.norm(field - jnp.matmul(self.left, inside, precision=HIGHEST))
-
-
 def solve_in_box(
     problem: RidgeProblem, field: Array, ridge: Array, free: Solve, lower: Array, upper: Array
 ) -> Solve:
@@ -197,15 +189,16 @@ def solve_in_box(
     """
     forward, transpose = problem.tangent.forward, problem.tangent.transpose
     # The margin covers a largest singular value that power iteration underestimates.
-    curvature = 1.25 * jnp.square(problem.top) + ridge
-    pull = normalise(transpose(field))[1]
+    pull, gains = transpose(field), problem.gains(ridge)
+    raised = jnp.sum((gains**2 - 1) * (jnp.square(problem.norms) + ridge))
+    curvature = (1.25 * jnp.square(problem.top) + 2 * raised + ridge) / gains**2
 
     def step(state: tuple) -> tuple:
         last, ahead, momentum = state
         gradient = transpose(field - forward(ahead)) - ridge * ahead
         update = jnp.clip(ahead + gradient / curvature, lower, upper)
-        verdict = problem.judge(curvature * (update - ahead), pull, update)
-        uphill = jnp.sum((update - ahead) * (update - last.update)) < 0
+        verdict = problem.judge(curvature * (update - ahead), pull, update, gains)
+        uphill = jnp.sum(curvature * (update - ahead) * (update - last.update)) < 0
         momentum = jnp.where(uphill, 1, momentum)
         following = (1 + jnp.sqrt(1 + 4 * momentum**2)) / 2
         ahead = update + (momentum - 1) / following * (update - last.update)

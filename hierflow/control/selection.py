@@ -43,7 +43,7 @@ def saliency(
     )
     check_finite("The gradient of the loss in the gates", slope)
     parts = np.split(np.abs(np.asarray(slope)), np.cumsum(list(widths.values()))[:-1])
-    return dict(zip(widths, map(jax.numpy.asarray, parts)))
+    return dict(zip(widths, map(jax.device_put, parts)))
 
 
 def select_gates(

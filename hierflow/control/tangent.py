@@ -13,7 +13,7 @@ from .._core.checks import HIGHEST
 Product = Callable[[Array], Array]
 
 _PROBES = 3
-_POWER_STEPS = 12
+_ESTIMATES = 12
 
 
 class Tangent(NamedTuple):
@@ -75,15 +75,17 @@ class Tangent(NamedTuple):
         adjoint = _gap(products[:_PROBES], jnp.matmul(right, pulled.T, precision=HIGHEST))
         return adjoint, _gap(kernel, kernel.T)
 
-    def top_singular_value(self) -> Array:
-        """A lower estimate of `|B|` by power iteration."""
+    def sizes(self) -> tuple[Array, Array]:
+        """Estimates of `|B|`, by power iteration, and of the column norms, by random products."""
 
         def step(vector: Array, _: None) -> tuple[Array, Array]:
             image, size = normalise(self.forward(vector))
             return normalise(self.transpose(image))[0], size
 
         start = normalise(_noise(self.columns, self.dtype))[0]
-        return jax.lax.scan(step, start, length=_POWER_STEPS)[1][-1]
+        top = jax.lax.scan(step, start, length=_ESTIMATES)[1][-1]
+        noise = _noise(_ESTIMATES * self.rows, self.dtype).reshape(_ESTIMATES, -1)
+        return top, jnp.sqrt(3 * jnp.mean(jnp.square(jax.lax.map(self.transpose, noise)), axis=0))
 
 
 def map_basis(product: Product, size: int, tangents: int, dtype: jnp.dtype) -> Array:

@@ -84,8 +84,8 @@ def read_ladder(
     if ladder["field_norm"] <= thresholds.zero_field * rounding * ladder["eta"]:
         return (
             Verdict.ZERO_FIELD,
-            "The field is zero: the weight step does not move this observable, so there is nothing "
-            "to imitate.",
+            "The field is zero: the weight step moves this observable by no more than rounding, "
+            "so there is nothing to imitate.",
             "Use a support batch with a nonzero gradient that shares features with the calibration "
             "batch, or widen the parameter filter.",
         )

@@ -74,7 +74,7 @@ def block_members(
 def only(tree: PyTree, member: Array) -> PyTree:
     """`tree` with zeros in the leaves that are not in one row of `block_members`."""
     leaves, structure = jax.tree.flatten(tree)
-    return structure.unflatten([jnp.where(kept, leaf, 0) for kept, leaf in zip(member, leaves)])
+    return jax.tree.unflatten(structure, [jnp.where(kept, x, 0) for kept, x in zip(member, leaves)])
 
 
 def keep(tree: PyTree, names: Sequence[str]) -> PyTree:
@@ -90,7 +90,7 @@ def with_weights(model: PyTree, weights: PyTree) -> PyTree:
     return eqx.combine(weights, model)
 
 
-def moved(model: PyTree, direction: PyTree, eta: Array) -> PyTree:
+def moved(model: PyTree, direction: PyTree, eta: Array | np.ndarray) -> PyTree:
     """A copy of `model` at `weights + eta * direction`; the original is never touched."""
 
     def add(change: Array | None, weight: Array) -> Array | None:

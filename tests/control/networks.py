@@ -111,9 +111,7 @@ class LinenBlock(linen.Module):
     @linen.compact
     def __call__(self, x):
         hidden = linen.jit(linen.Conv)(WIDTH, (2, 2), name="conv", **DENSE)(x)
-        hidden = linen.BatchNorm(not self.train, name="norm", force_float32_reductions=False)(
-            hidden
-        )
+        hidden = linen.BatchNorm(not self.train, name="norm", param_dtype=float)(hidden)
         return x + linen.Dropout(0.5, deterministic=not self.train)(jnp.tanh(hidden)), x.sum()
 
 

@@ -8,6 +8,9 @@ from numpy.testing import assert_allclose
 
 import hierflow as hf
 from hierflow import control
+from hierflow.control.chart import Chart
+from hierflow.control.ladder import climb
+from hierflow.control.settings import Settings
 from tests.control.helpers import CLASSES, HIDDEN, loss, problem, ridge_solve
 
 PARAMS, SUPPORT, (INPUTS, _) = problem(examples=11)
@@ -73,3 +76,15 @@ def test_bfloat16_weights_are_measured_in_float32(whole):
     assert result.range_residual.dtype == np.float32 and result.dimension == whole.dimension
     assert result.target.gap < 0.01 and result.metric.tolist() == [1, 1]
     assert result.range_residual == pytest.approx(float(whole.range_residual), abs=0.01)
+
+
+def test_the_sharded_ladder_lowers_for_accelerators():
+    def ladder(params, inputs, field):
+        chart = Chart(centred, (inputs, KEPT), GATES, 2, hf.device_mesh())
+        others = field.reshape(1, -1)
+        result = climb(params, chart, GATES, field, others, np.asarray(False), Settings())
+        return result.projection.range_residual, result.clipped_residual
+
+    arguments = jax.tree.map(np.float32, (PARAMS, INPUTS, np.ones((11, CLASSES))))
+    exported = jax.export.export(jax.jit(ladder), platforms=("cuda", "tpu"))(*arguments)
+    assert exported.nr_devices == 4 and "callback" not in exported.mlir_module()

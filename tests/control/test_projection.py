@@ -110,6 +110,22 @@ def test_a_real_tangent_in_float32_at_any_scale(method, x64):
     assert faint.distance == pytest.approx(0.589, abs=2e-3)
 
 
+@pytest.mark.parametrize(("method", "x64"), [("auto", False), ("primal", True)])
+def test_faint_columns_are_not_mistaken_for_a_range_failure(method, x64):
+    """With the identity metric, these float32 columns span five decades more than before."""
+    whitened = REAL["tangent"] / np.sqrt(REAL["metric"])
+    graded = (whitened * np.geomspace(1e4, 0.1, 128)).astype(np.float32)
+    ones = np.ones(128, np.float32)
+    with jax.enable_x64(x64):
+        fit = project(graded, REAL["field"], ones, method=method)
+    exact = ridge_solve(graded, REAL["field"], ones, 1e-4)[1]
+    if method == "auto":
+        assert fit.converged and fit.range_residual == pytest.approx(exact, abs=1e-3)
+        assert fit.distance == pytest.approx(0.589, abs=1e-3)
+    else:  # CG runs out of steps at this condition number, and must say so.
+        assert not fit.converged and fit.range_residual >= exact
+
+
 def test_too_few_dual_steps_return_the_iterate_marked_unconverged():
     fit = project(REAL["tangent"], REAL["field"], REAL["metric"], method="dual", max_steps=16)
     assert fit.steps == 16 and not fit.converged and fit.status.name == "not_converged"

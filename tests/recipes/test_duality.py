@@ -3,7 +3,7 @@ import pytest
 
 import hierflow as hf
 
-PROBLEM = '''
+PROBLEM = """
 import jax.numpy as jnp
 import numpy as np
 
@@ -19,7 +19,7 @@ def diagonal(key):
 
 def incomplete(key):
     return {"model": None}
-'''
+"""
 
 
 def test_the_worked_examples_and_the_budget_curve(tmp_path):
@@ -44,7 +44,7 @@ def test_a_problem_of_your_own_in_float32(tmp_path):
     run = hf.runner.run_recipe("duality", tmp_path / "run", problem=problem, **options)
     row = run.tables["residuals"][0]
     assert row["k"] == 3 and row["saliency"] < 1e-3 and row["verdicts"] == "2 dual"
-    assert "2 pairs of batches, not 3" in run.notes[0]
+    assert "2 pairs of batches, not 3" in run.notes[-1]
     with pytest.raises(ValueError, match="must return a dict of model, loss and batches"):
         problem = f"{tmp_path / 'mine.py'}:incomplete"
         hf.runner.run_recipe("duality", tmp_path / "bad", problem=problem, **options)
