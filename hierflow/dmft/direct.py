@@ -23,8 +23,6 @@ from .matrices import dot, inner
 from .problem import Problem, head_optimizer, layer_rows, residual_power, rule_optimizer
 from .results import Curves, Kernels, Record, summarise, with_errors
 
-_TEST_SAMPLES = 2**14
-
 
 def simulate(
     problem: Problem,
@@ -33,6 +31,7 @@ def simulate(
     steps: int,
     key: PRNGKeyArray,
     seeds: int = 8,
+    test_samples: int = 2**13,
     reuse: bool = True,
     kernels: bool = True,
     kick: Kick | None = None,
@@ -51,6 +50,7 @@ def simulate(
         steps: The number of updates.
         key: The seed of all runs.
         seeds: Independent runs, one after another on each device.
+        test_samples: Unseen samples per seed for the test loss.
         reuse: Train on one data set, as `reused_batch` predicts. With `False`, every step draws a
             new one, as `fresh_batch` and `fresh_flow` predict.
         kernels: Whether to measure the two-time correlation.
@@ -59,7 +59,7 @@ def simulate(
         max_bytes: A request that would need more memory on one device is refused.
 
     Returns:
-        `Curves`, averaged over the seeds. The test loss uses 2^14 unseen samples per seed.
+        `Curves`, averaged over the seeds.
     """
     if not isinstance(problem, Problem):
         raise TypeError(f"problem must be a hf.dmft.Problem, not a {type(problem).__name__}.")
@@ -67,6 +67,7 @@ def simulate(
     check_key(key)
     dimension = check_count("dimension", dimension, sum(problem.overlap.shape))
     steps, seeds = check_count("steps", steps, 0), check_count("seeds", seeds)
+    test_samples = check_count("test_samples", test_samples)
     size = float(problem.ratio) * dimension
     if not 1 <= size < math.inf:
         raise ValueError(f"ratio * dimension must be a count of samples, but it is {size}.")
@@ -74,12 +75,12 @@ def simulate(
     numbers = 3 * size * dimension + 3 * rows * dimension + (seeds + 4) * rows**2 * bool(kernels)
     check_memory(
         problem.gram.dtype.itemsize * numbers
-        + averages.bytes_needed(problem, size + _TEST_SAMPLES, (seeds + 2) * (steps + 1)),
+        + averages.bytes_needed(problem, size + test_samples, (seeds + 2) * (steps + 1)),
         max_bytes,
         "use a smaller dimension, fewer steps, float32 or kernels=False",
     )
     plan = _Plan(dimension, round(size), steps, bool(reuse), bool(kernels), mesh)
-    grid = averages.sobol_grid(averages.axes(problem), _TEST_SAMPLES)
+    grid = averages.sobol_grid(averages.axes(problem), test_samples)
     return _simulate(problem, kick, grid, jax.random.split(key, seeds), plan)
 
 

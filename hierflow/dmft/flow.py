@@ -53,7 +53,8 @@ def fresh_flow(
         key: The seed of the samples. Exact quadrature needs none.
         samples: As in `fresh_batch`.
         solves: Independent solves when sampling. Their spread gives the errors.
-        tolerance: The solver's relative and absolute tolerance. It is not part of the errors.
+        tolerance: The solver's relative tolerance; the absolute one is a hundredth of it. Neither
+            is part of the standard errors.
         max_steps: The most steps that the solver may take.
         mesh: Devices that share the samples. The result does not depend on them.
         max_bytes: A request that would need more memory on one device is refused.
@@ -135,7 +136,7 @@ def _solve(
             dt0=jnp.ones_like(times[0]),
             y0=(problem.overlap, outside, averages.head_params(problem)),
             saveat=diffrax.SaveAt(ts=times),
-            stepsize_controller=diffrax.PIDController(rtol=tolerance, atol=tolerance),
+            stepsize_controller=diffrax.PIDController(rtol=tolerance, atol=tolerance / 100),
             adjoint=diffrax.ForwardMode(),
             max_steps=max_steps,
             throw=False,

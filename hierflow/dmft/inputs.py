@@ -44,7 +44,8 @@ def is_optax(value: Any) -> bool:
 
 def common_dtype(*given: PyTree) -> DTypeLike:
     """The widest float type of the arrays given, at least float32. Lists follow the arrays."""
-    typed = [leaf for leaf in jax.tree.leaves(given) if eqx.is_inexact_array(leaf)]
+    arrays = filter(eqx.is_inexact_array, jax.tree.leaves(given))
+    typed = [leaf.dtype for leaf in arrays if not getattr(leaf, "weak_type", False)]
     return jnp.result_type(jnp.float32, *typed) if typed else jnp.result_type(float)
 
 
@@ -77,7 +78,7 @@ def as_moments(overlap: Any, gram: Any, head: PyTree) -> tuple[Array, Array]:
 
 
 def as_head(head: PyTree, dtype: DTypeLike) -> PyTree:
-    """Numbers and nested lists as arrays. In a module, only floating arrays are parameters."""
+    """Numbers and nested lists as floats. In a module, only floating arrays are parameters."""
 
     def is_numeric(node: Any) -> bool:
         if isinstance(node, list):
@@ -86,7 +87,7 @@ def as_head(head: PyTree, dtype: DTypeLike) -> PyTree:
         return isinstance(node, numbers.Real) and not isinstance(node, bool)
 
     def convert(node: Any) -> Any:
-        if is_numeric(node) or eqx.is_inexact_array(node):
+        if is_numeric(node) or (eqx.is_array(node) and jnp.issubdtype(node.dtype, jnp.number)):
             return as_float("head", node).astype(dtype)
         if isinstance(node, eqx.Module):
             return jax.tree.map(lambda x: convert(x) if eqx.is_inexact_array(x) else x, node)

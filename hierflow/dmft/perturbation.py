@@ -68,8 +68,9 @@ def macroscopic_response(
 @eqx.filter_jit
 def _has_kinks(problem: Problem, grid: Array, key: PRNGKeyArray) -> Array:
     """Whether secants of `g` disagree with its derivative, around a widened initial state."""
-    dtype, params = problem.gram.dtype, averages.head_params(problem)
-    normals = averages.shifted_normals(grid, key, 2, dtype)
+    # A readout that starts at zero would hide every kink.
+    params = jax.tree.map(lambda leaf: leaf + 0.25 * (leaf == 0), averages.head_params(problem))
+    normals = averages.shifted_normals(grid, key, 2, problem.gram.dtype)
     points, other = (averages.Points.split(problem, each) for each in normals)
     root = residual_power(problem.overlap, problem.gram, 0.5)
     h = dot(problem.overlap, points.z) + dot(root, points.residual) + other.residual / 4

@@ -92,7 +92,7 @@ class Problem(eqx.Module):
         self.ratio, self.batch_fraction = as_rates(ratio, batch_fraction, dtype)
         self.layers = as_layers(layers, len(self.gram))
         self.rules = as_rules(rule, [name for name, _ in self.layers])
-        if learning_rate is None and not is_optax(rule):
+        if learning_rate is None and (head_rule is not None or not is_optax(rule)):
             raise TypeError("learning_rate is missing: give a number or a schedule.")
         if is_optax(rule) and (momentum or weight_decay):
             raise ValueError("Put momentum and weight_decay inside a bare Optax transformation.")
