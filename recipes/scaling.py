@@ -202,6 +202,8 @@ def run(options: Options, study: hf.runner.Study) -> None:
     study.arrays(
         finite_sum=predicted["sum"], refined_sum=predicted["refined"], power_law=predicted["law"]
     )
+    if options.degree > 1:
+        study.note("The predictions assume a Gaussian F, which degree 2 nears only at large d.")
     conclude(options, study, found, predicted)
     plot(options, study, found)
     tabulate(options, study, found, predicted)
@@ -215,7 +217,7 @@ def conclude(options: Options, study: hf.runner.Study, found: dict, predicted: d
     refined_gap = np.abs((found["error"].mean(0) / predicted["refined"])[:, large] - 1).max()
     agrees = bool(abs(gaps[worst]) <= TOLERANCE)
     study.answer(
-        f"{'Yes' if agrees else 'Not closely'}: for r ≥ {ratios[large][0]:.0f} the measured "
+        f"{'Yes' if agrees else 'No'}: for r ≥ {ratios[large][0]:.0f} the measured "
         f"error is {'within' if agrees else 'not within'} {TOLERANCE:.0%} of the sum over the "
         f"features' thresholds. The largest gap is {gaps[worst]:+.1%} ± {gap_errors[worst]:.1%} "
         f"(standard error over {options.seeds} seeds, at D = {options.size}). A refined sum, which "

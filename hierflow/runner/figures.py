@@ -25,7 +25,7 @@ _STYLE: dict[Any, Any] = {
     "font.size": 9,
     "grid.color": "#E6E6E6",
     "grid.linewidth": 0.6,
-    "legend.edgecolor": "none",
+    "legend.edgecolor": "#DDDDDD",
     "legend.fontsize": 8,
     "lines.markersize": 4,
     "pdf.fonttype": 42,  # Many journals refuse the default Type 3 fonts.
@@ -75,17 +75,24 @@ def style_scope() -> Iterator[None]:
 
 def render(figure: "Figure") -> dict[str, bytes]:
     """The figure as PNG and as PDF, by suffix."""
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
     from matplotlib.figure import Figure
 
     if not isinstance(figure, Figure):
         raise TypeError(f"Expected a Matplotlib figure, but got a {type(figure).__name__}.")
-    _keep_broken_formulas_as_text(figure)
-    png, pdf = io.BytesIO(), io.BytesIO()
-    figure.savefig(png, format="png", dpi=DOTS_PER_INCH)
-    figure.set_layout_engine(None)  # The layout is most of the cost, and is now settled.
-    figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
     if "matplotlib.pyplot" in sys.modules:
         sys.modules["matplotlib.pyplot"].close(figure)
+    _thin_log_ticks(figure)
+    _keep_broken_formulas_as_text(figure)
+    # With a layout engine in place, each `savefig` would lay the figure out and draw it twice.
+    FigureCanvasAgg(figure)
+    figure.set_dpi(DOTS_PER_INCH)
+    if (engine := figure.get_layout_engine()) is not None:
+        engine.execute(figure)
+        figure.set_layout_engine(None)
+    png, pdf = io.BytesIO(), io.BytesIO()
+    figure.savefig(png, format="png", dpi=DOTS_PER_INCH)
+    figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
     return {"png": png.getvalue(), "pdf": pdf.getvalue()}
 
 
@@ -93,6 +100,17 @@ def _style() -> contextlib.AbstractContextManager[None]:
     import matplotlib
 
     return matplotlib.rc_context(_STYLE)
+
+
+def _thin_log_ticks(figure: "Figure") -> None:
+    """Minor ticks over several decades say little, and each is costly to lay out."""
+    from matplotlib.ticker import LogLocator, NullLocator
+
+    for axis in (axis for axes in figure.axes for axis in (axes.xaxis, axes.yaxis)):
+        if axis.get_scale() == "log" and isinstance(axis.get_minor_locator(), LogLocator):
+            low, high = sorted(axis.get_view_interval())
+            if high > 100 * low:
+                axis.set_minor_locator(NullLocator())
 
 
 def _keep_broken_formulas_as_text(figure: "Figure") -> None:
