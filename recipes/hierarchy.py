@@ -18,6 +18,7 @@ import hierflow as hf
 
 ORDERS = (2, 3, 4)
 CASES = ("unchanged", "order 2 dropped", "V frozen at random", "V starts in the subspace")
+LINES = ("-", "-", "--", "-", "-")  # The third curve often lies on the second.
 MEASURED = hf.Evidence.MEASUREMENT
 
 
@@ -35,7 +36,7 @@ class Options:
     """The input dimension of the staged runs and the interventions."""
     duration: float = 200.0
     """The length of the flows, and the step count times the rate of the other runs."""
-    learning_rate: float = 0.025
+    learning_rate: float = 0.02
     """The step of gradient descent."""
     samples: int = 2000
     """The size of each stage's data set."""
@@ -47,10 +48,7 @@ QUICK = {"dimension": 12, "duration": 40.0, "samples": 200, "seeds": 4}
 
 
 def run(options: Options, study: hf.runner.Study) -> None:
-    if options.teacher == "hierarchy":
-        teacher = hf.Teacher(hf.models.hierarchy_teacher(options.coupling))
-    else:
-        teacher = hf.runner.load_teacher(options.teacher, k=options.k)
+    teacher = hf.runner.load_teacher(options.teacher, k=options.k, coupling=options.coupling)
     if options.seeds < 2 or not 0 < options.learning_rate <= options.duration / 2:
         raise ValueError("Give at least 2 seeds, and a positive rate below half the duration.")
     risk = hf.PopulationRisk(teacher)
@@ -167,11 +165,13 @@ def stages(options: Options, risk: hf.PopulationRisk, keys: jax.Array, study: An
     return final
 
 
-def band(axis: Any, times: np.ndarray, values: np.ndarray, colour: str, **style: Any) -> None:
+def band(
+    axis: Any, times: np.ndarray, values: np.ndarray, colour: str, label: str, line: str = "-"
+) -> None:
     """The median and quartiles over seeds. A run that has stopped counts as infinite."""
     values = np.where(np.isnan(values), np.inf, values)
     low, median, high = np.quantile(values, [0.25, 0.5, 0.75], axis=0, method="nearest")[:, 1:]
-    axis.plot(times[1:], median, color=colour, **style)
+    axis.plot(times[1:], median, line, color=colour, label=label)
     axis.fill_between(times[1:], low, high, color=colour, alpha=0.15, linewidth=0)
     axis.set(xscale="log", xlabel="time")
 
@@ -204,7 +204,8 @@ def report_flows(study: hf.runner.Study, kinds: dict[str, dict], energy: np.ndar
             untied["times"],
             untied["curvature"][..., term, end],
             f"C{i + 3}",
-            label=label,
+            label,
+            LINES[i + 1],
         )
     axes[0, 2].set_yscale("symlog", linthresh=0.1)
     axes[0, 2].set(title="curvature (untied)", ylabel="eigenvalue")
@@ -244,7 +245,14 @@ def report_interventions(
     for i, (name, crossings) in enumerate(zip(CASES, found["crossings"])):
         gap = hf.dynamics.PairedDifference.of(crossings, found["crossings"][0], options.duration)
         for axis, r in zip(axes, (3, 4)):
-            band(axis, found["times"], found["errors"][i, ..., r] / energy[r], f"C{i}", label=name)
+            band(
+                axis,
+                found["times"],
+                found["errors"][i, ..., r] / energy[r],
+                f"C{i}",
+                name,
+                LINES[i],
+            )
             axis.set(title=f"order {r}", yscale="log", ylim=(1e-3, 3))
         diverged = np.isnan(found["errors"][i, :, -1, 0]).sum()
         delay = {"delay of order 4": gap.mean[4], "low": gap.low[4], "high": gap.high[4]}

@@ -117,10 +117,9 @@ def build_problem(options: Options) -> tuple[hf.PopulationRisk, Callable, Callab
     if not 0 < options.rate_range[0] < options.rate_range[1] or options.rates < 2:
         raise ValueError("--rate-range needs two rising positive rates, and --rates at least 2.")
     link = hf.runner.load_link(options.link)
-    if options.teacher == "hierarchy":
-        teacher = hf.Teacher(hf.models.hierarchy_teacher(options.coupling, link))
-    else:
-        teacher = hf.runner.load_teacher(options.teacher, k=options.k)
+    teacher = hf.runner.load_teacher(
+        options.teacher, k=options.k, coupling=options.coupling, link=options.link
+    )
     dimension = teacher.dimension if options.dimension is None else options.dimension
     size, noise = options.samples, options.noise
 

@@ -77,10 +77,7 @@ def run(options: Options, study: hf.runner.Study) -> None:
         raise ValueError(
             "Every count and the gradient cost must be positive, with 2 seeds or more."
         )
-    if options.teacher == "hierarchy":
-        teacher = hf.Teacher(hf.models.hierarchy_teacher(options.coupling))
-    else:
-        teacher = hf.runner.load_teacher(options.teacher, k=options.k)
+    teacher = hf.runner.load_teacher(options.teacher, k=options.k, coupling=options.coupling)
     risk, steps = hf.PopulationRisk(teacher), options.window * options.windows
     learning_key, tuning_key, test_key = jax.random.split(study.key, 3)
 

@@ -3,8 +3,10 @@
 import functools
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from .._core.checks import HIGHEST, check_count
@@ -67,6 +69,11 @@ def rule(k: int, points: int, variant: int = 0) -> Rule:
     return Rule(norm.ppf(uniform + 2.0**-31), np.full((2, 2**power), 2.0**-power))
 
 
+def points_of(on: Rule, dtype: DTypeLike) -> Float[Array, "sets n k"]:
+    """The points, hidden from XLA's constant folding, which would take minutes over them."""
+    return jax.lax.optimization_barrier(jnp.asarray(on.points, dtype))
+
+
 def mean(values: Float[Array, "sets n"], on: Rule) -> Float[Array, ""]:
     """The expectation of a function, from its values at the rule's points."""
     return (on.weights.astype(values.dtype) * values).sum(1).mean()
@@ -80,6 +87,6 @@ def project(values: Float[Array, "sets n"], on: Rule) -> Float[Array, "sets term
         polynomials = hermite_values(chunk[0], terms.indices)
         return jnp.einsum("ns,nst->st", chunk[1], polynomials, precision=HIGHEST)
 
-    data = jnp.asarray(on.points.swapaxes(0, 1), dtype), (on.weights.astype(dtype) * values).T
+    data = points_of(on, dtype).swapaxes(0, 1), (on.weights.astype(dtype) * values).T
     total = chunked_sum(moments, data, max(1, _CHUNK_ENTRIES // len(terms.orders)))
     return total / terms.factorials.astype(dtype)

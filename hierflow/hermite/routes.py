@@ -106,7 +106,7 @@ class QuadratureRoute(AbstractRoute):
         return weighted_total(self.errors(model), weights)
 
     def _values(self, function: Any, rows: Array) -> Float[Array, "sets n"]:
-        inputs = jnp.dot(self.rule.points.astype(rows.dtype), rows.T, precision=HIGHEST)
+        inputs = jnp.dot(quadrature.points_of(self.rule, rows.dtype), rows.T, precision=HIGHEST)
         return jax.vmap(jax.vmap(function))(inputs).astype(rows.dtype)
 
     def _residual(self, model: ThreeLayer) -> Float[Array, "sets n"]:

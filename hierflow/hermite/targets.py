@@ -52,7 +52,7 @@ def projected_expansion(teacher: Teacher, points: int, variant: int = 0) -> Expa
 
 @eqx.filter_jit
 def _project(teacher: Teacher, rule: quadrature.Rule) -> Expansion:
-    values = jax.vmap(jax.vmap(teacher.target))(rule.points).astype(float)
+    values = jax.vmap(jax.vmap(teacher.target))(quadrature.points_of(rule, float)).astype(float)
     sets = quadrature.project(values, rule)
     low = sector_products(sets[0], sets[-1], teacher.k).sum()
     return Expansion(sets.mean(0), jnp.maximum(quadrature.mean(values**2, rule) - low, 0) / 2)

@@ -12,7 +12,9 @@ from .. import models
 from .specs import load_object
 
 
-def load_teacher(spec: str, *, k: int | None = None) -> "models.Teacher":
+def load_teacher(
+    spec: str, *, k: int | None = None, coupling: float = 1.0, link: str = "he2"
+) -> "models.Teacher":
     """The teacher that a command-line value names.
 
     Args:
@@ -20,8 +22,10 @@ def load_teacher(spec: str, *, k: int | None = None) -> "models.Teacher":
             `HermiteTable`, a function of no arguments that returns one of those, or a function
             from `k` coordinates to a scalar.
         k: How many coordinates a function reads. The other kinds know their own, and ignore it.
+        coupling: With `link`, a spec as for `load_link`, the settings of the built-in teacher.
     """
-    target = _load("teacher", spec, {"hierarchy": models.hierarchy_teacher})
+    built_in = {"hierarchy": lambda: models.hierarchy_teacher(coupling, load_link(link))}
+    target = _load("teacher", spec, built_in)
     sized = (models.Teacher, models.ThreeLayer, models.HermiteTable)
     if callable(target) and not isinstance(target, sized) and _takes_no_arguments(target):
         target = target()

@@ -83,13 +83,13 @@ def test_the_muon_field_tends_to_the_discrete_step():
 def test_a_tied_flow_gives_the_crossing_times_of_an_independent_stiff_solver():
     risk = hf.PopulationRisk({(2,): 0.5, (4,): 0.05})
     student = hf.ThreeLayer([[0.8]], [0.0], None, [[0.3]], [0.0], 0.0, [0.1], [0.1], tied=True)
-    path = flow(student, risk, [0.0, 20.0], observables={"errors": risk.sector_errors})
+    path = flow(student, risk, [0.0, 50.0], observables={"errors": risk.sector_errors})
     start, unravel = jax.flatten_util.ravel_pytree(student)
     gradient = jax.jit(jax.grad(lambda theta: risk(unravel(theta))))
     errors = jax.jit(lambda theta: risk.sector_errors(unravel(theta)))
     events = [lambda t, y: errors(y)[2] - 0.025, lambda t, y: errors(y)[4] - 0.003]
     options = {"method": "LSODA", "events": events, "rtol": 1e-10, "atol": 1e-10}
-    wanted = solve_ivp(lambda t, y: -gradient(y), (0, 20), np.asarray(start), **options).t_events
+    wanted = solve_ivp(lambda t, y: -gradient(y), (0, 50), np.asarray(start), **options).t_events
     np.testing.assert_allclose(path.records["errors"].sum(1), path.records["loss"], rtol=1e-10)
     assert path.status.ok and np.isinf(path.crossing_times[np.array([0, 1, 3])]).all()
     np.testing.assert_allclose(path.crossing_times[2::2], [t[0] for t in wanted], rtol=1e-5)
