@@ -46,6 +46,7 @@ def common_dtype(*given: PyTree) -> DTypeLike:
     """The widest float type of the arrays given, at least float32. Lists follow the arrays."""
     arrays = filter(eqx.is_inexact_array, jax.tree.leaves(given))
     typed = [leaf.dtype for leaf in arrays if not getattr(leaf, "weak_type", False)]
+    typed = list(map(jax.dtypes.canonicalize_dtype, typed))
     return jnp.result_type(jnp.float32, *typed) if typed else jnp.result_type(float)
 
 

@@ -66,13 +66,13 @@ def measure_kernels(
         at = lambda h: averages.gradients(problem, record.head, h, points, now.batch).g
         g, direct, total = jax.vmap(at)(fields)
         signal = signs / (width * probes)
-        gradient_response = state.signals.project(total - direct)
-        gradient_response += dot(inner(direct - g, signal), this_step)
+        changes, signals = state.changes.append(total - g), state.signals.append(signal)
+        instant = dot(inner(direct - g, signal), this_step)
+        gradient_response = jnp.where(this_step.any(0), instant, signals.project(total - direct))
 
         gradient = responses.combine(gradient_response).at[:, :size].add(this_step)
         direction, velocity = descent.direction(gradient, state.velocity)
         following = latest + descent.update(now.preconditioner, direction, latest, step)
-        changes, signals = state.changes.append(total - g), state.signals.append(signal)
         state = _State(responses, following, velocity, changes, signals)
         return state, (g, latest[:, size:], memory, gradient_response)
 

@@ -17,6 +17,8 @@ class Ledger(eqx.Module):
 
     Reading the matrix is what a solve spends its time on, and on average half of it is still
     empty. So a large one is kept in pages, and products skip the pages that are not yet in use.
+    In a loop, a product that the new block does not depend on must come after `append`, or XLA
+    copies every page to keep the old contents.
     """
 
     pages: tuple[Float[Array, "rows samples"], ...]

@@ -98,12 +98,12 @@ def march(
         force, noise = _innovations(found.g, forces, jax.random.fold_in(force_key, step))
         owed = _variance_owed(problem, step, plan)
         strength = jnp.where(owed > 0, jnp.sqrt(jnp.where(owed > 0, owed, 1)), 0)
+        features = features.append(noise + strength * force, owed > 0)
+        forces = forces.append(force, owed > 0)
         # g is independent of the new normals, so on the new coordinates only the force counts.
         fresh = jnp.tile(strength * inner(found.g, force), features.rows // m)
         added = jnp.where(jnp.arange(features.rows) // m == step, fresh, features.project(found.g))
         gradient = jnp.hstack([inner(found.g, initial), added]) / samples
-        features = features.append(noise + strength * force, owed > 0)
-        forces = forces.append(force, owed > 0)
 
         direction, velocity = descent.direction(gradient, state.velocity)
         preconditioner, rule_states = precondition(

@@ -1,0 +1,77 @@
+"""Time the reused-batch solver and the fresh-batch flow, and check each against training.
+
+From the repository root:
+
+python -m tests.benchmarks.dmft_speed reused q.npz [SOLVES]  # the long solve, with compilation
+python -m tests.benchmarks.dmft_speed check q.npz            # its Q against direct training
+python -m tests.benchmarks.dmft_speed flow                   # the flow against fresh training
+"""
+
+import resource
+import sys
+import time
+
+import jax
+import numpy as np
+
+import hierflow as hf
+from tests.dmft.helpers import models
+
+KEY = jax.random.key(0)
+
+
+def describe(ratio, learning_rate, dtype):
+    rule, pair = hf.dmft.Muon(0.0), models(dtype=dtype)
+    return hf.dmft.Problem.from_models(*pair, rule=rule, ratio=ratio, learning_rate=learning_rate)
+
+
+def timed(compute):
+    start = time.perf_counter()
+    result = jax.block_until_ready(compute())
+    return result, time.perf_counter() - start
+
+
+def reused(path, solves="4"):
+    jax.config.update("jax_enable_x64", True)
+    problem, options = describe(16.0, 0.05, np.float64), {"solves": int(solves), "key": KEY}
+    theory, seconds = timed(lambda: hf.dmft.reused_batch(problem, steps=200, **options))
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    print(f"200 steps, {solves} solves of 20,000 samples: {seconds:.0f} s, {peak:.2f} GB")
+    print(theory.status)
+    np.savez(path, gram=theory.gram, error=theory.gram_error)
+
+
+def check(path):
+    theory, options = np.load(path), {"steps": 200, "kernels": False, "test_samples": 16}
+    direct = hf.dmft.simulate(describe(16.0, 0.05, np.float32), dimension=1000, key=KEY, **options)
+    norm = lambda matrices: np.linalg.norm(matrices, axis=(1, 2))
+    gap = norm(theory["gram"] - direct.gram) / norm(direct.gram)
+    error = norm(np.hypot(theory["error"], direct.gram_error)) / norm(direct.gram)
+    print(f"Gap in Q at step 200: {gap[-1]:.1%} (error {error[-1]:.1%}); worst {gap.max():.1%}")
+    print("Diagonal, theory:", np.diag(theory["gram"][-1]), "direct:", np.diag(direct.gram[-1]))
+
+
+def flow():
+    problem, steps = describe(0.5, 0.002, np.float32), 250
+    times = np.linspace(0, steps, 6).astype(int)
+    predict = lambda: hf.dmft.fresh_flow(problem, times=times, key=KEY, samples=1024)
+    options = {
+        "dimension": 4000,
+        "seeds": 1,
+        "reuse": False,
+        "kernels": False,
+        "test_samples": 1024,
+    }
+    train = jax.jit(lambda key: hf.dmft.simulate(problem, steps=steps, key=key, **options))
+    train = train.lower(KEY).compile()
+    _, first = timed(predict)
+    theory, fast = min((timed(predict) for _ in range(3)), key=lambda pair: pair[1])
+    direct, slow = timed(lambda: train(KEY))
+    print(f"Flow {fast:.3f} s ({first:.0f} s with compilation); one training run {slow:.1f} s")
+    print(f"Ratio: {slow / fast:.0f}")
+    print("Test loss, flow:    ", theory.test_loss, "+-", theory.test_loss_error.max())
+    print("Test loss, training:", direct.test_loss[times])
+
+
+if __name__ == "__main__":
+    {"reused": reused, "check": check, "flow": flow}[sys.argv[1]](*sys.argv[2:])
