@@ -13,18 +13,20 @@ from .._core.chunks import chunked_map, chunked_sum
 from .._core.sharding import device_count
 from .batches import as_batch
 from .controller import Controller, spread
-from .taps import GatedFunction, Tap, position_mask
+from .taps import GatedFunction, Tap, check_gated, position_mask, takes
 
 
 def outputs(model: PyTree, batch: PyTree, tap: Tap) -> Array:
     """The default observable: `model(x, tap)` for each input of a batch `x` or `(x, y, ...)`.
 
-    The model is mapped over the leading axis, unless it has a true attribute `batched`.
+    The model is mapped over the leading axis, unless it has a true attribute `batched`. One that
+    takes no tap is called without it.
     """
     inputs = batch[0] if isinstance(batch, tuple | list) else batch
-    if getattr(model, "batched", False):
-        return model(inputs, tap)
-    return jax.vmap(lambda x: model(x, tap))(inputs)
+    if not callable(model):
+        raise TypeError(f"A {type(model).__name__} cannot be called as a model; pass observable=.")
+    call = (lambda x: model(x, tap)) if takes(model, 2) else (lambda x: model(x))
+    return call(inputs) if getattr(model, "batched", False) else jax.vmap(call)(inputs)
 
 
 def widen(tree: PyTree) -> PyTree:
@@ -50,6 +52,7 @@ class Chart(eqx.Module):
     mesh: Mesh | None = eqx.field(static=True, default=None)
 
     def __check_init__(self) -> None:
+        check_gated("observable", self.observable)
         device_count(self.mesh)
         if self.chunk_size is not None:
             check_count("chunk_size", self.chunk_size)

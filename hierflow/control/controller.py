@@ -18,6 +18,7 @@ from .taps import (
     GatedFunction,
     SiteName,
     channel_count,
+    check_gated,
     position_mask,
     refuse_unreached,
     site_name,
@@ -117,6 +118,7 @@ class Controller(eqx.Module):
 
     def apply(self, function: GatedFunction, model: PyTree, batch: PyTree) -> Any:
         """`function(model, batch, tap)` with these gates; an unreached site is an error."""
+        check_gated("A loss or an observable", function)
         reached: dict[SiteName, None] = {}
 
         def tap(site: Any, hidden: Array, *, index: Any = None, **where: Any) -> Array:

@@ -24,7 +24,7 @@ from .projection import Projection
 from .selection import draw_gates, generator_of
 from .settings import MAX_BYTES, Settings
 from .taps import GatedFunction, list_sites
-from .verdict import Thresholds, Verdict, power_of, read_ladder
+from .verdict import Thresholds, Verdict, checked_thresholds, power_of, read_ladder
 from .weights import Blocks, Filter
 
 
@@ -187,7 +187,9 @@ def diagnose(
     Returns:
         The verdict, the residual ladder and the controls.
     """
-    thresholds = Thresholds() if thresholds is None else thresholds
+    thresholds = checked_thresholds(thresholds)
+    if not isinstance(controller, Controller) or not controller.size:
+        raise ValueError("controller must be a Controller with gates, as select_gates returns.")
     check_choice("field", field, ("exact", "measured"))
     check_choice("metric", metric, ("activation", "identity"))
     check_count("random_gates", random_gates, 0)

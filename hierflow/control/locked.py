@@ -24,7 +24,7 @@ from .identity import fingerprint
 from .settings import MAX_BYTES, Settings
 from .tangent import relative_error
 from .taps import GatedFunction
-from .verdict import Thresholds, Verdict
+from .verdict import Thresholds, Verdict, checked_thresholds
 from .weights import Filter, block_members, moved, weight_names, weight_step, weights_of
 
 _LEDGER = (
@@ -129,7 +129,7 @@ def fit_field_locked(
     check_positive("gain", gain)
     check_choice("field", field, ("exact", "measured"))
     check_choice("metric", metric, ("activation", "identity"))
-    thresholds = Thresholds() if thresholds is None else thresholds
+    thresholds = checked_thresholds(thresholds)
     settings = Settings(
         ridge,
         method=method,

@@ -1,5 +1,6 @@
 """The calling convention of a gated function, and the geometry of one tap."""
 
+import inspect
 import operator
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -12,6 +13,8 @@ SiteName = int | str
 Tap = Callable[..., Array]
 GatedFunction = Callable[[PyTree, PyTree, Tap], Any]
 
+_NO_SITE = "It reaches no site: pass `tap` on to it, or give it sites with hf.control.attach."
+
 
 def site_name(site: Any) -> SiteName:
     """`site` as a plain string or integer."""
@@ -21,6 +24,23 @@ def site_name(site: Any) -> SiteName:
         return operator.index(site)
     except TypeError:
         raise TypeError(f"A site must be a string or an integer, but one is {site!r}.") from None
+
+
+def takes(function: Callable, count: int) -> bool:
+    """Whether `function` accepts `count` positional arguments, as far as its signature tells."""
+    try:
+        inspect.signature(function).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:
+        pass
+    return True
+
+
+def check_gated(name: str, function: Any) -> None:
+    """Refuse what cannot be called as `function(model, batch, tap)`."""
+    if not takes(function, 3):
+        raise TypeError(f"{name} must be a function of three arguments: (model, batch, tap).")
 
 
 def tapped_names(site: Any, index: Any) -> list[SiteName]:
@@ -60,7 +80,7 @@ def refuse_unreached(wanted: Collection[SiteName], reached: Sequence[SiteName]) 
         shown = ", ".join(map(repr, reached[:24])) + (", ..." if len(reached) > 24 else "")
         raise ValueError(
             f"The model never reaches site {', '.join(map(repr, missing))}. "
-            + (f"It reaches {shown}." if reached else "It reaches no site: pass `tap` on to it.")
+            + (f"It reaches {shown}." if reached else _NO_SITE)
         )
 
 
@@ -77,6 +97,7 @@ def list_sites(function: GatedFunction, model: PyTree, batch: PyTree) -> dict[Si
     Returns:
         The number of channels at each site, in the order of first use.
     """
+    check_gated("A loss or an observable", function)
     widths: dict[SiteName, int] = {}
 
     def tap(

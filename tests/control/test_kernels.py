@@ -1,3 +1,4 @@
+import equinox as eqx
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -48,3 +49,18 @@ def test_alignment_is_a_cosine():
 def test_a_kernel_past_the_limit_is_refused():
     with pytest.raises(ValueError, match="needs 51,200 bytes"):
         control.ntk(PARAMS, FIRST, observable=logits, max_bytes=50_000)
+
+
+def test_a_model_without_sites_has_a_kernel_but_no_gates():
+    class Dot(eqx.Module):
+        weight: np.ndarray
+
+        def __call__(self, x):
+            return self.weight @ x
+
+    model, x = Dot(np.ones(4)), FIRST[0]
+    assert_allclose(control.ntk(model, x).matrix, x @ x.T)
+    with pytest.raises(ValueError, match="give it sites with hf.control.attach"):
+        control.gate_kernel(model, x, hf.Controller(["h"], [0]))
+    with pytest.raises(TypeError, match="three arguments"):
+        control.ntk(model, x, observable=lambda model, x: model(x))
