@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .batching import TINY, batch_last, product
+from .batching import TINY, batch_last, in_turn, product
 from .jacobi import jacobi_svd
 
 Matrix = Float[Array, "rows columns"]
@@ -56,7 +56,7 @@ def _factorise_jvp(method: str, primals: tuple, tangents: tuple) -> tuple[Factor
 
 
 def _library_svd(matrix: Matrix) -> Factors:
-    left, values, right = jnp.linalg.svd(matrix, full_matrices=False)
+    left, values, right = in_turn(lambda each: jnp.linalg.svd(each, full_matrices=False), matrix)
     if matrix.shape[1] > JACOBI_MAX_COLUMNS:
         # Rounding adds up along long rows: LAPACK gives `ones((4, 10_000))` a second value of
         # 50 eps. In `p^T G q` such errors are of second order, so the rank tolerance can be small.

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .batching import product
+from .batching import in_turn, product
 from .exact import Scalar, power_slopes
 from .factorise import Matrix
 
@@ -32,9 +32,13 @@ def gram_power(matrix: Matrix, power: Scalar, tolerance: float) -> tuple[Matrix,
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _gram_function(gram: Square, exponent: Scalar, tolerance: float) -> tuple[Square, Scalar]:
-    values, vectors = jnp.linalg.eigh(gram, symmetrize_input=False)
+    values, vectors = in_turn(_eigh, gram)
     _, _, gain, rank = _gains(values, exponent, tolerance)
     return product(vectors * gain, vectors.T), rank
+
+
+def _eigh(gram: Square) -> tuple[Array, Array]:
+    return jnp.linalg.eigh(gram, symmetrize_input=False)
 
 
 def _gains(values: Float[Array, " rows"], exponent: Scalar, tolerance: float) -> tuple[Array, ...]:
@@ -53,7 +57,7 @@ def _gains(values: Float[Array, " rows"], exponent: Scalar, tolerance: float) ->
 def _gram_function_jvp(tolerance: float, primals: tuple, tangents: tuple) -> tuple:
     """Divided differences of the gain, which stay finite where `eigh`'s derivative does not."""
     (gram, exponent), (d_gram, d_exponent) = primals, tangents
-    values, vectors = jnp.linalg.eigh(gram, symmetrize_input=False)
+    values, vectors = in_turn(_eigh, gram)
     relative, floored, gain, rank = _gains(values, exponent, tolerance)
     inner = product(vectors.T, product(d_gram, vectors)) / jnp.where(values[-1] == 0, 1, values[-1])
 

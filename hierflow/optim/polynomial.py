@@ -83,9 +83,8 @@ def _weight_series(tolerance: float) -> np.ndarray:
     Where the rank `tolerance` is within the iteration's reach, as in half precision, the fit also
     holds the map near zero well below it.
     """
-    cuts = tolerance > _SMALLEST
-    kept = np.geomspace(max(tolerance, 5 * _SMALLEST) if cuts else _SMALLEST, 1.01, 400)
-    dropped = np.linspace(0, tolerance / 8, 200 * cuts)
+    kept = np.geomspace(max(tolerance, _SMALLEST), 1.01, 400)
+    dropped = np.linspace(0, tolerance / 8, 200 if tolerance > _SMALLEST else 0)
     iterates = [np.concatenate([kept, dropped])]
     for _ in range(_STEPS):
         iterates.append(iterates[-1] * np.polyval(_QUINTIC[::-1], iterates[-1] ** 2))
@@ -93,7 +92,8 @@ def _weight_series(tolerance: float) -> np.ndarray:
     target = np.concatenate([np.ones_like(kept), np.zeros_like(dropped)])
 
     def fit(power: float) -> np.ndarray:
-        unit = np.concatenate([kept**power, np.full_like(dropped, 0.1)])
+        # Errors are relative where values are kept. Where they are dropped, 0.3 is the yardstick.
+        unit = np.concatenate([kept**power, np.full_like(dropped, 0.3)])
         return np.linalg.lstsq(basis / unit[:, None], target)[0]
 
     nodes = np.polynomial.chebyshev.chebpts2(_DEGREE + 1)

@@ -134,7 +134,7 @@ class SpectralScaling(eqx.Module):
     ) -> tuple[dict[int, Array], SpectralState]:
         """The mapped `directions` of the matrix leaves by position, in their working dtypes.
 
-        Leaves with equal sides and dtype share one batched factorisation.
+        Leaves with equal sides and dtype go through their route as one batch.
         """
         gradients = flatten(moment.gradient)[1]
         groups: dict[Any, dict[int, MatrixView]] = collections.defaultdict(dict)
