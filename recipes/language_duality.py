@@ -27,11 +27,11 @@ class Options:
     """Disjoint pairs of support and calibration."""
     batch_tokens: int = 32
     """Tokens in a calibration batch, and in each row of the support."""
-    support_rows: int = 2
+    support_rows: int = 1
     """Rows of the support that the gradient is averaged over."""
     gates: int = 64
     """The gate budget of the base setting."""
-    budgets: tuple[int, ...] = (16, 192)
+    budgets: tuple[int, ...] = (16, 128)
     """Other gate budgets."""
     observables: tuple[str, ...] = ("target", "full")
     """Observables to compare with top-k."""
@@ -47,7 +47,7 @@ class Options:
     """The largest residual that counts as dual."""
 
 
-QUICK = {"model": "toy", "batches": 2, "support_rows": 1, "gates": 48, "budgets": (8,), "top_k": 8}
+QUICK = {"model": "toy", "batches": 2, "gates": 48, "budgets": (8,), "top_k": 8}
 DTYPE = "float32"
 
 

@@ -1,7 +1,7 @@
 """Speed and memory on distilgpt2, against plain PyTorch on the same cores.
 
-    python tests/benchmarks/language.py diagnosis|pair|fit TORCH_PYTHON
-    python tests/benchmarks/language.py memory
+    python -m tests.benchmarks.language diagnosis|pair|fit TORCH_PYTHON
+    python -m tests.benchmarks.language memory
 
 TORCH_PYTHON is the interpreter of an environment with torch and transformers. The two sides take
 turns, so that a drift in the machine's speed falls on both, and each checks the other's numbers.
