@@ -122,11 +122,8 @@ def build_problem(options: Options, study: hf.runner.Study) -> tuple[hf.ThreeLay
         named = saved.config["options"] if saved and inherit else dataclasses.asdict(options)
         if "teacher" not in named:
             raise ValueError(f"The run in {options.model} names no teacher. Give --teacher.")
-        if named["teacher"] in (None, "hierarchy"):
-            link = hf.runner.load_link(named.get("link", "he2"))
-            teacher = hf.Teacher(hf.models.hierarchy_teacher(named.get("coupling", 1.0), link))
-        else:
-            teacher = hf.runner.load_teacher(named["teacher"], k=named.get("k"))
+        settings = {name: named[name] for name in ("k", "coupling", "link") if name in named}
+        teacher = hf.runner.load_teacher(named["teacher"] or "hierarchy", **settings)
 
     def train() -> list:
         risk = hf.PopulationRisk(teacher)

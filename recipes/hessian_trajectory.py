@@ -63,10 +63,7 @@ def run(options: Options, study: hf.runner.Study) -> None:
     if min(options.steps, options.checkpoints) < 1 or options.steps % options.checkpoints:
         raise ValueError("--steps must be a positive multiple of --checkpoints.")
     link = hf.runner.load_link(options.link)
-    if options.teacher == "hierarchy":
-        teacher = hf.Teacher(hf.models.hierarchy_teacher(links=link))
-    else:
-        teacher = hf.runner.load_teacher(options.teacher, k=options.k)
+    teacher = hf.runner.load_teacher(options.teacher, k=options.k, link=options.link)
     least = max(teacher.dimension, teacher.k + sum(options.widths) + 1)
     if min(options.dimensions, default=0) < least:
         raise ValueError(f"Each dimension must be at least {least}, to leave room for a bulk.")

@@ -116,18 +116,18 @@ class BlockWishart(eqx.Module):
         return jnp.where(ok, mass, jnp.nan)
 
     def bands(
-        self, *, min_share: float = 0.0, search_nodes: int = SEARCH_NODES
+        self, *, connected: bool = False, search_nodes: int = SEARCH_NODES
     ) -> Float[Array, "bands 2"]:
         """The intervals that carry the continuous spectrum, from left to right.
 
         Args:
-            min_share: Ignore gaps that are opened by less than this share of the nodes. When the
-                nodes sample a continuous law, each one far in its tail makes a band of its own,
-                and 0.05 removes those.
+            connected: Whether the nodes sample a law with connected support, such as a continuous
+                function of Gaussians. Where such nodes are sparse each makes a band of its own,
+                and this ignores the gaps between those.
             search_nodes: Gaps are looked for on `thinned(search_nodes)`, then confirmed and
                 measured on all nodes. One narrower than 0.001 of the bulk can be missed.
         """
-        law, gaps = self._gaps(min_share, search_nodes)
+        law, gaps = self._gaps(connected, search_nodes)
         ends = [stop.edge for gap in gaps for stop in gap if stop is not None]
         return jnp.asarray(np.array(ends, law.scale.dtype).reshape(-1, 2) * np.asarray(law.scale))
 
@@ -139,7 +139,7 @@ class BlockWishart(eqx.Module):
         mixed: Any = None,
         head_hessian: Any = None,
         critical_ratios: bool = False,
-        min_share: float = 0.0,
+        connected: bool = False,
         search_nodes: int = SEARCH_NODES,
     ) -> Outliers:
         """The eigenvalues that a signal sector detaches, on both sides and in every gap.
@@ -155,11 +155,11 @@ class BlockWishart(eqx.Module):
             head_hessian: The mean Hessian in the finite parameters, `(p, p)`.
             critical_ratios: Also find the ratio at which each outlier detaches, to 1e-4. That
                 costs about five edge searches for each.
-            min_share: As in `bands`.
+            connected: As in `bands`.
             search_nodes: As in `bands`.
         """
         sector = as_sector(self.blocks, z, other, mixed, head_hessian)
-        gaps = self._gaps(min_share, search_nodes)[1]
+        gaps = self._gaps(connected, search_nodes)[1]
         return find_outliers(self._law, float(self.ratio), gaps, sector, critical_ratios)
 
     def thinned(self, nodes: int) -> "BlockWishart":
@@ -175,12 +175,11 @@ class BlockWishart(eqx.Module):
         given = self.ratio if ratio is None else ratio
         return make_law(self.blocks, self.weights, jnp.asarray(given, self.blocks.dtype))
 
-    def _gaps(self, min_share: float, search_nodes: int) -> tuple[Law, list[Gap]]:
+    def _gaps(self, connected: bool, search_nodes: int) -> tuple[Law, list[Gap]]:
         _refuse_tracing(self, "bands and outliers")
-        check_positive("min_share", min_share, allow_zero=True)
         law, coarse = self._law(), self.thinned(check_count("search_nodes", search_nodes))
         search = law if coarse is self else in_units_of(law, coarse._law())
-        return law, all_gaps(law, search, self._outer_stops(law), min_share)
+        return law, all_gaps(law, search, self._outer_stops(law), connected)
 
     def _outer_stops(self, law: Law) -> tuple[Stop, Stop]:
         stops = _OUTER_STOPS.get(id(self)) or (outer_stop(law, -1), outer_stop(law, 1))

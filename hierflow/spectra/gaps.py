@@ -70,16 +70,16 @@ def gap_around(law: Law, point: Point) -> Gap:
     return Gap(*map(checked, ends))
 
 
-def all_gaps(law: Law, coarse: Law, outer: tuple[Stop, Stop], min_share: float) -> list[Gap]:
+def all_gaps(law: Law, coarse: Law, outer: tuple[Stop, Stop], connected: bool) -> list[Gap]:
     """Every gap from left to right, the two infinite ones included. Zero blocks have none."""
     if not law.largest > 0:
         return []
     left, right = map(checked, outer)
-    inner = _inner_gaps(law, coarse, float(left.edge), float(right.edge), min_share)
+    inner = _inner_gaps(law, coarse, float(left.edge), float(right.edge), connected)
     return [Gap(None, left), *inner, Gap(right, None)]
 
 
-def _inner_gaps(law: Law, coarse: Law, left: float, right: float, min_share: float) -> list[Gap]:
+def _inner_gaps(law: Law, coarse: Law, left: float, right: float, connected: bool) -> list[Gap]:
     """The gaps between the outer edges, from left to right.
 
     A walk through the bands of `coarse`, a thinned copy of `law` in the same units, shortens its
@@ -96,13 +96,14 @@ def _inner_gaps(law: Law, coarse: Law, left: float, right: float, min_share: flo
         x = x if abs(x) > floor else floor
         last = _solved(coarse, x, trail[-1] if trail else None)
         trail = [*trail[-2:], last]
-        point = _real_solution(law, last) if last.in_gap() else None
-        if point is None and coarse is not law and _is_neck(trail, width):
+        point, possible = None, not connected or _is_uniform(coarse, last.inertia)
+        if possible and last.in_gap():
+            point = _real_solution(law, last)
+        elif possible and coarse is not law and _is_neck(trail, width):
             point = gap_point(law, trail[1].z.real, trail[1])
-        if point is None or 0 < _odd_share(law, point.inertia) < min_share:
+        if point is None or (connected and not _is_uniform(law, point.inertia)):
             step = 1.5 * step if last.in_gap() else 0.35 * _reach(last)
-            if 0 < _odd_share(coarse, last.inertia) < min_share:
-                step = max(step, width / 64)  # A tail of single nodes, whose gaps do not count.
+            step = step if possible else max(step, min(width / 64, abs(x) / 2))
             step = max(finest(x), min(step, width / 16))
             continue
         gaps.append(gap := gap_around(law, point))
@@ -117,14 +118,13 @@ def _inner_gaps(law: Law, coarse: Law, left: float, right: float, min_share: flo
     return gaps
 
 
-def _odd_share(law: Law, inertia: Any) -> float:
-    """The share of nodes at which `P + T` has another inertia than at most.
+def _is_uniform(law: Law, inertia: Any) -> bool:
+    """Whether `P + T` has one inertia at every node, going by the total.
 
-    In a gap of a law with connected support it is zero, since `P + T` is nowhere singular.
+    In a gap of a law with connected support it must, since it is nowhere singular.
     """
     nodes = np.count_nonzero(np.asarray(law.weights))
-    odd = (int(inertia[1]) - int(inertia[0]) * (law.weights.size - nodes)) % nodes
-    return min(odd, nodes - odd) / nodes
+    return (int(inertia[1]) - int(inertia[0]) * (law.weights.size - nodes)) % nodes == 0
 
 
 def _reach(solution: Solution) -> float:

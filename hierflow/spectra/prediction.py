@@ -76,7 +76,7 @@ def predict(
         teacher: Anything that `hf.Teacher` accepts.
         ratio: `n/d`.
         clip: The clip level of the blocks, or `None` for raw ones. Polynomial links need a level.
-        **options: `samples`, `key`, `errors` and `critical_ratios`, as in `predict_from_loss`.
+        **options: Those of `predict_from_loss`, from `samples` on.
     """
     check_finite("student", student)
     view = loss_view(student, teacher)
@@ -103,6 +103,7 @@ def predict_from_loss(
     key: PRNGKeyArray | None = None,
     errors: bool = True,
     critical_ratios: bool = False,
+    connected: bool = True,
 ) -> Prediction:
     """`predict` for any `loss(head, h, z)` with `h = W x` and `z = W* x`. It runs on the host.
 
@@ -117,6 +118,8 @@ def predict_from_loss(
         key: Scrambles the nodes. Without one the scrambling is fixed.
         errors: Solve again on each quarter of the nodes for standard errors, at twice the cost.
         critical_ratios: Also find the ratio at which each outlier detaches.
+        connected: As in `BlockWishart.bands`. Turn it off if the blocks jump, as with a ReLU
+            link, to search the gaps that a jump can open.
     """
     check_positive("ratio", ratio)
     if check_count("samples", samples, 64) > MAX_SAMPLES:
@@ -139,7 +142,7 @@ def predict_from_loss(
             mixed=found.mixed,
             head_hessian=found.head_hessian,
             critical_ratios=critical,
-            min_share=0.05,
+            connected=connected,
         )
         return bulk, np.array(bulk.edges()), outliers
 
