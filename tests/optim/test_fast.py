@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import hierflow as hf
+from hierflow.optim.polynomial import polynomial_power
 from tests.optim.helpers import distance, normal, reference, unit_rms, with_values
 
 POWERS = (0.0, 1 / 7, 1 / 3)
@@ -52,16 +53,19 @@ def test_fast_is_accurate_on_small_matrices_and_in_float64():
     assert distance(hf.spectral_power(double, 0.0, method="fast"), reference(double, 0.0)) < 1e-7
 
 
-def test_the_polynomial_gets_every_singular_value_in_its_range_to_0_6_percent():
-    powers, worst = np.linspace(0, 1, 22), 0.0
-    for top in (0.7, 1.0, 1.3):
-        values = np.append(np.geomspace(4e-4, 0.5, 150), top)
-        values = np.maximum(values, 4e-4 * (values**8).sum() ** (1 / 8))
-        stack = np.broadcast_to(np.diag(values), (22, 151, 151))
-        found = np.diagonal(hf.spectral_power(stack, powers, method="polynomial"), 0, 1, 2)
-        ratios = found / values ** powers[:, None]
-        worst = max(worst, (np.ptp(ratios, axis=1) / (ratios.max(1) + ratios.min(1))).max())
-    assert worst < 6e-3
+@pytest.mark.parametrize(
+    "dtype, smallest", [(jnp.float32, 4e-4), (jnp.bfloat16, 7.8e-3), (jnp.float16, 2e-3)]
+)
+def test_the_polynomials_stated_error_over_its_stated_range(dtype, smallest):
+    """Each 2 x 2 matrix has 8-norm 1. Float64 arithmetic shows the error before rounding."""
+    eps = float(jnp.finfo(dtype).eps)
+    inside, below = np.geomspace(smallest, 0.999, 300), np.linspace(0, eps / 8, 20)
+    values, powers = np.append(inside, below), np.linspace(0, 1, 22)
+    stack = np.stack([np.diag([value, (1 - value**8) ** (1 / 8)]) for value in values])
+    one = lambda matrix, power: polynomial_power(matrix, power, eps, np.float64)[0][0, 0]
+    found = np.asarray(jax.jit(jax.vmap(jax.vmap(one, (0, None)), (None, 0)))(stack, powers))
+    assert np.abs(found[:, :300] / inside ** powers[:, None] - 1).max() < 6e-3
+    assert np.abs(found[:, 300:]).max() < 1e-2
 
 
 def test_the_polynomial_with_bfloat16_products():

@@ -118,6 +118,14 @@ def test_leaves_of_equal_sides_share_one_factorisation():
         close(step[name], -reference(params[name], power))
 
 
+@pytest.mark.parametrize("method", ["accurate", "gram"])
+def test_no_lapack_call_is_batched_because_concurrent_ones_can_deadlock(method):
+    function = jax.grad(lambda stack: hf.spectral_power(stack, 0.5, method=method)[0, 0, 0])
+    text = jax.jit(jax.vmap(function)).lower(normal(2, 3, 32, 64)).as_text()
+    calls = [line for line in text.splitlines() if "@lapack" in line]
+    assert calls and all('num_batch_dims = "0"' in line for line in calls)
+
+
 def test_the_primitive_chains_into_the_same_rule():
     chained = optax.chain(
         optax.trace(0.9), hf.optim.scale_by_spectral_power(0.2), optax.scale(-0.1)
@@ -138,8 +146,9 @@ def test_partition_on_a_callable_model_keeps_the_labels_of_masked_leaves():
 
 
 def test_inject_hyperparams_can_change_the_power_between_steps():
-    inject = optax.inject_hyperparams(hf.muon, static_args="labels")
-    optimizer = inject(lambda _: 0.1, 0, momentum=0.0, labels=lambda params: "all")
+    inject = optax.inject_hyperparams(hf.muon, static_args=("labels", "vector_optimizer"))
+    static = {"labels": lambda params: "all", "vector_optimizer": optax.sgd(0.1)}
+    optimizer = inject(lambda _: 0.1, 0, momentum=0.0, **static)
     state = optimizer.init(PARAMS)
     close(optimizer.update(G, state, PARAMS)[0]["V"], -0.1 * reference(G["V"], 0.0))
     state.hyperparams["power"] = jnp.asarray(0.5)
@@ -158,6 +167,8 @@ def test_hyperparameters_are_leaves_of_the_optimizer():
     assert jax.tree.leaves(optimizer.rule) == [0.1, 0.0, 0.25]
     doubled = jax.tree.map(lambda value: 2 * value, optimizer)
     close(updates_of(doubled)[0]["V"], -0.2 * reference(G["V"], 0.5))
+    faster = eqx.tree_at(lambda each: each.rule.learning_rate, optimizer, 0.3)
+    close(faster.update(G, faster.init(PARAMS))[0]["b"], -0.3 * G["b"])
 
 
 def test_traced_hyperparameters_sweep_and_differentiate_through_many_steps():
