@@ -300,7 +300,7 @@ def run(options: Options, study: hf.runner.Study) -> None:
         result["curves"] = result["losses"][chosen, np.arange(options.seeds)]
         final = result["curves"][:, -1]
         gap = final - results[BASELINE]["curves"][:, -1]
-        row = {"optimizer": name, "tuned rates": " ".join(f"{rates[i]:g}" for i in chosen)}
+        row: dict = {"optimizer": name, "tuned rates": " ".join(f"{rates[i]:g}" for i in chosen)}
         row |= {"loss": final.mean(), "standard error": scipy.stats.sem(final)}
         row |= {"minus AdamW": gap.mean(), "95% half-width": half_width(gap)}
         row |= {"ms per step": 1e3 * result["seconds"] / options.steps}

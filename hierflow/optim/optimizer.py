@@ -29,7 +29,7 @@ from .transform import (
 class MuonState(NamedTuple):
     """The step count, the first failure, the momentum buffers and the vector optimizer's state."""
 
-    count: Int[Array, ""]
+    count: Int[Array, ""]  # type: ignore[assignment]  # Optax's name hides `tuple.count`.
     status: Status
     velocity: PyTree
     vectors: optax.OptState

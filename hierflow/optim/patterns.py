@@ -58,7 +58,7 @@ def spread(option: str, given: Any, tree: PyTree, kind: type) -> list[Any]:
     leaves = jax.tree.leaves(given)
     if callable(given) and not (leaves and all(isinstance(leaf, kind) for leaf in leaves)):
         given = given(tree)
-    values, structure = jax.tree.flatten(given, is_leaf=is_absent)
+    _, values, structure = flatten(given)
     try:
         parts = structure.flatten_up_to(tree)
     except ValueError as error:

@@ -120,4 +120,5 @@ def _tiny(matrix: Matrix, power: Scalar, tolerance: float, method: str) -> Mappe
 
 @_tiny.defjvp
 def _tiny_jvp(tolerance: float, method: str, primals: tuple, tangents: tuple) -> tuple:
-    return jax.jvp(lambda *pair: _differentiable(*pair, tolerance, method), primals, tangents)
+    one = lambda matrix, power: _differentiable(matrix, power, tolerance, method)
+    return jax.jvp(one, primals, tangents)

@@ -35,7 +35,7 @@ _POLAR_MULTIPLES: dict[str, Callable[[int, int], float]] = {
 class SpectralState(NamedTuple):
     """The number of steps taken, and the first step whose matrices could not be mapped."""
 
-    count: Int[Array, ""]
+    count: Int[Array, ""]  # type: ignore[assignment]  # Optax's name hides `tuple.count`.
     status: Status
 
 

@@ -14,7 +14,7 @@ import optax
 
 import hierflow as hf
 
-ROWS, COLUMNS, ROUNDS = 768, 3072, 9
+ROWS, COLUMNS, ROUNDS = 768, 3072, 5
 POWERS = (0.0, 1 / 7, 1 / 3)
 
 
