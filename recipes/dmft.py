@@ -8,7 +8,6 @@ import dataclasses
 import functools
 from typing import Any, Literal
 
-import equinox as eqx
 import jax
 import numpy as np
 
@@ -62,9 +61,9 @@ QUICK = {
     "steps": 10,
     "learning_rate": 0.04,
     "ratio": 2.0,
-    "samples": 1024,
-    "dimensions": (40, 320),
-    "fresh_dimension": 120,
+    "samples": 2000,
+    "dimensions": (60, 500),
+    "fresh_dimension": 200,
     "seeds": 4,
 }
 
@@ -78,8 +77,6 @@ def describe(options: Options, key: jax.Array) -> hf.dmft.Problem:
     student = hf.ThreeLayer.init(
         key, dimension, options.widths, scale=0.3, row_norm=0.7, links=links
     )
-    # A readout near zero would leave its unit almost no gradient to learn from.
-    student = eqx.tree_at(lambda s: (s.alpha, s.beta), student, replace_fn=lambda x: 0.4 + x / 4)
     return hf.dmft.Problem.from_models(
         student,
         teacher,
@@ -173,7 +170,7 @@ def run(options: Options, study: hf.runner.Study) -> None:
     # With too few samples, their own error would put the memory back.
     enough = int(4 * options.steps * sum(options.widths) * options.ratio) + 1
     forget = sampling | {"samples": max(options.samples, enough), "memory": False, "kernels": False}
-    work = {
+    work: dict[str, Any] = {
         "reused theory": lambda: hf.dmft.reused_batch(problem, **sampling),
         "theory without memory": lambda: hf.dmft.reused_batch(problem, **forget),
         "fresh theory": lambda: hf.dmft.fresh_batch(problem, **sampling),
@@ -205,7 +202,7 @@ def run(options: Options, study: hf.runner.Study) -> None:
         study.answer(
             f"{subject} gives no verdict ({trouble})."
             if trouble
-            else f"{subject} {verdict} direct training: its worst gap is "
+            else f"{subject} {verdict} direct training at these sizes: its worst gap is "
             f"{of(case, 'gap / range'):.1%} of a curve's range, with standard errors up to "
             f"{of(case, 'error / range'):.1%}. It uses {of(case, 'gap / allowance'):.2f} of the "
             "allowance of three errors plus 2%."

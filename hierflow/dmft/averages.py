@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree, UInt32
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
 from .._core.sharding import device_count
 from .matrices import dot
@@ -37,8 +37,8 @@ def axes(problem: Problem) -> int:
 
 
 @functools.lru_cache(maxsize=2)
-def sobol_grid(axes: int, samples: int) -> UInt32[np.ndarray, "axes samples"]:
-    """The first points of a scrambled Sobol sequence, as 32-bit fractions. Built on the host."""
+def sobol_grid(axes: int, samples: int) -> Any:
+    """The first points of a scrambled Sobol sequence, as a NumPy array of 32-bit fractions."""
     from scipy.stats import qmc  # Importing scipy.stats takes half a second.
 
     with warnings.catch_warnings():
@@ -88,7 +88,7 @@ def _automatic(mesh: Mesh) -> Mesh:
 def losses(problem: Problem, params: PyTree, h: Array, points: Points) -> Float[Array, " n"]:
     """The loss of each sample, with `params` as the floating arrays of the head."""
     head = eqx.combine(params, problem.head)
-    noise = () if problem.noise is None else (problem.noise * points.noise,)
+    noise = () if points.noise is None or problem.noise is None else (points.noise * problem.noise,)
     one = lambda *sample: jnp.asarray(problem.loss(head, *sample), h.dtype)
     return jax.vmap(one, in_axes=-1)(h, points.z, *noise)
 

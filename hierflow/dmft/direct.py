@@ -179,7 +179,8 @@ def _run(
     head = run.records["model"]["head"]
     unseen = Points.split(problem, averages.shifted_normals(grid, test_key, 1, dtype)[0])
     test = jax.lax.map(
-        lambda now: averages.unseen_loss(problem, *now, unseen), (head, overlap, gram)
+        lambda now: averages.unseen_loss(problem, now[0], now[1], now[2], unseen),
+        (head, overlap, gram),
     )
     record = Record(overlap, gram, run.records.get("whole", run.records["loss"]), test, head, None)
     return record, {"correlation": two_time(weights)} if plan.kernels else {}

@@ -162,14 +162,14 @@ def check_loss(loss: Callable[..., Array], head: PyTree, overlap: Array, noise: 
         raise ValueError(f"The loss of one sample must be a scalar, but it has shape {shape}.")
     # JAX clamps an index that is out of range, and NumPy does not. Any other failure on NumPy
     # arrays is no fault of the loss.
-    h, z = (np.ones(size, overlap.dtype) for size in overlap.shape)
+    ones = [np.ones(size, overlap.dtype) for size in overlap.shape]
     try:
         with np.errstate(all="ignore"), contextlib.suppress(AttributeError, TypeError):
-            eqx.filter_eval_shape(lambda head: loss(head, h, z, *arguments[3:]), head)
+            eqx.filter_eval_shape(lambda head: loss(head, *ones, *arguments[3:]), head)
     except IndexError as error:
         raise ValueError(
             f"The loss reads past the end of an array ({error}). By the shape of overlap, h has "
-            f"{len(h)} entries and z has {len(z)}."
+            f"{h.size} entries and z has {z.size}."
         ) from None
     return noise
 

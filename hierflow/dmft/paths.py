@@ -127,8 +127,8 @@ def march(
     params = averages.head_params(problem)
     states = initial_rule_states(problem), params, head_optimizer(problem).init(params)
     start = _State(weights, jnp.zeros_like(weights), empty, empty, *states)
-    _, (records, history) = jax.lax.scan(advance, start, jnp.arange(plan.steps + 1, dtype="int32"))
-    return records, history, points
+    _, notes = jax.lax.scan(advance, start, jnp.arange(plan.steps + 1, dtype="int32"))
+    return *notes, points
 
 
 def _variance_owed(problem: Problem, step: Array, plan: Plan) -> Array:

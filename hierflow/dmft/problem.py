@@ -143,7 +143,7 @@ class Problem(eqx.Module):
             options.setdefault("degree", 2 * max(4, *map(sum, target.indices)))
         if student.is_quartic and isinstance(target, ThreeLayer) and target.is_quartic:
             options.setdefault("degree", 8)
-        start = {"overlap": view.overlap, "gram": view.gram, "layers": layers}
+        start: dict[str, Any] = {"overlap": view.overlap, "gram": view.gram, "layers": layers}
         return cls(_SquaredError(target), view.head, rule=rule, **start, **options)
 
 

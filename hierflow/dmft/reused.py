@@ -98,8 +98,10 @@ def make_plan(
             f"{samples} samples are too few for {steps} steps of {m} rows: the paths span "
             f"{fewest // 2} directions, and need twice that many samples at the very least."
         )
-    # All solves together measure the kernels on about as many paths as one solve has.
-    probes = kernel_solves and min(samples, max(samples // kernel_solves, 4096))
+    # All solves together measure the kernels on about as many paths as one solve has, and on
+    # fewer in a long run, where the kernels would cost more than the curves.
+    affordable = max(2**21 // (m * (steps + 1)), 1024)
+    probes = kernel_solves and min(samples, max(samples // kernel_solves, 4096), affordable)
     device_count(mesh)
     return Plan(steps, samples, blocks, probes, bool(memory), mesh)
 

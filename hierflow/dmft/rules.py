@@ -87,7 +87,9 @@ class AbstractRule(eqx.Module):
                 updates.append(descent.update(preconditioner, direction, matrix, state.step))
                 velocities.append(velocity)
                 states.append(own)
-            return structure.unflatten(updates), _OptaxState(state.step + 1, velocities, states)
+            return jax.tree.unflatten(structure, updates), _OptaxState(
+                state.step + 1, velocities, states
+            )
 
         return optax.GradientTransformation(init, update)
 

@@ -20,8 +20,8 @@ from tests.dmft.helpers import models
 KEY = jax.random.key(0)
 
 
-def describe(ratio, learning_rate, dtype):
-    rule, pair = hf.dmft.Muon(0.0), models(dtype=dtype)
+def describe(ratio, learning_rate, dtype, smoothing=0.0):
+    rule, pair = hf.dmft.Muon(0.0, smoothing=smoothing), models(dtype=dtype)
     return hf.dmft.Problem.from_models(*pair, rule=rule, ratio=ratio, learning_rate=learning_rate)
 
 
@@ -52,7 +52,7 @@ def check(path):
 
 
 def flow():
-    problem, steps = describe(0.5, 0.002, np.float32), 250
+    problem, steps = describe(0.5, 0.002, np.float32, smoothing=0.02), 250
     times = np.linspace(0, steps, 6).astype(int)
     predict = lambda: hf.dmft.fresh_flow(problem, times=times, key=KEY, samples=1024)
     options = {
@@ -66,6 +66,7 @@ def flow():
     train = train.lower(KEY).compile()
     _, first = timed(predict)
     theory, fast = min((timed(predict) for _ in range(3)), key=lambda pair: pair[1])
+    print(theory.status, flush=True)
     direct, slow = timed(lambda: train(KEY))
     print(f"Flow {fast:.3f} s ({first:.0f} s with compilation); one training run {slow:.1f} s")
     print(f"Ratio: {slow / fast:.0f}")
