@@ -145,8 +145,8 @@ def run(options: Options, study: hf.runner.Study) -> None:
             random_gates=int(setting == base),
             key=jax.random.fold_in(solve_key, batch),
         )
-        shown = ("verdict", "power", "dimension", "rank", "range_residual", "ridge_bias")
-        shown += ("realized_residual", "clipped_residual", "random_field_residual", "field_gap")
+        shown = ["verdict", "power", "dimension", "rank", "range_residual", "ridge_bias"]
+        shown += ["realized_residual", "clipped_residual", "random_field_residual", "field_gap"]
         summary = result.summary()
         row = {name: np.nan if summary.get(name) is None else summary[name] for name in shown}
         if setting == base:
