@@ -260,17 +260,19 @@ class DualityTest:
         field = target.exact if self.field == "exact" else target.measured
         identity_metric = np.asarray(self.metric == "identity")
 
-        def ladder_of(gates: Controller) -> Ladder:
-            return climb(model, chart, gates, field, others, identity_metric, self.settings)
+        def ladder_of(gates: Controller, box: float) -> Ladder:
+            return climb(
+                model, chart, gates, field, others, identity_metric, self.settings, np.asarray(box)
+            )
 
-        ladder, controls = ladder_of(controller), []
+        ladder, controls = ladder_of(controller, controller.box), []
         if self.random_gates:
             reached = list_sites(chart.observable, model, chart.batch)
             widths = {site: reached[site] for site in controller.widths}
             for _ in range(self.random_gates):
                 gates = draw_gates(widths, controller.size, gate_generator, controller.box)
                 gates = gates.with_values(np.zeros(gates.size, controller.values.dtype))
-                control = ladder_of(gates).projection
+                control = ladder_of(gates, np.inf).projection
                 controls.append(control.range_residual if control.converged else np.nan)
 
         projection = ladder.projection

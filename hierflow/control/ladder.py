@@ -38,16 +38,18 @@ def climb(
     other_fields: Any,
     identity_metric: np.ndarray,
     settings: Settings,
+    box: np.ndarray,
 ) -> Ladder:
     """The ladder of `field` for steps of `gates`, whose values say where each starts in its box.
 
     The chart holds the attached controller. `gates` is that one, or a random control beside it.
+    An infinite `box` skips the box-constrained solve without another compilation.
     """
     start = gates.values.astype(field.dtype)
     zero = jnp.zeros_like(start)
     observe = lambda update: chart(model, gates.with_values(update)).ravel()
     weights = chart.metric(model, gates.with_values(zero), identity_metric)
-    bounds = (-gates.box - start, gates.box - start)
+    bounds = (-box.astype(field.dtype) - start, box.astype(field.dtype) - start)
     inputs = Inputs(field.ravel(), weights, bounds, other_fields)
     projection = project(Tangent.of_function(observe, zero)[1], inputs, settings)
 

@@ -82,7 +82,9 @@ def test_the_sharded_ladder_lowers_for_accelerators():
     def ladder(params, inputs, field):
         chart = Chart(centred, (inputs, KEPT), GATES, 2, hf.device_mesh())
         others = field.reshape(1, -1)
-        result = climb(params, chart, GATES, field, others, np.asarray(False), Settings())
+        result = climb(
+            params, chart, GATES, field, others, np.asarray(False), Settings(), np.asarray(0.05)
+        )
         return result.projection.range_residual, result.clipped_residual
 
     arguments = jax.tree.map(np.float32, (PARAMS, INPUTS, np.ones((11, CLASSES))))
