@@ -251,6 +251,6 @@ def answer(study: hf.runner.Study, options: Options, paths: dict, gaps: list[dic
         )
     study.answer(
         f"All Hessians have blocks clipped at {options.clip:g}. Only the fresh-sample one has a "
-        f"theory; the gap is a measurement on {options.seeds} runs. The learning rate is shared and "
-        "not tuned, so this does not rank the optimizers."
+        f"theory; the gap is a measurement on {options.seeds} runs. The learning rate is shared "
+        "and not tuned, so this does not rank the optimizers."
     )

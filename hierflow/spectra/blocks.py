@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, PyTree
 
 from .._core.checks import HIGHEST, as_float, check_positive
 from .._core.chunks import chunked_map, chunked_sum
+from .._core.linalg import in_turn
 from .._core.results import AbstractResult, Evidence, Status
 from .._core.trees import all_finite
 from .dyson import symmetric
@@ -129,7 +130,7 @@ def _blocks(
         if flat.size:
             head_hessian = symmetric(chunked_sum(in_head, (h, z, weights), chunk_size, mesh))
     status = Status.of("non_finite", where=~all_finite((raw, mixed, head_hessian)))
-    values, axes = jnp.linalg.eigh(raw)
+    values, axes = jax.vmap(lambda block: in_turn(jnp.linalg.eigh, block))(raw)
     largest, zero = jnp.abs(values).max(1), jnp.zeros((), h.dtype)
     if clip is None:
         return Blocks(raw, mixed, head_hessian, None, zero, zero, largest.max(), status)

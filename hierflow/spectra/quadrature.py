@@ -88,7 +88,7 @@ def _quadrature(
 
     with jax.default_matmul_precision("highest"):
         projected = jax.lax.map(one_probe, jnp.arange(probes))
-    nodes, vectors = jnp.linalg.eigh(symmetric(projected))
+    nodes, vectors = jax.lax.map(jnp.linalg.eigh, symmetric(projected))
     asymmetric = jax.vmap(lambda matrix: is_asymmetric(matrix, flat.eps))(projected).any()
     status = Status.of("non_finite", where=~jnp.isfinite(projected).all())
     return LanczosDensity(

@@ -94,14 +94,13 @@ def reference():
 def memory():
     keys = jax.random.split(jax.random.key(0), 3)
     model = eqx.nn.MLP(784, 10, 680, 2, activation=jax.nn.tanh, key=keys[0])
-    data = jax.random.normal(keys[1], (256, 784)), jax.random.randint(keys[2], (256,), 0, 10)
+    data = jax.random.normal(keys[1], (64, 784)), jax.random.randint(keys[2], (64,), 0, 10)
     loss = lambda model, example: -jax.nn.log_softmax(model(example[0]))[example[1]]
-    operator = hf.spectra.hessian(loss, model, data, chunk_size=128)
+    operator = hf.spectra.hessian(loss, model, data, chunk_size=32)
     found, seconds = timed(lambda: hf.spectra.eigenpairs(operator, 10))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6  # Linux counts kilobytes.
-    print(
-        f"{operator.in_size():,} parameters: {found.steps} products, {seconds:.0f} s, {found.status}"
-    )
+    print(f"{operator.in_size():,} parameters: {found.steps} products in {seconds:.0f} s")
+    print(found.status)
     print(f"peak memory {peak:.2f} GB\nvalues {found.values}\nresiduals {found.residual_norms}")
 
 
