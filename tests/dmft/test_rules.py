@@ -73,19 +73,18 @@ def test_an_outside_rule_closes_with_every_option_on(reuse):
         noise=0.3,
         head_optimizer=optax.adam(0.03),
     )
-    options = {"steps": 8, "key": KEY, "samples": 2048, "solves": 8}
+    options = {"steps": 8, "key": KEY, "samples": 4096, "solves": 8}
     if reuse:
         theory = hf.dmft.reused_batch(problem, kernels=False, **options)
     else:
         theory = hf.dmft.fresh_batch(problem, **options)
     direct = hf.dmft.simulate(
         problem,
-        dimension=250,
+        dimension=400,
         steps=8,
         key=KEY,
         reuse=reuse,
         seeds=10,
-        test_samples=1024,
         kernels=False,
     )
     for name in ("overlap", "gram", "train_loss", "test_loss", "head"):
