@@ -225,8 +225,8 @@ def _transform(bulk: BlockWishart, stieltjes: Array) -> Array:
 @jax.jit
 def _edges(law: Law, left: Stop, right: Stop) -> Edges:
     ok = left.ok & right.ok
-    ends = (jnp.where(ok, edge_of(law, stop), jnp.nan) for stop in (left, right))
-    return Edges(*ends, Status.of("not_converged", where=~ok))
+    low, high = (jnp.where(ok, edge_of(law, stop), jnp.nan) for stop in (left, right))
+    return Edges(low, high, Status.of("not_converged", where=~ok))
 
 
 def _raise_if_failed(status: Status, what: str) -> None:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Inexact, Int, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Float, Inexact, Int, PyTree
 
 from .._core.checks import HIGHEST
 from .._core.chunks import chunked_sum
@@ -55,7 +55,7 @@ class Law(eqx.Module):
         """The backward error in `z` at which a Newton iteration has converged."""
         return self.eps**0.8 * (1 + jnp.abs(z))
 
-    def far_solution(self, z: Array) -> Inexact[Array, "m m"]:
+    def far_solution(self, z: ArrayLike) -> Inexact[Array, "m m"]:
         """`P` to leading order for large `|z|`."""
         mean = jnp.sum(self.blocks * self.weights[:, None, None], axis=(0, 3))
         return self.ratio * (mean - z * jnp.eye(self.width, dtype=mean.dtype))

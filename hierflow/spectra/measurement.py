@@ -115,8 +115,10 @@ def measure(
     never = np.finfo(W.dtype).max  # A level that changes nothing, and needs no second program.
     matrix, fraction = build(never if clip is None else clip)
     effect = _distance(build(never)[0], matrix) if fraction > 0 else jnp.zeros_like(fraction)
-    *spectrum, status = _diagonalise(matrix, W.shape, teacher.k, teacher.k + outside)
-    return Measurement(clip_label(clip), *spectrum, fraction, effect, status)
+    values, along, other, head, bulk, status = _diagonalise(
+        matrix, W.shape, teacher.k, teacher.k + outside
+    )
+    return Measurement(clip_label(clip), values, along, other, head, bulk, fraction, effect, status)
 
 
 def _labelled_loss(head: Head, h: Array, label: Array) -> Array:
@@ -130,7 +132,7 @@ def _distance(one: Array, other: Array) -> Array:
 
 @eqx.filter_jit
 def _dense_hessian(
-    found: Blocks, inputs: Array, rotation: Array, weights: Array, mesh: Mesh | None
+    found: Blocks, inputs: Array, rotation: Any, weights: Any, mesh: Mesh | None
 ) -> Array:
     """A weighted sum of Hessians in the rotated `W`, row by row, and then the finite parameters."""
     dimension, width = inputs.shape[1], found.blocks.shape[1]

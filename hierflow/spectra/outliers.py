@@ -80,7 +80,7 @@ def find_outliers(
         found = find_roots(law, signal, stretch)
         roots += found
         if critical:
-            ratios += critical_ratios(at_ratio, ratio, stretch, [root.index for root in found])
+            ratios += critical_ratios(at_ratio, ratio, stretch, [root.rank for root in found])
 
     columns = sector.coordinates.shape[1]
     split, size = law.width * columns, law.width * columns + len(sector.head_hessian)
@@ -91,9 +91,13 @@ def find_outliers(
     order = np.argsort(locations, kind="stable")
     arrange = lambda values: jnp.asarray(np.asarray(values, law.scale.dtype)[order])
     failed = not all(root.converged for root in roots) or bool(np.isnan(ratios).any())
+    whole, teacher, other, head = (arrange(part.sum(1)) for part in parts)
     return Outliers(
         arrange(locations),
-        *(arrange(part.sum(1)) for part in parts),
+        whole,
+        teacher,
+        other,
+        head,
         critical_ratios=arrange(ratios) if critical else None,
         status=Status.of("not_converged", where=failed),
     )

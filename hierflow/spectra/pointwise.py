@@ -86,7 +86,8 @@ def _visit(law: Law, asked: Array, last: Solution, logarithm: ArrayLike) -> tupl
         found = select(jnp.isfinite(point), solve_above(frozen, point, neighbour), neighbour)
         return (_away_from_atom(frozen, point, found), found), (point, found)
 
-    points, found = jax.lax.scan(attempt, (jax.lax.stop_gradient(z), last), length=2)[1]
+    tried: Any = jax.lax.scan(attempt, (jax.lax.stop_gradient(z), last), length=2)
+    points, found = tried[1]
     solution, beside = (jax.tree.map(lambda leaf, i=i: leaf[i], found) for i in range(2))
     # Padding borrows its neighbour's numbers, so that no NaN reaches a gradient.
     z = jnp.where(wanted, z, last.z)

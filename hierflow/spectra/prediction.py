@@ -148,7 +148,7 @@ def predict_from_loss(
 
     found = blocks_at(nodes, weights)
     found.status.raise_if_failed("Differentiating the loss")
-    common = {"label": clip_label(clip), "clipped_fraction": found.clipped_fraction}
+    common: dict[str, Any] = {"label": clip_label(clip), "clipped_fraction": found.clipped_fraction}
     common["clip_effect"] = found.clip_effect
     if clip is None and not blocks_at(3 * nodes, weights).largest_raw <= 2 * found.largest_raw:
         return Prediction(
@@ -156,8 +156,7 @@ def predict_from_loss(
             edges=jnp.full(2, jnp.nan, overlap.dtype),
             critical_ratios=None,
             status=Status.of("unreliable"),
-            **dict.fromkeys(_PARTS, jnp.zeros(0, overlap.dtype)),
-            **common,
+            **(common | dict.fromkeys(_PARTS, jnp.zeros(0, overlap.dtype))),
         )
     bulk, edges, outliers = solve(slice(None), found, critical_ratios)
     if errors:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import ArrayLike
 from scipy.interpolate import CubicHermiteSpline
 from scipy.optimize import brentq
 
@@ -30,12 +31,12 @@ class Root(NamedTuple):
     x: float
     vector: np.ndarray
     """The signal part of the unit eigenvector."""
-    index: int
+    rank: int
     """Which eigenvalue of `M`, counted from the lowest, vanishes here."""
     converged: bool
 
 
-def solve_near(law: Law, x: float, guess: np.ndarray, inside: Point) -> Point:
+def solve_near(law: Law, x: float, guess: ArrayLike, inside: Point) -> Point:
     """The solution at `x` in the stretch of `inside`: from `guess`, or else by marching."""
     point = march_from(law, x, guess, x).point
     if point.ok and (point.inertia == inside.inertia).all():
@@ -116,7 +117,7 @@ def _refine(
 
 def _interpolate(
     stretch: Stretch, low: Probe, high: Probe, index: int, *, bisect: bool
-) -> tuple[float, np.ndarray]:
+) -> tuple[float, ArrayLike]:
     """The root of a cubic through two probes, and `P` there."""
     to_angle, to_x, speed = _unfold(stretch)
     angles = [to_angle(low.x), to_angle(high.x)]
