@@ -130,7 +130,8 @@ def _blocks(
         if flat.size:
             head_hessian = symmetric(chunked_sum(in_head, (h, z, weights), chunk_size, mesh))
     status = Status.of("non_finite", where=~all_finite((raw, mixed, head_hessian)))
-    values, axes = jax.vmap(lambda block: in_turn(jnp.linalg.eigh, block))(raw)
+    eigh = lambda block: jnp.linalg.eigh(block)  # `in_turn` would trace its keyword defaults.
+    values, axes = jax.vmap(lambda block: in_turn(eigh, block))(raw)
     largest, zero = jnp.abs(values).max(1), jnp.zeros((), h.dtype)
     if clip is None:
         return Blocks(raw, mixed, head_hessian, None, zero, zero, largest.max(), status)

@@ -151,12 +151,13 @@ def predict_from_loss(
     common: dict[str, Any] = {"label": clip_label(clip), "clipped_fraction": found.clipped_fraction}
     common["clip_effect"] = found.clip_effect
     if clip is None and not blocks_at(3 * nodes, weights).largest_raw <= 2 * found.largest_raw:
+        common |= dict.fromkeys(_PARTS, jnp.zeros(0, overlap.dtype))
         return Prediction(
             bulk=BlockWishart(found.blocks, ratio, weights),
             edges=jnp.full(2, jnp.nan, overlap.dtype),
             critical_ratios=None,
             status=Status.of("unreliable"),
-            **(common | dict.fromkeys(_PARTS, jnp.zeros(0, overlap.dtype))),
+            **common,
         )
     bulk, edges, outliers = solve(slice(None), found, critical_ratios)
     if errors:
