@@ -88,7 +88,8 @@ def read_text(path: Path | None) -> tuple[bytes, str]:
         from pydoc_data.topics import topics
 
         # The topics overlap, and a repeated paragraph would leak into the held-out set.
-        paragraphs = dict.fromkeys(p for _, t in sorted(topics.items()) for p in t.split("\n\n"))
+        pieces = (piece for _, topic in sorted(topics.items()) for piece in topic.split("\n\n"))
+        paragraphs = dict.fromkeys(piece.strip("\n") for piece in pieces if piece.strip())
         return "\n\n".join(paragraphs).encode(), "Python's language reference (pydoc_data.topics)"
     if Path(path).stat().st_size > MAX_TEXT_BYTES:
         raise ValueError(f"--text must be at most {MAX_TEXT_BYTES:,} bytes, but {path} is larger.")

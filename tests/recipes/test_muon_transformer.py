@@ -1,0 +1,68 @@
+"""The muon-transformer recipe: its finding at small size, and the fairness of its comparison."""
+
+import numpy as np
+import pytest
+from hierflow.recipes import muon_transformer as recipe
+
+import hierflow as hf
+
+COPY_OF_THE_BASELINE = """
+import jax
+import optax
+
+def adamw(learning_rate):
+    hidden = lambda path, leaf: leaf.ndim == 2 and path[0].name == "blocks"
+    mask = lambda params: jax.tree.map_with_path(hidden, params)
+    return optax.adamw(learning_rate, b2=0.95, weight_decay=0.01, mask=mask)
+"""
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("transformer")
+    (folder / "mine.py").write_text(COPY_OF_THE_BASELINE)
+    optimizer = (f"{folder / 'mine.py'}:adamw",)
+    return hf.runner.run_recipe("muon-transformer", folder / "run", quick=True, optimizer=optimizer)
+
+
+def test_every_muon_beats_adamw_at_equal_steps_and_tuning(finished):
+    loss = finished.summary["loss"]
+    assert loss["AdamW"] < np.log(256) - 2
+    for name in ("Optax Muon", "Muon a=0", "Muon a=1/3"):
+        assert loss[name] < loss["AdamW"]
+    assert f"{min(loss.values()):.3f} nats per byte, from {min(loss, key=loss.get)}" in (
+        finished.answer
+    )
+
+
+def test_a_users_optimizer_joins_on_equal_terms(finished):
+    losses = dict(zip(finished.arrays["optimizers"], finished.arrays["held_out_loss"]))
+    np.testing.assert_array_equal(losses["mine.py:adamw"], losses["AdamW"])
+    starts = finished.arrays["held_out_loss"][..., 0]
+    np.testing.assert_allclose(starts, np.broadcast_to(starts[0, 0], starts.shape), rtol=1e-6)
+    assert starts[0, 0, 0] != starts[0, 0, 1]
+
+
+def test_a_seed_is_tuned_on_the_others_and_never_to_a_rate_that_diverged():
+    final = np.array([[1.0, 5.0, 5.0], [9.0, 4.0, 4.0], [0.0, np.nan, np.nan]])
+    assert recipe.tuned(final[..., None]).tolist() == [1, 0, 0]
+
+
+def test_held_out_text_is_apart_from_the_training_text():
+    training, held_out = recipe.split(bytes(range(250)), recipe.Options(context=4))
+    assert (training.max(), held_out.min(), held_out.max()) == (224, 225, 249)
+    paragraphs = [p for p in recipe.read_text(None)[0].split(b"\n\n") if len(p) > 40]
+    assert len(set(paragraphs)) == len(paragraphs) > 500
+
+
+def test_bad_input_is_refused_before_training(tmp_path):
+    (tmp_path / "short.txt").write_text("too short")
+    cases = [
+        ({"text": tmp_path / "short.txt"}, "needs at least 340 bytes"),
+        ({"text": tmp_path / "missing.txt"}, "missing.txt"),
+        ({"seeds": 1}, "--seeds must be at least 2"),
+        ({"powers": (2.0,), "method": "polynomial"}, r"power in \[0, 1\]"),
+    ]
+    for index, (options, message) in enumerate(cases):
+        with pytest.raises((ValueError, OSError), match=message):
+            hf.runner.run_recipe("muon-transformer", tmp_path / str(index), quick=True, **options)
