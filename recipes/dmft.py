@@ -37,7 +37,7 @@ class Options:
     """saturating, he2 or module:function. The built-in teacher takes it too."""
     teacher: str = "hierarchy"
     """hierarchy, or module:function."""
-    coordinates: int = 3
+    k: int = 3
     """How many coordinates the teacher reads, if it is a plain function."""
     widths: tuple[int, int] = (3, 2)
     """The student's two widths."""
@@ -70,7 +70,7 @@ QUICK = {
 
 def describe(options: Options, key: jax.Array) -> hf.dmft.Problem:
     links = hf.runner.load_link(options.link)
-    teacher = hf.runner.load_teacher(options.teacher, k=options.coordinates, link=options.link)
+    teacher = hf.runner.load_teacher(options.teacher, k=options.k, link=options.link)
     # Few extra coordinates leave overlaps of order one, which the limit of large d needs.
     used = teacher.k if teacher.basis is None else teacher.basis.shape[1]
     dimension = used + 2 * sum(options.widths)

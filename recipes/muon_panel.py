@@ -94,6 +94,7 @@ def run(options: Options, study: hf.runner.Study) -> None:
     tabulate(study, panel, orders)
     describe(study, options, risk, student)
     study.save_model("student", student)
+    study.save_model("teacher", risk.teacher)
     study.summary(best=best, optimizers=list(trials), orders=orders)
     study.arrays(steps=trials[MUON].record_steps, thresholds=trials[MUON].thresholds)
     for field in ("crossings", "sector_errors", "scores"):

@@ -1,5 +1,6 @@
 """Tests run in float64 on four CPU devices; `with jax.enable_x64(False)` gives float32."""
 
+import gc
 import importlib.metadata
 import os
 
@@ -16,3 +17,6 @@ import jax
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 4)
+# Tracing makes millions of objects, and would record pytest's deep stack for every operation.
+jax.config.update("jax_traceback_in_locations_limit", 0)
+gc.set_threshold(200_000, 20, 50)

@@ -9,7 +9,8 @@ from jax.sharding import Mesh
 from jaxtyping import PyTree
 
 from .checks import check_count, leading_size
-from .sharding import device_count, map_shards, per_device
+from .sharding import AXIS, device_count, map_shards, per_device
+from .trees import select
 
 OnChunk = Callable[[PyTree], PyTree]
 
@@ -26,15 +27,18 @@ def chunked_sum(
     if devices == 1 or rows < devices:
         return _sum_on_one_device(function, data, chunk_size)
 
-    def partial_sum(share: PyTree) -> PyTree:
-        return jax.tree.map(lambda x: x[None], _sum_on_one_device(function, share, chunk_size))
-
     even = rows - rows % devices
+
+    def partial_sum(share: PyTree) -> PyTree:
+        total = _sum_on_one_device(function, share, chunk_size)
+        if even < rows:
+            # Summed outside the map, these rows would be sharded by XLA, which aborts on a scatter.
+            rest = _sum_on_one_device(function, _rows(data, slice(even, None)), chunk_size)
+            total = select(jax.lax.axis_index(AXIS) == 0, _add(total, rest), total)
+        return jax.tree.map(lambda leaf: leaf[None], total)
+
     partial_sums = per_device(partial_sum, _rows(data, slice(even)), mesh)
-    total = jax.tree.map(lambda leaf: leaf.sum(0), partial_sums)
-    if even == rows:
-        return total
-    return _add(total, _sum_on_one_device(function, _rows(data, slice(even, None)), chunk_size))
+    return jax.tree.map(lambda leaf: leaf.sum(0), partial_sums)
 
 
 def chunked_map(

@@ -11,12 +11,12 @@ from jaxtyping import PyTree
 
 from .checks import leading_size
 
-_AXIS = "devices"
+AXIS = "devices"
 
 
 def device_mesh(devices: Sequence[Any] | None = None) -> Mesh:
     """A one-axis mesh for any `mesh=` argument, over `devices` or all those of every process."""
-    return Mesh(np.array(jax.devices() if devices is None else devices), (_AXIS,))
+    return Mesh(np.array(jax.devices() if devices is None else devices), (AXIS,))
 
 
 def device_count(mesh: Mesh | None) -> int:
@@ -50,6 +50,6 @@ def per_device(function: Callable[[PyTree], PyTree], batch: PyTree, mesh: Mesh |
     """
     if mesh is None or mesh.size == 1:
         return function(batch)
-    flat, split = device_mesh(list(mesh.devices.flat)), PartitionSpec(_AXIS)
+    flat, split = device_mesh(list(mesh.devices.flat)), PartitionSpec(AXIS)
     mapped = jax.shard_map(function, mesh=flat, in_specs=(split,), out_specs=split, check_vma=False)
     return jax.lax.with_sharding_constraint(mapped(batch), NamedSharding(flat, PartitionSpec()))

@@ -1,6 +1,7 @@
 """`hierflow run`: the runner's flags, a recipe's typed options, and the answer at the end."""
 
 import dataclasses
+import gc
 import shlex
 import shutil
 import sys
@@ -90,6 +91,8 @@ def main(arguments: list[str]) -> None:
 
 
 def _set_up_jax(runner: Runner) -> None:
+    # Importing JAX and tracing make millions of objects, which the default would scan many times.
+    gc.set_threshold(200_000, 20, 50)
     import jax
 
     from ..runner.devices import join_cluster, split_cpu

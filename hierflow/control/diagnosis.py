@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from .._core.checks import check_choice, check_count
+from .._core.random import generator_of
 from .._core.results import AbstractResult, Evidence, Status
 from .batches import as_batch
 from .chart import Chart, outputs
@@ -21,7 +22,7 @@ from .controller import Controller
 from .field import TargetField, target_field
 from .ladder import Ladder, climb, observed_space
 from .projection import Projection
-from .selection import draw_gates, generator_of
+from .selection import draw_gates
 from .settings import MAX_BYTES, Settings
 from .taps import GatedFunction, list_sites
 from .verdict import Thresholds, Verdict, checked_thresholds, power_of, read_ladder

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
 from .._core.checks import check_choice, check_count, check_finite
+from .._core.random import generator_of
 from .batches import each_batch, weighted_mean
 from .chart import widen
 from .controller import Controller
@@ -100,11 +101,6 @@ def select_gates(
     flat = np.concatenate([np.asarray(scores[site], float) for site in widths])
     check_finite("The scores", flat)
     return _controller(widths, np.argsort(-flat, kind="stable")[:gates], box)
-
-
-def generator_of(key: PRNGKeyArray | None) -> np.random.Generator:
-    """A host generator seeded by `key`, or by a fixed seed."""
-    return np.random.default_rng(0 if key is None else np.asarray(jax.random.key_data(key)))
 
 
 def draw_gates(

@@ -1,5 +1,6 @@
 """The fresh-batch closure for small steps, as an ordinary differential equation."""
 
+from collections.abc import Callable
 from typing import Any
 
 import diffrax
@@ -126,26 +127,58 @@ def _solve(
     def one(key: PRNGKeyArray) -> tuple[Record, Array]:
         points, weights = nodes.draw(problem, key, mesh)
         at = lambda state: moments(problem, state[2], state[0], state[1], points, weights)
-        field = lambda t, state, _: _velocity(problem, at(state), jnp.asarray(t, times.dtype))
+        field = lambda t, state: _velocity(problem, at(state), jnp.asarray(t, times.dtype))
         outside = problem.gram - inner(problem.overlap, problem.overlap)
-        solution = diffrax.diffeqsolve(
-            diffrax.ODETerm(field),
-            diffrax.Tsit5(),
-            t0=jnp.zeros_like(times[0]),
-            t1=times[-1],
-            dt0=jnp.ones_like(times[0]),
-            y0=(problem.overlap, outside, averages.head_params(problem)),
-            saveat=diffrax.SaveAt(ts=times),
-            stepsize_controller=diffrax.PIDController(rtol=tolerance, atol=tolerance / 100),
-            adjoint=diffrax.ForwardMode(),
-            max_steps=max_steps,
-            throw=False,
-        )
-        records = jax.lax.map(lambda state: at(state).record, solution.ys)
-        return records, solution.result == diffrax.RESULTS.max_steps_reached
+        start = (problem.overlap, outside, averages.head_params(problem))
+        states, stopped = _integrate(field, start, times, tolerance, max_steps)
+        return jax.lax.map(lambda state: at(state).record, states), stopped
 
     records, stopped = jax.lax.map(one, keys)
     curves = summarise(records, exact=nodes.exact)
     short = stopped.any() & (curves.status.code == Status.of("diverged").code)
     status = Status.of("out_of_steps", where=short, step=curves.status.step).then(curves.status)
     return averages.gather(eqx.tree_at(lambda c: c.status, curves, status), mesh)
+
+
+def _integrate(
+    field: Callable, start: PyTree, times: Array, tolerance: Array, max_steps: int
+) -> tuple[PyTree, Array]:
+    """The state at each time, NaN once the solver has failed, and whether its steps ran out.
+
+    Each interval is solved alone, rescaled to [0, 1]: Diffrax checks traced save times and step
+    sizes by host callbacks, which cannot be exported or cached.
+    """
+
+    def solve(state: PyTree, begin: Array, length: Array) -> tuple[PyTree, Array, Array]:
+        scaled = lambda s, y, _: jax.tree.map(lambda v: length * v, field(begin + s * length, y))
+        solution = diffrax.diffeqsolve(
+            diffrax.ODETerm(scaled),
+            diffrax.Tsit5(),
+            t0=0.0,
+            t1=1.0,
+            dt0=0.5,
+            y0=state,
+            stepsize_controller=diffrax.PIDController(rtol=tolerance, atol=tolerance / 100),
+            adjoint=diffrax.ForwardMode(),
+            max_steps=max_steps,
+            throw=False,
+        )
+        end = jax.tree.map(lambda leaf: leaf[0], solution.ys)
+        steps = jnp.asarray(solution.stats["num_steps"], jnp.int32)
+        return end, steps, solution.result == diffrax.RESULTS.successful
+
+    def advance(carry: tuple, interval: tuple[Array, Array]) -> tuple[tuple, PyTree]:
+        state, used, alive = carry
+        skip = lambda state, *_: (state, jnp.zeros_like(used), alive)
+        state, steps, arrived = jax.lax.cond(
+            alive & (interval[1] > 0), solve, skip, state, *interval
+        )
+        alive = arrived & (used + steps <= max_steps)
+        return (state, used + steps, alive), jax.tree.map(
+            lambda x: jnp.where(alive, x, jnp.nan), state
+        )
+
+    begins = jnp.concatenate([jnp.zeros_like(times[:1]), times[:-1]])
+    first = (start, jnp.zeros((), jnp.int32), jnp.asarray(True))
+    (_, used, alive), states = jax.lax.scan(advance, first, (begins, times - begins))
+    return states, ~alive & (used >= max_steps)

@@ -23,7 +23,7 @@ class SectorCrossings(eqx.Module):
     """
 
     risk: PopulationRisk
-    fraction: Float[Array, ""] = eqx.field(default=0.1, converter=lambda x: as_float("fraction", x))
+    fraction: Any = eqx.field(default=0.1, converter=lambda x: as_float("fraction", x))
 
     def __check_init__(self) -> None:
         check_positive("fraction", self.fraction)

@@ -192,7 +192,9 @@ def _integrate(
 
     controller: Any = diffrax.PIDController(rtol=method.tolerance, atol=method.tolerance)
     controller = controller if method.step_size is None else diffrax.ConstantStepSize()
-    bisection = optimistix.Bisection(method.tolerance, method.tolerance, flip=True)
+    bisection: Any = optimistix.Bisection(  # type: ignore[call-arg]
+        method.tolerance, method.tolerance, flip=True
+    )
     # An event that holds at the start has no sign change for the solver to find.
     crossings = jnp.where(levels(start) <= 0, times[0], jnp.inf)
 

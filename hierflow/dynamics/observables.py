@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, PyTree
 
 from .._core.checks import check_choice, leading_size
 from .._core.chunks import chunked_sum
+from .._core.linalg import in_turn
 from .._core.trees import named_leaves
 from .objectives import FixedData, Loss, squared_error
 
@@ -42,7 +43,7 @@ class SingularValues(AbstractBlockObservable):
 
     def __call__(self, model: PyTree, *, gradient: PyTree = None, update: PyTree = None) -> dict:
         blocks = self._blocks(model, gradient, update)
-        return {name: jnp.linalg.svdvals(x) for name, x in blocks.items() if x.ndim == 2}
+        return {name: in_turn(jnp.linalg.svdvals, x) for name, x in blocks.items() if x.ndim == 2}
 
 
 class EffectiveRank(AbstractBlockObservable):

@@ -115,7 +115,7 @@ def _sparse(matrix: np.ndarray, array: Array) -> Array:
         columns.shape + (1,) * (array.ndim - 1)
     )
 
-    def add(total: Array, entries: tuple[Array, Array]) -> tuple[Array, None]:
+    def add(total: Array, entries: Any) -> tuple[Array, None]:
         return total + entries[1] * array.at[entries[0]].get(mode="promise_in_bounds"), None
 
     start = jnp.zeros((len(matrix), *array.shape[1:]), array.dtype)

@@ -5,6 +5,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._core.checks import HIGHEST
+from .._core.linalg import in_turn
 from ..models import Teacher, ThreeLayer
 from .expansion import coefficient_jacobian
 from .indexing import SECTORS, basis
@@ -34,7 +35,7 @@ def overlaps(model: ThreeLayer, teacher: Teacher) -> Overlaps:
         total = (rows**2).sum()
         return (teacher.coordinates(rows) ** 2).sum() / jnp.where(total == 0, 1, total)
 
-    cosines = jnp.linalg.svdvals(teacher.coordinates(_row_space(model.V)))
+    cosines = in_turn(jnp.linalg.svdvals, teacher.coordinates(_row_space(model.V)))
     return Overlaps(
         overlap=teacher.coordinates(model.W),
         alignment={"V": share(model.V), "U": share(model.V if model.U is None else model.U)},
@@ -50,7 +51,7 @@ def _sector_jacobians(model: ThreeLayer) -> list[Float[Array, "terms parameters"
 
 def _row_space(matrix: Array) -> Array:
     """Orthonormal rows that span those of `matrix`, padded with zero rows to a fixed shape."""
-    _, singular, rows = jnp.linalg.svd(matrix, full_matrices=False)
+    _, singular, rows = in_turn(lambda x: jnp.linalg.svd(x, full_matrices=False), matrix)
     tolerance = min(matrix.shape) * jnp.finfo(matrix.dtype).eps * singular[0]
     return rows * (singular > tolerance)[:, None]
 

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._core.checks import HIGHEST
+from .._core.linalg import in_turn
 from ..models import Teacher, ThreeLayer
 from . import quadrature
 from .closed_form import coefficients_within, inner_products
@@ -127,7 +128,7 @@ class QuadratureRoute(AbstractRoute):
 
 @jax.custom_jvp
 def _span(rows: Array) -> Array:
-    columns, triangle = jnp.linalg.qr(rows.T)
+    columns, triangle = in_turn(jnp.linalg.qr, rows.T)
     return jnp.where(jnp.diag(triangle) < 0, -columns, columns)
 
 
@@ -148,5 +149,6 @@ def _in_own_span(rows: Array) -> Array:
 @_in_own_span.defjvp
 def _hold_span_fixed(primals: Any, tangents: Any) -> tuple[Array, Array]:
     # Leaving the span changes no inner product to first order, though it does to second.
-    span = _span(*primals)
-    return jnp.dot(*primals, span, precision=HIGHEST), jnp.dot(*tangents, span, precision=HIGHEST)
+    (rows,), (change,) = primals, tangents
+    span = _span(rows)
+    return jnp.dot(rows, span, precision=HIGHEST), jnp.dot(change, span, precision=HIGHEST)

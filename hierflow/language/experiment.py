@@ -15,7 +15,7 @@ from jaxtyping import PRNGKeyArray
 
 from .. import control, optim
 from .._core.checks import check_choice, check_count
-from ..control.selection import generator_of
+from .._core.random import generator_of
 from .batches import Batch, Usage, pack
 from .examples import Example, Examples, as_examples
 from .model import LanguageModel, check_controller

@@ -11,8 +11,8 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from .._core.checks import check_count, check_positive
+from .._core.random import generator_of
 from ..control import Controller
-from ..control.selection import generator_of
 from .decoder import Cache, Decoder
 from .encoding import encode_prompt
 from .experiment import Progress, silent

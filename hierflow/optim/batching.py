@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.custom_batching import custom_vmap, sequential_vmap
+from jax.custom_batching import custom_vmap
 from jaxtyping import Array
 
 from .._core.checks import HIGHEST
@@ -25,16 +25,6 @@ def batch_last(one: Callable[..., Any], many: Callable[..., Any]) -> Callable[..
     Reverse mode cannot pass through the result, so call it inside a custom JVP.
     """
     return _with_rule(one, _merging(many))
-
-
-def in_turn(factorisation: Callable[[Array], Any], matrix: Array) -> Any:
-    """`factorisation(matrix)`, which under `vmap` on a CPU takes one matrix at a time.
-
-    A batched LAPACK call in jaxlib 0.10 waits for XLA's thread pool from inside that pool, so as
-    many concurrent calls as there are cores deadlock. Call this inside a custom JVP.
-    """
-    on_cpu = sequential_vmap(factorisation)
-    return jax.lax.platform_dependent(matrix, cpu=on_cpu, default=factorisation)
 
 
 def product(left: Array, right: Array) -> Array:

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .batching import TINY, batch_last, in_turn, product
+from .._core.linalg import in_turn
+from .batching import TINY, batch_last, product
 from .jacobi import jacobi_svd
 
 Matrix = Float[Array, "rows columns"]

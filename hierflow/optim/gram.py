@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .batching import in_turn, product
+from .._core.linalg import in_turn
+from .batching import product
 from .exact import Scalar, power_slopes
 from .factorise import Matrix
 

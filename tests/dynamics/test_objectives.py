@@ -67,3 +67,13 @@ def test_bad_data_is_named():
         dynamics.FixedData((x, x), batch_size=5)
     with pytest.raises(ValueError, match=r"labels have shape \(4,\)"):
         dynamics.FixedData((x, np.ones(4)))(eqx.nn.Identity())
+
+
+def test_spectra_of_a_sharded_ensemble_match_numpy():
+    # Batched LAPACK calls of this size deadlock when several devices make them at once.
+    matrices = np.random.default_rng(0).normal(size=(32, 32, 32))
+    options = {"observables": {"s": dynamics.SingularValues()}, "mesh": hf.device_mesh()}
+    runs = hf.train_ensemble({"W": matrices}, lambda m: m["W"].sum(), optax.sgd(0.0), 5, **options)
+    np.testing.assert_allclose(
+        runs.records["s"]["W"][:, -1], np.linalg.svdvals(matrices), atol=1e-12
+    )
