@@ -17,7 +17,8 @@ def in_turn(factorisation: Callable[[Array], Any], matrix: Array) -> Any:
 
     @jax.custom_jvp
     def factorise(matrix: Array) -> Any:
-        on_cpu = sequential_vmap(factorisation)
+        # The lambda hides default arguments, which `sequential_vmap` would take for arrays.
+        on_cpu = sequential_vmap(lambda matrix: factorisation(matrix))
         return jax.lax.platform_dependent(matrix, cpu=on_cpu, default=factorisation)
 
     factorise.defjvp(lambda primals, tangents: jax.jvp(factorisation, primals, tangents))

@@ -5,7 +5,7 @@ import sys
 
 import equinox as eqx
 import httpx2
-import huggingface_hub
+import huggingface_hub.constants
 import jax
 import jax.numpy as jnp
 import numpy as np
