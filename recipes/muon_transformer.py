@@ -71,8 +71,8 @@ class Options:
 
 QUICK = {
     "powers": (0.0, 1 / 3),
-    "learning_rates": (0.01, 0.03),
-    "steps": 30,
+    "learning_rates": (0.01, 0.03, 0.09),
+    "steps": 60,
     "seeds": 2,
     "batch_size": 8,
     "context": 16,

@@ -1,7 +1,7 @@
 """Time `train_ensemble` against the plain JAX program, and on two devices against one.
 
 python tests/benchmarks/ensemble.py           # against the plain program
-python tests/benchmarks/ensemble.py --cores   # two cores against one (Linux)
+python tests/benchmarks/ensemble.py --cores RUNS  # two cores against one (Linux)
 """
 
 import os
@@ -18,8 +18,8 @@ import hierflow as hf
 RUNS, STEPS, RATE = 256, 1000, 0.003
 
 
-def problem():
-    keys = jax.random.split(jax.random.key(0), RUNS)
+def problem(runs=RUNS):
+    keys = jax.random.split(jax.random.key(0), runs)
     return hf.models.hierarchy_teacher(), jax.vmap(lambda k: hf.ThreeLayer.init(k, 3, (3, 2)))(keys)
 
 
@@ -70,10 +70,10 @@ def against_plain():
     print(f"{plain / best:.1f}x; largest relative gap in the first 50 steps {gap:.1e}")
 
 
-def two_cores():
+def two_cores(runs):
     def on(cores):
         pin = lambda: os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
-        command = [sys.executable, __file__, "--devices", str(cores)]
+        command = [sys.executable, __file__, "--devices", str(cores), runs]
         return float(subprocess.check_output(command, preexec_fn=pin))
 
     one, two = on(1), on(2)
@@ -83,10 +83,10 @@ def two_cores():
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
     if "--devices" in sys.argv:
-        jax.config.update("jax_num_cpu_devices", int(sys.argv[-1]))
-        teacher, models = problem()
-        print(timed(ours(teacher, hf.device_mesh()), models, 8)[2])
+        jax.config.update("jax_num_cpu_devices", int(sys.argv[-2]))
+        teacher, models = problem(int(sys.argv[-1]))
+        print(timed(ours(teacher, hf.device_mesh()), models, 3)[2])
     elif "--cores" in sys.argv:
-        two_cores()
+        two_cores(sys.argv[-1])
     else:
         against_plain()

@@ -15,7 +15,7 @@ if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
     risk = hf.PopulationRisk(hf.Teacher(hf.models.hierarchy_teacher()))
     step, seconds = jax.jit(jax.value_and_grad(risk)), {}
-    for dimension in (10_000, 100_000, 1_000_000):
+    for dimension in (10_000, 20_000, 40_000, 80_000):
         model = hf.ThreeLayer.init(jax.random.key(0), dimension, (6, 4), row_norm=1.0)
         once = lambda model=model: jax.block_until_ready(step(model))
         seconds[dimension] = min(timeit.repeat(once, number=1, repeat=20))
