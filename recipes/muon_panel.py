@@ -142,6 +142,10 @@ def score(trial: hf.dynamics.Trial, orders: list[int]) -> float:
     return np.log(trial.crossings[:, orders].clip(1, 2 * trial.record_steps[-1])).mean()
 
 
+def ended_below(trial: hf.dynamics.Trial, order: int) -> int:
+    return (trial.sector_errors[:, -1, order] < trial.thresholds[order]).sum()
+
+
 def verdict(panel: hf.dynamics.Comparison, name: str, baseline: str, order: int) -> str:
     gap = panel.difference(name, baseline)
     if not gap.earlier[order] + gap.later[order]:
@@ -178,10 +182,17 @@ def answer(
         f"Against the control a=1, which normalises each matrix but keeps its spectrum, it crosses "
         f"{contrast(panel, CONTROL, orders)}. Against Adam: {contrast(panel, 'Adam', orders)}."
     )
-    crossed = np.isfinite(panel.trials[best].crossings[:, orders[-1]]).sum()
+    tallies = [
+        f"{name} crossed it in {np.isfinite(panel.trials[name].crossings[:, orders[-1]]).sum()} "
+        f"and ended below it in {ended_below(panel.trials[name], orders[-1])}"
+        for name in dict.fromkeys((best, MUON, BASELINE))
+    ]
     study.answer(
-        f"Earliest overall was {best}, which crossed order {orders[-1]} in {crossed} of "
-        f"{options.seeds} runs. These are measurements on one teacher. Intervals are 95% over "
+        f"Earliest overall was {best}. A crossing need not last: of {options.seeds} runs and the "
+        f"threshold of order {orders[-1]}, {'; '.join(tallies)}."
+    )
+    study.answer(
+        "These are measurements on one teacher. Intervals are 95% over "
         f"{options.seeds} paired seeds, each for its own comparison and at the tuned rates. A run "
         f"that never crosses counts as {options.steps} steps."
     )
@@ -243,7 +254,7 @@ def draw_tuning(study: hf.runner.Study, panel: hf.dynamics.Comparison) -> None:
             profile = trial.scores.min(other)
             axis.loglog(trial.rates, profile, f"C{i}.-", label=hf.runner.literal(name))
             axis.plot(chosen, profile.min(), f"C{i}o", markersize=9, markerfacecolor="none")
-            axis.set_xticks(trial.rates, [f"{rate:.2g}" for rate in trial.rates])
+            axis.set_xticks(trial.rates, [f"{rate:.1g}" for rate in trial.rates])
             axis.set_xticks([], minor=True)
     axes[0].set(xlabel="matrix rate", ylabel="geometric mean of crossing steps")
     axes[1].set_xlabel("vector rate")
@@ -264,8 +275,7 @@ def tabulate(study: hf.runner.Study, panel: hf.dynamics.Comparison, orders: list
         for r in orders:
             interval = dict(zip(("median", "low", "high"), panel.median(name)[:, r]))
             never = np.isinf(trial.crossings[:, r]).sum()
-            stayed = (trial.sector_errors[:, -1, r] < trial.thresholds[r]).sum()
-            counts = {"never crossed": never, "below at the end": stayed}
+            counts = {"never crossed": never, "below at the end": ended_below(trial, r)}
             medians.append(row | {"order": r} | interval | counts)
             for baseline in [BASELINE] * (name != BASELINE) + [CONTROL, "Adam"] * (name == MUON):
                 gap = panel.difference(name, baseline)
