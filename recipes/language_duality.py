@@ -199,7 +199,8 @@ def report(
     study.answer(f"Changing one factor at a time gives {'; '.join(changes)}.")
     study.answer(
         f"These are measurements at zero gates, with standard errors over {options.batches} "
-        "batches of one data set. Adam and Muon take their first step, from a fresh state."
+        "batches of one data set. Adam and Muon take their first step, from a fresh state. Muon "
+        "leaves the embeddings, the head and the vectors to Adam, so those two fields share a part."
     )
     figure, axes = hf.runner.subplots(2, 2, sharey=True)
     for axis, (factor, group) in zip(axes.flat, factors.items()):
