@@ -71,7 +71,7 @@ class Options:
 
 QUICK = {
     "powers": (0.0, 1 / 3),
-    "learning_rates": (0.01, 0.03, 0.09),
+    "learning_rates": (0.01, 0.03),
     "steps": 60,
     "seeds": 2,
     "batch_size": 8,

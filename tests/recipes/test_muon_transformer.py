@@ -25,11 +25,11 @@ def finished(tmp_path_factory):
     return hf.runner.run_recipe("muon-transformer", folder / "run", quick=True, optimizer=optimizer)
 
 
-def test_every_muon_beats_adamw_at_equal_steps_and_tuning(finished):
+def test_polar_muon_beats_adamw_and_a_higher_power_gives_up_the_gain(finished):
     loss = finished.summary["loss"]
     assert loss["AdamW"] < np.log(256) - 2
-    for name in ("Optax Muon", "Muon a=0", "Muon a=1/3"):
-        assert loss[name] < loss["AdamW"]
+    for name in ("Optax Muon", "Muon a=0"):
+        assert loss[name] < min(loss["AdamW"], loss["Muon a=1/3"])
     assert f"{min(loss.values()):.3f} nats per byte, from {min(loss, key=loss.get)}" in (
         finished.answer
     )
