@@ -43,7 +43,8 @@ def reused(path, solves="4"):
 
 def check(path):
     theory, options = np.load(path), {"steps": 200, "kernels": False, "test_samples": 16}
-    direct = hf.dmft.simulate(describe(16.0, 0.05, np.float32), dimension=1000, key=KEY, **options)
+    problem = describe(16.0, 0.05, np.float32)
+    direct = hf.dmft.simulate(problem, dimension=1000, seeds=4, key=KEY, **options)
     norm = lambda matrices: np.linalg.norm(matrices, axis=(1, 2))
     gap = norm(theory["gram"] - direct.gram) / norm(direct.gram)
     error = norm(np.hypot(theory["error"], direct.gram_error)) / norm(direct.gram)
