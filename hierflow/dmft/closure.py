@@ -5,13 +5,11 @@ from typing import NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from .._core.linalg import dot, factorising_in_turn, inner
 from .._core.matrices import psd_power, row_basis
 from .._core.results import status_within
-from .._core.sharding import split_last_axis
 from ..dynamics.calling import observe
 from ..task.batches import Batch, Gradients, losses
 from ..task.engine import as_floats, split_moments
@@ -19,7 +17,8 @@ from ..task.observables import means_over, of_model
 from ..task.population import Nodes
 from ..task.process import AbstractProcess, Ending, Observables, Snapshot
 from ..task.sources import Scene
-from ..task.task import AbstractTask, Instance, Task, to_teacher
+from ..task.task import Instance, Task, to_teacher
+from .kick import Kick
 from .stepper import Iterate, Slope, Stepper
 
 
@@ -29,16 +28,16 @@ class Setting(NamedTuple):
     Attributes:
         ratio: `n / d`. Infinity is population training.
         fraction: The share of the samples in a minibatch, or `None` for all.
-        mesh: Devices that share the points.
+        kick: A perturbation of one update, for `macroscopic_response`.
     """
 
-    task: AbstractTask
+    task: Task
     stepper: Stepper
     nodes: Nodes
     ratio: Float[Array, ""]
     fraction: Float[Array, ""] | None
     observables: Observables
-    mesh: Mesh | None = None
+    kick: Kick | None
 
 
 class Solve(NamedTuple):
@@ -71,13 +70,13 @@ class AbstractClosure(AbstractProcess):
 
     def start(self, parameters: PyTree, instance: Instance, key: PRNGKeyArray) -> Solve:
         """A solve whose weights are `[M, (Q - M M^T)^(1/2)]`."""
-        task, stepper, nodes, *_, mesh = self.setting
+        task, stepper, nodes, *_ = self.setting
         weights, head = task.reader.split(parameters)
         white = weights * stepper.scale
         overlap, outside = split_moments(white, instance.basis)
         iterate = stepper.begin(jnp.hstack([overlap, outside_power(overlap, outside, 0.5)]), head)
         frame = row_basis(jnp.vstack([instance.basis, white]))[1]
-        return Solve(iterate, instance, frame, *split_last_axis(nodes.draw(key, white.dtype), mesh))
+        return Solve(iterate, instance, frame, *nodes.draw(key, white.dtype))
 
     def end(self, state: Solve) -> Ending:
         parameters = self.setting.task.reader.join(self._weights(state), state.iterate.head)
@@ -104,6 +103,15 @@ class AbstractClosure(AbstractProcess):
         loss_at = lambda head: jnp.mean(shares * losses(self.scene(state).loss, head, batch))
         return Slope(jnp.mean(shares * found.losses), of_weights, found.head, loss_at)
 
+    def kicked(self, state: Solve, after: Iterate, step: Array) -> Iterate:
+        """The iterate after `step`, with the kick added if it is due."""
+        if self.setting.kick is None:
+            return after
+        (m, k), before = self.sizes, state.iterate.rows
+        frame = jnp.pad(state.instance.root, ((0, 0), (0, before.shape[1] - k)))
+        push = self.setting.kick.update(before[:m], frame, step)
+        return after._replace(rows=after.rows.at[:m, : before.shape[1]].add(push))
+
     def snapshot(
         self, state: Solve, step: Array, batch: Batch, found: Gradients, effective: Array
     ) -> Snapshot:
@@ -120,7 +128,6 @@ class AbstractClosure(AbstractProcess):
 
     def _observe(self, state: Solve, step: Array, batch: Batch) -> dict[str, PyTree]:
         task, observables = self.setting.task, self.setting.observables
-        assert isinstance(task, Task)
         fixed, head = state.instance.fixed, state.iterate.head
 
         @factorising_in_turn

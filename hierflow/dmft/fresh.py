@@ -79,7 +79,7 @@ class FreshClosure(AbstractClosure):
         directions = dot(outside_power(*moments, -0.5), now.rows[:m, k:])
         gradient = jnp.hstack([mean[:, :k], dot(mean[:, k:], directions), noise])
         slope = self.slope(state, batch, state.shares, found, gradient)
-        after = self.setting.stepper.step(widen(now, m), slope)
+        after = self.kicked(state, self.setting.stepper.step(widen(now, m), slope), step)
         after = after._replace(
             rows=jnp.hstack([after.rows[:, :k], row_basis(after.rows[:, k:])[0]])
         )

@@ -6,7 +6,6 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from .._core.checks import as_float, check_count, check_finite
 from .._core.linalg import dot
-from .problem import Problem
 
 
 class Kick(eqx.Module):
@@ -33,23 +32,12 @@ class Kick(eqx.Module):
         self.teacher = None if teacher is None else as_float("teacher", teacher, 2)
         check_finite("The kick", {"mixing": self.mixing, "teacher": self.teacher})
 
-
-def check_kick(kick: Kick | None, problem: Problem) -> None:
-    """Refuse a kick that does not fit the problem. `None` fits all."""
-    if kick is None:
-        return
-    if not isinstance(kick, Kick):
-        raise TypeError(f"kick must be a hf.dmft.Kick, but it is {kick!r}.")
-    for name, shape in {"mixing": problem.gram.shape, "teacher": problem.overlap.shape}.items():
-        given = getattr(kick, name)
-        if given is not None and given.shape != shape:
-            raise ValueError(f"The kick's {name} must have shape {shape}, not {given.shape}.")
-
-
-def kick_update(kick: Kick, weights: Array, frame: Array, step: Array) -> Array:
-    """What the kick adds to the update at `step`. `frame` is `W*` in the basis of `weights`."""
-    total = jnp.zeros_like(weights)
-    for matrix, rows in ((kick.mixing, weights), (kick.teacher, frame)):
-        if matrix is not None:
-            total += dot(matrix.astype(weights.dtype), rows)
-    return jnp.where(step == kick.step, total, 0)
+    def update(
+        self, weights: Float[Array, "m columns"], frame: Float[Array, "k columns"], step: Array
+    ) -> Float[Array, "m columns"]:
+        """What is added to the update at `step`. `frame` is `W*` in the basis of `weights`."""
+        total = jnp.zeros_like(weights)
+        for matrix, rows in ((self.mixing, weights), (self.teacher, frame)):
+            if matrix is not None:
+                total += dot(matrix.astype(weights.dtype), rows.astype(weights.dtype))
+        return jnp.where(step == self.step, total, 0)

@@ -25,6 +25,7 @@ from ..task.task import Task
 from .closure import Setting
 from .flow import FlowClosure
 from .fresh import DEFAULT_POINTS, FreshClosure, exact_nodes
+from .kick import Kick
 from .probe import probe
 from .results import Kernels, kernels_of, parted
 from .reused import DEFAULT_PATHS, Plan, ReusedClosure
@@ -52,6 +53,7 @@ class _AbstractClosureMethod(AbstractMethod):
     probes: int
     test_samples: int
     _scramble: int = eqx.field(repr=False)
+    _kick: Kick | None = eqx.field(repr=False)
     evidence: ClassVar[Evidence] = Evidence.CONJECTURE
 
     def __check_init__(self) -> None:
@@ -113,7 +115,8 @@ class _AbstractClosureMethod(AbstractMethod):
         nodes = self._exact_nodes(task) or Nodes(
             sobol_grid(_axes(task), self._points(request), self._scramble), None
         )
-        return Setting(task, stepper, nodes, ratio, fraction, request.observables), stateless
+        setting = Setting(task, stepper, nodes, ratio, fraction, request.observables, self._kick)
+        return setting, stateless
 
     def _points(self, request: Request) -> int:
         """The number of Sobol points. Too many are refused before they are made."""
@@ -164,18 +167,28 @@ class Closure(_AbstractClosureMethod):
     ) -> None:
         self.samples, self.solves, self.probes = samples, solves, probes
         self.two_time, self.memory = bool(kernels), bool(memory)
-        self.test_samples, self._scramble = test_samples, 0
+        self.test_samples, self._scramble, self._kick = test_samples, 0, None
 
     def prepare(self, request: Request) -> tuple[AbstractProcess, Cost]:
         setting, m = self._setting(request)[0], request.task.reader.width
         cost, (axes, samples) = _cost(request.task, setting), setting.nodes.grid.shape
         if not request.task.data.reuse:
             return FreshClosure(setting), cost
-        plan = Plan.of(request.steps, samples, (m, axes), float(setting.ratio), self.memory)
+        ratio = request.task.data.samples / request.task.dimension
+        plan = Plan.of(request.steps, samples, (m, axes), ratio, self.memory)
         plan = plan.with_kernels(m, self.solves) if self.two_time else plan
         history = m * (plan.blocks * samples + plan.steps * plan.shaken)
         step = cost.step + _LEDGER_PASSES * max(1, m / 8) * history
         return ReusedClosure(setting, plan), Cost(step, cost.held + plan.numbers(m, self.solves))
+
+    def kicked(self, kick: Kick) -> "Closure":
+        """The same method with `kick` added to one update, and without kernels."""
+        return eqx.tree_at(
+            lambda method: (method._kick, method.two_time),
+            self,
+            (kick, False),
+            is_leaf=lambda node: node is None,
+        )
 
     def kernels(self, request: Request, extras: dict[str, PyTree]) -> Kernels | None:
         reader = request.task.reader
@@ -227,7 +240,7 @@ class ClosureFlow(_AbstractClosureMethod):
         self.samples, self.solves, self.probes = samples, solves, probes
         self.tolerance, self.smoothing = float(tolerance), float(smoothing)
         self.max_steps = check_count("max_steps", max_steps)
-        self.test_samples, self._scramble = test_samples, 0
+        self.test_samples, self._scramble, self._kick = test_samples, 0, None
 
     def prepare(self, request: Request) -> tuple[AbstractProcess, Cost]:
         task = request.task

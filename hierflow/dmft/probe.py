@@ -35,7 +35,7 @@ def probe(stepper: Stepper, head: PyTree, steps: int) -> tuple[bool, bool]:
 
 @eqx.filter_jit
 def _probe(stepper: Stepper, head: PyTree, times: Int[Array, " trials"]) -> Bool[Array, " 2"]:
-    m, d, dtype = stepper.reader.width, stepper.columns or 0, stepper.scale.dtype
+    m, d, dtype = stepper.reader.width, stepper.columns, stepper.scale.dtype
     span = 2 * m
     drawn = normals(jax.random.key(0), (span, d + 2 * m * len(times)), dtype)
     frames = jnp.eye(span, d, dtype=dtype), row_basis(drawn[:, :d])[1]

@@ -1,8 +1,7 @@
-"""Learning curves and two-time kernels, with their standard errors."""
+"""Two-time kernels, with their standard errors."""
 
 import dataclasses
 import itertools
-from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -11,10 +10,8 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
 from .._core.checks import as_float, check_choice
 from .._core.linalg import inner
-from .._core.results import AbstractResult, Evidence, Status
-from .._core.trees import blank
-from ..task.batches import FEWEST_EFFECTIVE_SAMPLES
-from ..task.verdicts import first_failure, has_parted
+from .._core.results import AbstractResult, Evidence
+from ..task.verdicts import has_parted
 
 Kernel = Float[Array, "time time rows columns"]
 Layers = tuple[tuple[str, int], ...]
@@ -84,54 +81,6 @@ class Kernels(AbstractResult):
         return dataclasses.replace(block, layers=())
 
 
-class Curves(AbstractResult):
-    """The course of training, predicted or measured. Entry `t` is the state after `t` steps.
-
-    Each field `x` is a mean over independent solves or data sets, with its standard error in
-    `x_error`. The error is zero under exact quadrature, and NaN for a single solve.
-
-    Attributes:
-        overlap: `M = W W*^T`.
-        gram: `Q = W W^T`.
-        train_loss: The mean loss on the data that the next step will use, before any minibatch
-            is picked.
-        test_loss: The mean loss on unseen samples, label noise included.
-        head: The floating arrays of the head, each with a leading time axis.
-        effective_samples: How many samples carry `E[|g|^2]`, in the median solve. Direct
-            training has none.
-        kernels: The two-time kernels, where they were computed.
-        status: The first of "unreliable", where fewer than 20 samples carry the average,
-            "parted", where the solves are in different states, and "diverged", where one is not
-            finite. Entries from a divergence on are NaN.
-    """
-
-    overlap: Float[Array, "time m k"]
-    overlap_error: Float[Array, "time m k"]
-    gram: Float[Array, "time m m"]
-    gram_error: Float[Array, "time m m"]
-    train_loss: Float[Array, " time"]
-    train_loss_error: Float[Array, " time"]
-    test_loss: Float[Array, " time"]
-    test_loss_error: Float[Array, " time"]
-    head: PyTree
-    head_error: PyTree
-    effective_samples: Float[Array, " time"] | None
-    kernels: Kernels | None
-    status: Status
-    evidence: Evidence = eqx.field(static=True)
-
-
-class Record(NamedTuple):
-    """What one solve notes at each step."""
-
-    overlap: Array
-    gram: Array
-    train_loss: Array
-    test_loss: Array
-    head: PyTree
-    effective_samples: Array | None
-
-
 def with_errors(solves: dict[str, PyTree], exact: bool = False) -> dict[str, PyTree]:
     """The mean over axis 0 of each entry, and its standard error under `name_error`."""
 
@@ -163,21 +112,3 @@ def parted(overlap: Float[ArrayLike, "solves time m k"], gram: ArrayLike) -> Boo
     ends = jnp.argmin(finite, axis=1)
     together = ~finite[:, -1].any() & (ends.max() <= _TOGETHER * ends.min() + 1)
     return has_parted(jnp.asarray(overlap), jnp.asarray(gram)) & ~together
-
-
-def summarise(records: Record, apart: Bool[Array, " time"] | None, exact: bool = False) -> Curves:
-    """Curves from records with the leading axes `(solves, time)`. A measurement has no `apart`."""
-    fields = records._asdict()
-    effective = jax.tree.map(lambda x: jnp.median(x, axis=0), fields.pop("effective_samples"))
-    by_step = lambda leaf: jnp.isfinite(leaf).all((0, *range(2, leaf.ndim)))
-    finite = jnp.stack([by_step(leaf) for leaf in jax.tree.leaves(fields)]).all(0)
-    lost, steps = jnp.cumsum(~finite) > 0, jnp.arange(len(finite))
-    status = first_failure("diverged", lost, steps)
-    if apart is not None:
-        dominated = (effective < FEWEST_EFFECTIVE_SAMPLES) & ~lost & (not exact)
-        before = jnp.cumsum(apart) == apart
-        status = first_failure("parted", apart & ~lost, steps).then(status)
-        status = first_failure("unreliable", dominated & before, steps).then(status)
-    fields = blank(with_errors(fields, exact) | {"effective_samples": effective}, lost)
-    evidence = Evidence.MEASUREMENT if apart is None else Evidence.CONJECTURE
-    return Curves(**fields, kernels=None, status=status, evidence=evidence)

@@ -32,7 +32,6 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 from .._core.gaussian import normals
 from .._core.ledger import Ledger
 from .._core.linalg import dot, inner
-from .._core.sharding import split_last_axis
 from .._core.trees import select
 from ..task.batches import effective_samples, gradients
 from ..task.process import Ending, Snapshot
@@ -65,17 +64,16 @@ class Plan(NamedTuple):
 
     @classmethod
     def of(
-        cls, steps: int, samples: int, sizes: tuple[int, int], ratio: float | None, memory: bool
+        cls, steps: int, samples: int, sizes: tuple[int, int], ratio: float, memory: bool
     ) -> "Plan":
-        """`sizes` are `m` and the axes of a point, and a traced ratio is `None`."""
-        (m, axes), blocks = sizes, steps
-        if ratio is not None:
-            blocks = min(steps, math.ceil(samples / (ratio * m)))
-            if not memory and ratio < math.inf and samples < 4 * steps * m * ratio:
-                raise ValueError(
-                    "Without the memory term, sampling error would restore much of it: use at "
-                    f"least 4 * steps * m * ratio = {math.ceil(4 * steps * m * ratio)} samples."
-                )
+        """`sizes` are `m` and the axes of a point."""
+        m, axes = sizes
+        blocks = min(steps, math.ceil(samples / (ratio * m)))
+        if not memory and samples < 4 * steps * m * ratio:
+            raise ValueError(
+                "Without the memory term, sampling error would restore much of it: use at "
+                f"least 4 * steps * m * ratio = {math.ceil(4 * steps * m * ratio)} samples."
+            )
         if samples < 2 * (m * blocks + axes):
             raise ValueError(
                 f"{samples} samples are too few for {steps} steps of {m} rows: the paths span "
@@ -89,11 +87,11 @@ class Plan(NamedTuple):
         wanted = max(self.samples // solves, _USUAL_SHAKEN)
         return self._replace(shaken=min(self.samples, wanted, affordable))
 
-    def numbers(self, m: int, solves: int, devices: int = 1) -> float:
-        """An estimate from above of the numbers that the paths and kernels hold on one device."""
+    def numbers(self, m: int, solves: int) -> float:
+        """An estimate from above of the numbers that the paths and kernels hold."""
         rows = m * (self.steps + 1)
         kernels = rows * (5 * self.shaken + (5 * solves + 20) * rows) if self.shaken else 0
-        return 3 * m * self.blocks * self.samples / devices + kernels
+        return 3 * m * self.blocks * self.samples + kernels
 
 
 class _Paths(NamedTuple):
@@ -117,7 +115,7 @@ class ReusedClosure(AbstractClosure):
         occupied = outside_power(*self.moments(state), 0.0)
         initial = jnp.concatenate([state.points[:k], dot(occupied, state.points[k : k + m])])
         empty = Ledger.empty(plan.blocks, m, plan.samples, initial.dtype)
-        empty, iterate = split_last_axis(empty, self.setting.mesh), widen(state.iterate, empty.rows)
+        iterate = widen(state.iterate, empty.rows)
         responses = (
             Responses.empty(iterate.rows, m, plan.steps, plan.shaken) if plan.shaken else None
         )
@@ -157,7 +155,7 @@ class ReusedClosure(AbstractClosure):
             g_at = lambda h: gradients(loss, now.head, self.batch(state, h), chosen[few]).g
             shake = Shake(g_at, h[:, few], samples, shake_key)
             responses = responses.extend(step, weights, gain, self._memory_strength, shake)
-        features, forces = split_last_axis((features, forces), self.setting.mesh)
+        after = self.kicked(state, after, step)
         paths = _Paths(initial, features, forces, responses, keys)
         following = state._replace(iterate=select(step < last, after, now), own=paths)
         return following, lambda: self.snapshot(

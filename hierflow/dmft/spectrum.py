@@ -1,12 +1,13 @@
 """The spectrum of a frozen feature map."""
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float
 
 from .._core.checks import as_float, check_count, check_finite, check_positive
-from .inputs import common_dtype
 
 
 class Spectrum(eqx.Module):
@@ -29,7 +30,7 @@ class Spectrum(eqx.Module):
         *,
         counts: ArrayLike | None = None,
     ) -> None:
-        dtype = common_dtype(variances, teacher)
+        dtype = _common_dtype(variances, teacher)
         given = {"variances": variances, "teacher": teacher, "counts": counts}
         self.variances = as_float("variances", variances, 1).astype(dtype)
         for name, value in given.items():
@@ -64,3 +65,11 @@ class Spectrum(eqx.Module):
             starts.append(following)
         counts = np.diff([*starts, modes])
         return cls(np.add.reduceat(variances, starts) / counts, counts=counts)
+
+
+def _common_dtype(*given: ArrayLike | None) -> DTypeLike:
+    """The widest float type of the arrays given, at least float32. Lists follow the arrays."""
+    arrays = filter(eqx.is_inexact_array, jax.tree.leaves(given))
+    typed = [leaf.dtype for leaf in arrays if not getattr(leaf, "weak_type", False)]
+    typed = [jax.dtypes.canonicalize_dtype(dtype) for dtype in typed]
+    return jnp.result_type(jnp.float32, *typed) if typed else jnp.result_type(float)

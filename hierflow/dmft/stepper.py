@@ -54,7 +54,7 @@ class Stepper(eqx.Module):
 
     Attributes:
         scale: The standard deviation of every input. The optimizer sees `W`, not `scale W`.
-        columns: The user's `d`, or `None` if the update does not depend on the count of columns.
+        columns: The user's `d`.
         axes: For each array of the state, the axis that runs over the columns, if it has one.
         counters: The positions in `Iterate.rest` of the step counts.
         height: `m + s`.
@@ -63,7 +63,7 @@ class Stepper(eqx.Module):
     optimizer: optax.GradientTransformation
     reader: Reader
     scale: Float[Array, ""]
-    columns: int | None = eqx.field(static=True)
+    columns: int = eqx.field(static=True)
     axes: tuple[int | None, ...] = eqx.field(static=True)
     counters: tuple[int, ...] = eqx.field(static=True)
     height: int = eqx.field(static=True)
@@ -75,7 +75,7 @@ class Stepper(eqx.Module):
         reader: Reader,
         head: PyTree,
         scale: Float[Array, ""],
-        columns: int | None,
+        columns: int,
     ) -> "Stepper":
         """Find the layout by comparing the state's shapes at two counts of columns."""
 
@@ -84,7 +84,7 @@ class Stepper(eqx.Module):
             state = lambda: eqx.filter(initial_state(optimizer, start()), eqx.is_array)
             return jax.tree.leaves_with_path(jax.eval_shape(state))
 
-        count = columns or 2
+        count = columns
         axes: list[int | None] = []
         counters, height = [], reader.width
         for (path, leaf), (_, wider) in zip(shapes(count), shapes(count + 1)):
@@ -169,7 +169,7 @@ class Stepper(eqx.Module):
     def _embed(self, rows: Array) -> tuple[Array, Callable[[Array], Array]]:
         """The rows on the user's columns, of which the last stays empty, and the way back."""
         count = rows.shape[1]
-        columns = self.columns or count + 1
+        columns = self.columns
         pad = lambda rows: jnp.pad(rows, ((0, 0), (0, columns - rows.shape[1])))
         if count < columns:
             return pad(rows), lambda result: result[:, :count]

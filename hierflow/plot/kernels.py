@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float
 
 from .._core.checks import check_choice
-from ..dmft import Curves, Kernels
+from ..dmft import Kernels
 from ..task import Evolution
 from .lines import panels
 from .style import literal, styled, subplots
@@ -28,8 +28,8 @@ _PANEL_INCHES = (3.1, 2.5)
 
 
 def kernels(
-    result: Evolution | Curves | Kernels,
-    simulation: Curves | Kernels | None = None,
+    result: Evolution | Kernels,
+    simulation: Kernels | None = None,
     *,
     quantities: str | Sequence[str] = ("correlation", "response"),
     layers: Sequence[tuple[str, str]] | None = None,
@@ -71,8 +71,8 @@ def kernels(
     return figure
 
 
-def _kernels_of(result: Evolution | Curves | Kernels) -> Kernels:
-    found = result.kernels if isinstance(result, Evolution | Curves) else result
+def _kernels_of(result: Evolution | Kernels) -> Kernels:
+    found = result.kernels if isinstance(result, Evolution) else result
     if not isinstance(found, Kernels):
         raise TypeError(
             f"This {type(result).__name__} has no kernels. They come from hf.dmft.Closure on "

@@ -2,87 +2,56 @@
 
 From the repository root:
 
-python -m tests.benchmarks.dmft_speed reused q.npz [SOLVES]  # the long solve, with compilation
-python -m tests.benchmarks.dmft_speed check q.npz            # its Q against direct training
-python -m tests.benchmarks.dmft_speed flow                   # the flow against fresh training
+python -m tests.benchmarks.dmft_speed reused  # a long solve, and its Q against direct training
+python -m tests.benchmarks.dmft_speed flow    # the flow against training on drawn batches
 """
 
-import resource
+import functools
 import sys
 import time
 
-import jax
 import numpy as np
 
 import hierflow as hf
-from hierflow.runner.devices import split_cpu
-from tests.dmft.helpers import models
+from tests.dmft.helpers import KEY, three_layer
 
 
-def describe(ratio, learning_rate, dtype, smoothing=0.0):
-    rule, pair = hf.dmft.Muon(0.0, smoothing=smoothing), models(dtype=dtype)
-    return hf.dmft.Problem.from_models(*pair, rule=rule, ratio=ratio, learning_rate=learning_rate)
+def muon(rate, d):
+    """Rows take steps of length `rate`."""
+    return hf.muon(rate, clocks={"V": d**-0.5, "U": d**-0.5, "A": 3**-0.5})
 
 
 def timed(compute):
     start = time.perf_counter()
-    result = jax.block_until_ready(compute())
-    return result, time.perf_counter() - start
+    return compute(), time.perf_counter() - start
 
 
-def reused(path, solves="4"):
-    jax.config.update("jax_enable_x64", True)
-    problem, options = (
-        describe(16.0, 0.05, np.float64),
-        {"solves": int(solves), "key": jax.random.key(0)},
+def reused(d=1500, steps=200):
+    task = three_layer(d, hf.Gaussian(16 * d), dtype=np.float32)
+    evolve = functools.partial(hf.evolve, task, muon(0.05, d), steps, key=KEY, progress=False)
+    theory, seconds = timed(lambda: evolve(method=hf.dmft.Closure(kernels=False)))
+    print(f"{steps} steps, 4 solves of 20,000 paths: {seconds:.0f} s, {theory.status}", flush=True)
+    direct = evolve(method=hf.Simulate(16))
+    size = np.linalg.norm(direct.gram.mean, axis=(1, 2))
+    gap = np.linalg.norm(theory.gram.mean - direct.gram.mean, axis=(1, 2)) / size
+    error = np.linalg.norm(np.hypot(theory.gram.error, direct.gram.error), axis=(1, 2)) / size
+    print(f"Worst gap in Q: {gap.max():.1%} at step {gap.argmax()} ({error[gap.argmax()]:.1%})")
+
+
+def flow(d=4000, steps=250):
+    task = three_layer(d, hf.Gaussian(d // 2, reuse=False), dtype=np.float32)
+    evolve = functools.partial(
+        hf.evolve, task, muon(0.002, d), steps, key=KEY, stride=50, progress=False
     )
-    theory, seconds = timed(lambda: hf.dmft.reused_batch(problem, steps=200, **options))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-    print(f"200 steps, {solves} solves of 20,000 samples: {seconds:.0f} s, {peak:.2f} GB")
-    print(theory.status)
-    np.savez(path, gram=theory.gram, error=theory.gram_error, test_loss=theory.test_loss)
-
-
-def check(path, dimension="1500", seeds="32"):
-    """One data set's Q scatters by about 10% at d = 1,000, so this needs many of them."""
-    split_cpu()
-    theory, options = np.load(path), {"steps": 200, "kernels": False, "test_samples": 4096}
-    options |= {"dimension": int(dimension), "seeds": int(seeds), "mesh": hf.device_mesh()}
-    direct = hf.dmft.simulate(describe(16.0, 0.05, np.float32), key=jax.random.key(1), **options)
-    norm = lambda matrices: np.linalg.norm(matrices, axis=(1, 2))
-    gap = norm(theory["gram"] - direct.gram) / norm(direct.gram)
-    error = norm(np.hypot(theory["error"], direct.gram_error)) / norm(direct.gram)
-    print(f"Gap in Q at step 200: {gap[-1]:.1%} (error {error[-1]:.1%})")
-    print(f"Worst gap: {gap.max():.1%} at step {gap.argmax()} (error {error[gap.argmax()]:.1%})")
-    print("Diagonal, theory:", np.diag(theory["gram"][-1]), "direct:", np.diag(direct.gram[-1]))
-    print(f"Test loss, theory: {theory['test_loss'][-1]:.5f} direct:", end=" ")
-    print(f"{direct.test_loss[-1]:.5f} +- {direct.test_loss_error[-1]:.5f}")
-    sys.exit(not gap.max() < 0.05)
-
-
-def flow():
-    key = jax.random.key(0)
-    problem, steps = describe(0.5, 0.002, np.float32, smoothing=0.02), 250
-    times = np.linspace(0, steps, 6).astype(int)
-    predict = lambda: hf.dmft.fresh_flow(problem, times=times, key=key, samples=1024)
-    options = {
-        "dimension": 4000,
-        "seeds": 1,
-        "reuse": False,
-        "kernels": False,
-        "test_samples": 1024,
+    methods = {
+        "flow": hf.dmft.ClosureFlow(1024, 1, smoothing=0.02, test_samples=1024),
+        "lazy training": hf.Simulate(1, matrix="lazy", test_samples=1024),
     }
-    train = jax.jit(lambda key: hf.dmft.simulate(problem, steps=steps, key=key, **options))
-    train = train.lower(key).compile()
-    _, first = timed(predict)
-    theory, fast = min((timed(predict) for _ in range(3)), key=lambda pair: pair[1])
-    print(theory.status, flush=True)
-    direct, slow = timed(lambda: train(key))
-    print(f"Flow {fast:.3f} s ({first:.0f} s with compilation); one training run {slow:.1f} s")
-    print(f"Ratio: {slow / fast:.0f}")
-    print("Test loss, flow:    ", theory.test_loss, "+-", theory.test_loss_error.max())
-    print("Test loss, training:", direct.test_loss[times])
+    for name, method in methods.items():
+        evolve(method=method)
+        run, seconds = timed(functools.partial(evolve, method=method))
+        print(f"{name}: {seconds:.3f} s, {run.status}, test loss {run.test_loss.mean}")
 
 
 if __name__ == "__main__":
-    {"reused": reused, "check": check, "flow": flow}[sys.argv[1]](*sys.argv[2:])
+    {"reused": reused, "flow": flow}[sys.argv[1]]()

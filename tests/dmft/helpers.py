@@ -1,28 +1,81 @@
-"""The three-layer problem that the tests and benchmarks share, and the agreement criterion."""
+"""The tasks that the tests and benchmarks share, and the criteria of agreement."""
 
 import json
 from pathlib import Path
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 import hierflow as hf
 
 STATE = json.loads((Path(__file__).parents[1] / "data" / "hermite_k3.json").read_text())
-CURVES = ("overlap", "train_loss", "test_loss")
+KEY = jax.random.key(0)
+CURVES = ("train_loss", "test_loss", "overlap", "gram")
+START = np.array([[0.2, -0.1, 0.6, 0.1], [0.1, 0.3, -0.2, 0.5]])
 
 
-class Either(hf.dmft.AbstractRule):
-    """Muon or gradient descent by a leaf, so that one compiled program serves both."""
+class Committee(eqx.Module):
+    """Two smooth units against two teacher directions: the cheapest loss with some structure."""
 
-    muon: hf.dmft.Muon
-    plain: jax.Array
+    W: jax.Array
+    readout: jax.Array
 
-    def __call__(self, gram, state, step):
-        return jnp.where(
-            self.plain, jnp.eye(len(gram), dtype=gram.dtype), self.muon(gram, state, step)[0]
-        ), None
+    def __call__(self, x):
+        return self.readout @ jnp.tanh(self.W @ x)
+
+
+def label(z):
+    return jnp.tanh(z[0]) + 0.5 * jnp.tanh(2 * z[1])
+
+
+def first(z):
+    return z[0]
+
+
+def committee(d, data, start=START, teacher=None, dtype=float, **options):
+    W = jnp.asarray(np.pad(start, ((0, 0), (0, d - start.shape[1]))), dtype)
+    model = Committee(W, jnp.array([1.0, 0.7], dtype))
+    teacher = teacher or hf.Teacher(label, k=2)
+    return hf.Task(model, teacher, data, first_layer=lambda m: m.W, **options)
+
+
+def regression(data, d=50, start=(0.3, 0.4), **options):
+    """Linear regression, for which every curve and kernel has a closed form."""
+    model = eqx.nn.Linear(d, "scalar", use_bias=False, key=KEY)
+    weight = jnp.pad(jnp.array([start]), ((0, 0), (0, d - 2)))
+    model = eqx.tree_at(lambda m: m.weight, model, weight)
+    return hf.Task(model, hf.Teacher(first, k=1), data, **options)
+
+
+def muon_on_rows(rate, power, d, dtype=float, **options):
+    """Rows of `W` take steps of length `rate`, and the readout rests. Arrays share one program."""
+    rate, power = jnp.asarray(rate / d**0.5, dtype), jnp.asarray(power, dtype)
+    return hf.muon(rate, power, clocks={"readout": 0.0}, **options)
+
+
+class _Descent(eqx.Module):
+    rate: jax.Array
+    momentum: jax.Array
+    decay: jax.Array
+
+    def optimizer(self):
+        decay = optax.add_decayed_weights(self.decay)
+        return optax.chain(optax.trace(self.momentum), decay, optax.scale(-self.rate))
+
+    def init(self, params):
+        return self.optimizer().init(params)
+
+    def update(self, gradient, state, params):
+        return self.optimizer().update(gradient, state, params)
+
+
+def descent(rate, momentum=0.0, decay=0.0):
+    """Heavy-ball descent whose numbers are leaves, so that all settings share one program."""
+    rule = _Descent(*(jnp.asarray(float(number)) for number in (rate, momentum, decay)))
+    return optax.GradientTransformation(rule.init, rule.update)
 
 
 def models(link=hf.models.saturating, dtype=np.float64):
@@ -35,40 +88,23 @@ def models(link=hf.models.saturating, dtype=np.float64):
     return hf.ThreeLayer(**student, links=link), hf.ThreeLayer(**teacher, links=link)
 
 
-def agreement(theory, direct, name, steps, each_entry=False):
-    """The worst gap over its allowance, and the worst combined error over the curve's range.
+def three_layer(d, data, link=hf.models.saturating, dtype=np.float64):
+    student, teacher = models(link, dtype)
+    student = hf.ThreeLayer.from_parts(np.pad(student.W, ((0, 0), (0, d - 8))), student.head)
+    return hf.Task(student, teacher, data)
 
-    The allowance is three combined standard errors plus 2% of the range. The range of the overlap
-    matrix is that of the entry that moves most, unless `each_entry` asks for every entry's own.
-    """
-    predicted, measured = (np.asarray(getattr(each, name)) for each in (theory, direct))
-    error = np.hypot(*(np.asarray(getattr(each, f"{name}_error")) for each in (theory, direct)))
-    span = np.ptp(measured, axis=0)
-    span, steps = span if each_entry else span.max(), list(steps)
-    allowance = 3 * error + 0.02 * span
-    return (np.abs(predicted - measured) / allowance)[steps].max(), (error / span)[steps].max()
+
+def misfit(first, second, errors=4, share=0.01):
+    """The worst gap of any curve, over some combined errors plus a share of the curve's range."""
+    worst = 0.0
+    for name in CURVES:
+        a, b = getattr(first, name), getattr(second, name)
+        allowed = errors * np.hypot(a.error, b.error) + share * np.ptp(b.mean, axis=0).max()
+        worst = max(worst, np.max(np.abs(a.mean - b.mean) / allowed))
+    return worst
 
 
 def assert_within_errors(value, error, expected, slack, expected_error=0.0):
     """Every entry is within four combined standard errors plus `slack`."""
     excess = np.abs(np.asarray(value) - expected) - 4 * np.hypot(error, expected_error)
     assert np.all(excess <= slack), f"off by {np.max(excess):.3g} beyond four errors"
-
-
-def either(power):
-    """Muon of this power, or gradient descent for `None`."""
-    return Either(hf.dmft.Muon(float(power or 0)), jnp.asarray(power is None))
-
-
-def committee(head, h, z):
-    """Two smooth units against two teacher directions: the cheapest loss with some structure."""
-    miss = jnp.tanh(h[0]) + 0.7 * jnp.tanh(h[1]) - jnp.tanh(z[0]) - 0.5 * jnp.tanh(2 * z[1])
-    return miss**2 / 2
-
-
-START = {"overlap": [[0.2, -0.1], [0.1, 0.3]], "gram": [[0.8, 0.1], [0.1, 0.6]]}
-
-
-def linear(head, h, z, noise=0.0):
-    """Linear regression, for which every curve and kernel has a closed form."""
-    return (h[0] - z[0] - noise) ** 2 / 2

@@ -2,7 +2,6 @@
 
 import functools
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,47 +12,7 @@ import hierflow as hf
 from hierflow.dmft import Closure, ClosureFlow
 from hierflow.dmft.probe import probe
 from hierflow.dmft.stepper import Stepper
-
-KEY = jax.random.key(0)
-CURVES = ("train_loss", "test_loss", "overlap", "gram")
-
-
-class Committee(eqx.Module):
-    W: jax.Array
-    readout: jax.Array
-
-    def __call__(self, x):
-        return self.readout @ jnp.tanh(self.W @ x)
-
-
-def label(z):
-    return jnp.tanh(z[0]) + 0.5 * jnp.tanh(2 * z[1])
-
-
-def committee(d, data, **options):
-    start = np.pad([[0.2, -0.1, 0.6, 0.1], [0.1, 0.3, -0.2, 0.5]], ((0, 0), (0, d - 4)))
-    model = Committee(jnp.asarray(start), jnp.array([1.0, 0.7]))
-    return hf.Task(model, hf.Teacher(label, k=2), data, first_layer=lambda m: m.W, **options)
-
-
-def regression(data, d=50):
-    model = eqx.nn.Linear(d, "scalar", use_bias=False, key=KEY)
-    model = eqx.tree_at(
-        lambda m: m.weight, model, jnp.pad(jnp.array([[0.3, 0.4]]), ((0, 0), (0, d - 2)))
-    )
-    return hf.Task(model, hf.Teacher(first, k=1), data)
-
-
-def first(z):
-    return z[0]
-
-
-def misfit(first, second):
-    """The worst gap of any curve, over four combined errors plus 1% of the curve's range."""
-    pairs = [(getattr(first, name), getattr(second, name)) for name in CURVES]
-    allowed = lambda a, b: 4 * np.hypot(a.error, b.error) + 0.01 * np.ptp(b.mean, axis=0).max()
-    return max(np.max(np.abs(a.mean - b.mean) / allowed(a, b)) for a, b in pairs)
-
+from tests.dmft.helpers import KEY, committee, misfit, regression
 
 MUON = optax.chain(
     optax.clip_by_global_norm(0.3),
@@ -83,28 +42,6 @@ def test_a_model_from_a_closure_has_its_moments_and_begins_as_the_task_does():
     np.testing.assert_allclose(1.7 * W @ W.T, closure.runs["gram"][1, -1], atol=1e-12)
     np.testing.assert_allclose(1.7 * W[:, :2], closure.runs["overlap"][1, -1], atol=1e-12)
     np.testing.assert_allclose(closure.model(step=0).W, closure.task.model.W, atol=1e-12)
-
-
-def test_kernels_are_those_of_the_same_rule_also_with_more_coordinates_than_columns():
-    # The solve has 16 coordinates, and Muon's rate depends on the 12 columns.
-    task, options = committee(12, hf.Gaussian(24)), {"momentum": 0.5, "nesterov": True}
-    optimizer = hf.muon(0.1 / 12**0.5, 1 / 3, clocks={"readout": 0.0}, **options)
-    found = hf.evolve(task, optimizer, 6, key=KEY, method=Closure(4096, 8)).kernels
-    W, loss = task.model.W, lambda _, h, z: (task.model.readout @ jnp.tanh(h) - label(z)) ** 2 / 2
-    start = {"overlap": W[:, :2], "gram": W @ W.T, "ratio": 2.0, "learning_rate": 0.1}
-    sizes = {"steps": 6, "key": KEY, "samples": 4096, "solves": 8}
-    expected = hf.dmft.reused_batch(loss, rule=hf.dmft.Muon(1 / 3), **start, **options, **sizes)
-    assert found.layers == (("W", 2),)
-    figure = hf.plot.kernels(found, expected, quantities=["correlation", "memory"])
-    theory, _, memory = (axis.images[0].get_array() for axis in figure.axes[:3])
-    np.testing.assert_allclose(theory, np.trace(found.correlation, 0, 2, 3) / 2)
-    assert memory.mask[2, 3] and memory[3, 2] < 0
-    for name in ("correlation", "response", "memory", "gradient_response", "noise_covariance"):
-        ours, theirs = (getattr(each, name) for each in (found, expected.kernels))
-        errors = (getattr(each, f"{name}_error") for each in (found, expected.kernels))
-        size = np.abs(theirs).max()
-        assert np.all(np.abs(ours - theirs) <= 4 * np.hypot(*errors) + 0.01 * size), name
-        assert np.abs(ours - theirs).max() < 0.1 * size, name
 
 
 def test_linear_regression_has_its_known_recursion_under_a_schedule():
@@ -162,6 +99,8 @@ L1 = optax.stateless(lambda g, w: jax.tree.map(lambda g, w: -g - 1e-4 * jnp.sign
         (optax.lbfgs(), Closure(), FRESH, "line search"),
         (optax.sgd(0.1), Closure(), hf.Gaussian(9, variances=np.arange(20) + 1), "hf.Limit"),
         (optax.sgd(0.1), Closure(10**9), FRESH, "max_bytes"),
+        (optax.sgd(0.1), Closure(12), hf.Gaussian(40), "too few"),
+        (optax.sgd(0.1), Closure(40, memory=False), hf.Gaussian(40), "Without the memory term"),
         (optax.sgd(0.1), ClosureFlow(), hf.Gaussian(100), "fresh batches"),
         (optax.sgd(0.1, 0.1), ClosureFlow(), FRESH, "remembers past steps"),
     ],

@@ -1,14 +1,34 @@
 """The reused-batch solver against published values, closed forms and its literal equations."""
 
+import functools
+
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import hierflow as hf
-from tests.dmft.helpers import START, assert_within_errors, committee, linear
+from hierflow.dmft import Closure
+from tests.dmft.helpers import (
+    CURVES,
+    KEY,
+    START,
+    assert_within_errors,
+    committee,
+    descent,
+    muon_on_rows,
+    regression,
+)
 
-KEY = jax.random.key(0)
+
+class TwoRectifiers(eqx.Module):
+    W: jax.Array
+
+    def __call__(self, x):
+        first, second = jax.nn.relu(self.W @ x)
+        return (first - second) / 2**0.5
 
 
 def test_published_relu_overlaps():
@@ -23,31 +43,21 @@ def test_published_relu_overlaps():
         [[0.2147, -0.1722], [-0.2146, 0.1729]],
     ]
 
-    def loss(head, h, z):
-        output = (jax.nn.relu(h[0]) - jax.nn.relu(h[1])) / 2**0.5
-        return (output - jnp.tanh(z[0] + z[1] ** 3 - 3 * z[1])) ** 2 / 2
-
-    start = {"overlap": [[0, 0], [0, 0]], "gram": [[1, 0], [0, 1]]}
-    theory = hf.dmft.reused_batch(
-        loss, None, **start, ratio=3.0, learning_rate=0.6, steps=6, samples=30_000, key=KEY
-    )
+    teacher = hf.Teacher(lambda z: jnp.tanh(z[0] + z[1] ** 3 - 3 * z[1]), k=2)
+    model = TwoRectifiers(jnp.eye(2, 50, 2))
+    task = hf.Task(model, teacher, hf.Gaussian(150), first_layer=lambda m: m.W)
+    theory = hf.evolve(task, optax.sgd(0.6), 6, key=KEY, method=Closure(30_000))
     assert theory.status and theory.evidence == hf.Evidence.CONJECTURE
-    np.testing.assert_allclose(theory.overlap[1:], published, atol=0.005)
+    np.testing.assert_allclose(theory.overlap.mean[1:], published, atol=0.005)
     # E[dg/dh] has a delta function at each kink: E[(f - y) delta(h_i)] / sqrt(2) = -1 / (4 pi).
     hessian = np.array([[1 / 4 - 1 / (4 * np.pi), -1 / 8], [-1 / 8, 1 / 4 - 1 / (4 * np.pi)]])
     np.testing.assert_allclose(theory.kernels.gradient_response[0, 0], hessian, atol=0.02)
 
 
-@pytest.fixture(scope="module")
-def solve_linear():
-    @jax.jit
-    def solve(ratio, learning_rate, momentum, weight_decay):
-        numbers = dict(momentum=momentum, weight_decay=weight_decay, learning_rate=learning_rate)
-        start = {"overlap": [[0.3]], "gram": [[0.5]], "ratio": ratio, "noise": 0.4}
-        sizes = {"steps": 60, "samples": 1200, "solves": 8}
-        return hf.dmft.reused_batch(linear, None, **start, **numbers, **sizes, key=KEY)
-
-    return solve
+def solve_linear(ratio, *numbers):
+    """It starts at M = 0.3 and Q = 0.5. Its 63 coordinates outnumber the 50 columns."""
+    task = regression(hf.Gaussian(round(50 * ratio), noise=0.4), start=(0.3, 0.41**0.5))
+    return hf.evolve(task, descent(*numbers), 60, key=KEY, method=Closure(1200, 8))
 
 
 def marchenko_pastur(ratio):
@@ -65,7 +75,7 @@ def marchenko_pastur(ratio):
     "setting",
     [(0.5, 0.1, 0.0, 0.0), (16.0, 0.2, 0.0, 0.0), (100.0, 0.2, 0.0, 0.0), (2.0, 0.1, 0.6, 0.2)],
 )
-def test_linear_regression_follows_marchenko_pastur(solve_linear, setting):
+def test_linear_regression_follows_marchenko_pastur(setting):
     ratio, rate, momentum, decay = setting
     values, weights = marchenko_pastur(ratio)
     # In each eigendirection w is linear in its start, the teacher and the noise's projection.
@@ -82,14 +92,14 @@ def test_linear_regression_follows_marchenko_pastur(solve_linear, setting):
     theory = solve_linear(*setting)
     kernels = jax.tree.map(lambda kernel: np.asarray(kernel)[..., 0, 0], theory.kernels)
     assert theory.status
-    assert_within_errors(theory.overlap[:, 0, 0], theory.overlap_error[:, 0, 0], overlap, 1e-3)
+    assert_within_errors(*(part[:, 0, 0] for part in theory.overlap), overlap, 1e-3)
     assert_within_errors(kernels.correlation, kernels.correlation_error, correlation, 1e-3)
     assert_within_errors(
         kernels.response[5:, 5], kernels.response_error[5:, 5], path[:-5, 0] @ weights, 2e-3
     )
     test = (np.diag(correlation) - 2 * overlap + 1 + 0.16) / 2
-    assert_within_errors(theory.test_loss, theory.test_loss_error, test, 5e-4)
-    outside = np.asarray(theory.gram - theory.overlap**2)[-1, 0, 0]
+    assert_within_errors(*theory.test_loss, test, 5e-4)
+    outside = (theory.gram.mean - theory.overlap.mean**2)[-1, 0, 0]
     assert outside == pytest.approx(correlation[-1, -1] - overlap[-1] ** 2, rel=0.1)
 
 
@@ -97,28 +107,34 @@ def test_a_long_muon_run_does_not_depend_on_the_precision():
     """Muon's oscillation puts each gradient in the span of its past, which strains Gram-Schmidt."""
 
     def solve(dtype):
-        start = {name: np.array(value, dtype) for name, value in START.items()}
-        task = {"ratio": 8.0, "learning_rate": 0.05, "rule": hf.dmft.Muon(0.0)}
-        sizes = {"steps": 60, "samples": 3000, "solves": 2, "kernels": False}
-        return hf.dmft.reused_batch(committee, None, **start, **task, **sizes, key=KEY)
+        task = committee(100, hf.Gaussian(800), dtype=dtype)
+        optimizer = muon_on_rows(0.05, 0.0, 100, dtype)
+        return hf.evolve(task, optimizer, 60, key=KEY, method=Closure(3000, 2))
 
     single, double = solve(np.float32), solve(np.float64)
-    assert (single.gram.dtype, double.gram.dtype) == (np.float32, np.float64)
-    np.testing.assert_allclose(single.gram, double.gram, atol=1e-4)
-    np.testing.assert_allclose(single.test_loss, double.test_loss, rtol=2e-3)
+    for name in CURVES:
+        assert getattr(single, name).mean.dtype == np.float32
+        assert getattr(double, name).mean.dtype == np.float64
+    np.testing.assert_allclose(single.gram.mean, double.gram.mean, atol=1e-4)
+    np.testing.assert_allclose(single.test_loss.mean, double.test_loss.mean, rtol=2e-3)
+    early = np.s_[:5, :5]
+    np.testing.assert_allclose(
+        single.kernels.response[early], double.kernels.response[early], atol=2e-3
+    )
 
 
-def test_divergence_is_reported_with_its_step(solve_linear):
-    theory = solve_linear(2.0, 1e9, 0.0, 0.0)
+def test_divergence_is_reported_with_its_step():
+    theory = solve_linear(2.0, 1e9)
     step = int(theory.status.step)
     assert theory.status.name == "diverged" and 0 < step < 60
-    assert np.isfinite(theory.test_loss[:step]).all() and np.isnan(theory.overlap[step:]).all()
+    assert np.isfinite(theory.test_loss.mean[:step]).all()
+    assert not np.isfinite(theory.test_loss.mean[step:]).any()
 
 
 def literal_equations(ratio, rate, power, steps, samples=60_000):
     """The closure as it is written, with pathwise responses, for the smooth committee."""
     rng, size = np.random.default_rng(0), 2 * (steps + 1)
-    M0, Q0 = np.array(START["overlap"]), np.array(START["gram"])
+    M0, Q0 = START[:, :2], START @ START.T
     at = lambda t: slice(2 * t, 2 * t + 2)
     # w is stored as coefficients on (w*, w_0, u_0, u_1, ...), whose covariance is `sources`.
     sources = np.zeros((4 + size, 4 + size))
@@ -157,12 +173,11 @@ def literal_equations(ratio, rate, power, steps, samples=60_000):
     return {name: k.reshape(steps + 1, 2, -1, 2).swapaxes(1, 2) for name, k in kernels.items()}
 
 
-def solve_committee(power=0.0, **options):
-    options = {**START, "samples": 8191, "solves": 8, "ratio": 2.0, **options}
-    rule = hf.dmft.Muon(power)
-    return hf.dmft.reused_batch(
-        committee, rule=rule, learning_rate=0.2, steps=4, key=KEY, **options
-    )
+@functools.cache
+def solve_committee(power, mesh=None):
+    """The solve has 12 coordinates, and Muon's rate depends on the 10 columns."""
+    task, optimizer = committee(10, hf.Gaussian(20)), muon_on_rows(0.2, power, 10)
+    return hf.evolve(task, optimizer, 4, key=KEY, method=Closure(8191, 8), mesh=mesh)
 
 
 @pytest.mark.parametrize("power", [0.0, 1 / 3])
@@ -175,19 +190,19 @@ def test_kernels_solve_the_literal_equations(power):
         )
 
 
+def test_the_figure_of_the_kernels_hides_what_would_precede_its_cause():
+    found = solve_committee(0.0).kernels
+    assert found.layers == (("W", 2),)
+    figure = hf.plot.kernels(found, found, quantities=["correlation", "memory"])
+    theory, _, memory = (axis.images[0].get_array() for axis in figure.axes[:3])
+    np.testing.assert_allclose(theory, np.trace(found.correlation, 0, 2, 3) / 2)
+    assert memory.mask[2, 3] and memory[3, 2] < 0
+
+
 def test_four_devices_give_the_same_solution():
-    one, four = solve_committee(), solve_committee(mesh=hf.device_mesh())
-    for left, right in zip(jax.tree.leaves(one), jax.tree.leaves(four)):
+    one, four = solve_committee(0.0), solve_committee(0.0, hf.device_mesh())
+    for left, right in zip(*(jax.tree.leaves((x.runs, x.kernels)) for x in (one, four))):
         np.testing.assert_allclose(left, right, rtol=1e-8, atol=1e-10)
-
-
-def test_float32_inputs_give_a_float32_solution():
-    start = {name: np.array(value, np.float32) for name, value in START.items()}
-    single, double = solve_committee(**start), solve_committee()
-    for name in ("overlap", "gram", "train_loss", "test_loss"):
-        assert getattr(single, name).dtype == np.float32
-        np.testing.assert_allclose(getattr(single, name), getattr(double, name), atol=1e-3)
-    np.testing.assert_allclose(single.kernels.response, double.kernels.response, atol=2e-3)
 
 
 def test_pages_do_not_change_products():

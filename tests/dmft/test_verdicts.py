@@ -10,18 +10,12 @@ import optax
 import pytest
 
 import hierflow as hf
-from hierflow.dmft.results import Record, parted, summarise
-
-KEY = jax.random.key(0)
-SADDLE = {"overlap": [[0.01]], "gram": [[1.0]], "ratio": np.inf, "learning_rate": 0.05}
+from hierflow.dmft.results import parted
+from tests.dmft.helpers import KEY, three_layer
 
 
 def he3(u):
     return (u**3 - 3 * u) / 6**0.5
-
-
-def correlation(head, h, z):
-    return -he3(h[0]) * he3(z[0])
 
 
 def escape(steps):
@@ -30,18 +24,6 @@ def escape(steps):
     for _ in range(steps):
         path.append(path[-1] + 0.15 * path[-1] ** 2)
     return path
-
-
-def test_a_polynomial_loss_leaves_its_saddle_at_the_exact_time():
-    curves = hf.dmft.fresh_batch(correlation, **SADDLE, steps=658)
-    assert curves.status and curves.overlap[-1, 0, 0] == pytest.approx(0.529, abs=1e-3)
-    np.testing.assert_allclose(curves.overlap[:, 0, 0], escape(658), rtol=1e-9)
-
-
-def test_sampled_solves_at_a_saddle_have_parted_before_one_diverges():
-    curves = hf.dmft.fresh_batch(correlation, **SADDLE, steps=658, samples=2**14, key=KEY)
-    assert curves.status.name == "parted" and np.isnan(curves.test_loss[-1])
-    assert np.isfinite(curves.test_loss[curves.status.step])
 
 
 class Unit(eqx.Module):
@@ -64,18 +46,22 @@ def test_evolve_is_exact_at_the_saddle_or_says_that_it_is_not(own_start):
         assert exact.status
 
 
-def status_of(sizes, effective=100.0):
+def parts_at(sizes):
     gram = jnp.asarray(sizes, float)[..., None, None]
-    loss = gram[..., 0, 0]
-    records = Record(0 * gram, gram, loss, loss, None, jnp.broadcast_to(effective, loss.shape))
-    status = summarise(records, parted(records.overlap, gram)).status
-    return status.name, int(status.step)
+    steps = np.flatnonzero(parted(0 * gram, gram))
+    return steps[0] if len(steps) else None
 
 
-def test_the_status_names_the_first_trouble_unless_all_solves_diverge_together():
-    nan, few = np.nan, jnp.array([100.0, 100, 100, 5, 5])
-    assert status_of([[1, 1, 1.01, 1, 1], [1, 1, 1, 1, 1]]) == ("ok", -1)
-    assert status_of([[1, 1, 2, 2, 2], [1, 1, 1, 1, 1]], few) == ("parted", 2)
-    assert status_of([[1, 1, 1, 1, 2], [1, 1, 1, 1, 1]], few) == ("unreliable", 3)
-    assert status_of([[1, 1, 9, nan, nan], [1, 1, 1, 1, 1]]) == ("parted", 2)
-    assert status_of([[1, 9, 99, nan, nan], [1, 9, 60, 999, nan]]) == ("diverged", 3)
+def test_solves_have_parted_unless_they_all_diverge_together():
+    nan = np.nan
+    assert parts_at([[1, 1, 1.01, 1, 1], [1, 1, 1, 1, 1]]) is None
+    assert parts_at([[1, 1, 2, 2, 2], [1, 1, 1, 1, 1]]) == 2
+    assert parts_at([[1, 1, 9, nan, nan], [1, 1, 1, 1, 1]]) == 2
+    assert parts_at([[1, 9, 99, nan, nan], [1, 9, 60, 999, nan]]) is None
+
+
+def test_the_raw_link_is_flagged_once_a_few_samples_dominate():
+    task = three_layer(100, hf.Gaussian(400), hf.models.he2)
+    optimizer = hf.muon(0.05, clocks={"V": 0.1, "U": 0.1, "A": 3**-0.5})
+    theory = hf.evolve(task, optimizer, 3, key=KEY, method=hf.dmft.Closure(kernels=False))
+    assert theory.status.name == "unreliable" and theory.status.step > 0

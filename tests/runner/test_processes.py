@@ -19,6 +19,7 @@ SHARDED = '''
     import jax
     import jax.numpy as jnp
     import numpy as np
+    import optax
     from jax.flatten_util import ravel_pytree
     from jax.sharding import NamedSharding, PartitionSpec
     import hierflow as hf
@@ -37,10 +38,10 @@ SHARDED = '''
         trained = study.iterate("train", None, lambda run, _: hf.train_ensemble(
             models, objective, optimizer, 50, key=study.key, resume=run, mesh=mesh), 1)
 
-        theory = hf.dmft.reused_batch(
-            lambda head, h, z: (jnp.tanh(h[0]) - jnp.tanh(z[0])) ** 2 / 2, overlap=[[0.2]],
-            gram=[[1.0]], ratio=2.0, learning_rate=0.5, steps=3, samples=1001, solves=2,
-            kernels=False, key=study.key, mesh=mesh)
+        line = eqx.nn.Linear(8, "scalar", use_bias=False, key=study.key)
+        task = hf.Task(line, hf.Teacher(lambda z: jnp.tanh(z[0]), k=1), hf.Gaussian(16))
+        method = hf.dmft.Closure(101, 3, kernels=False, test_samples=16)
+        theory = hf.evolve(task, optax.sgd(0.5), 3, key=study.key, method=method, mesh=mesh)
 
         x, y = random.normal(size=(7, 3)), random.normal(size=7)
 
@@ -54,7 +55,7 @@ SHARDED = '''
         hessian, tangent = products(model, x, y)
         spread = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
         study.arrays(
-            loss=trained.records["loss"], V=trained.model.V, dmft=theory.train_loss,
+            loss=trained.records["loss"], V=trained.model.V, dmft=theory.train_loss.mean,
             hessian=hessian, tangent=tangent,
             spread=jax.jit(lambda: jnp.arange(8.0), out_shardings=spread)())
         print("restored", first, "of", jax.process_count())

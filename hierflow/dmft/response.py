@@ -1,0 +1,159 @@
+"""How the learning curves respond to a kick to all weights."""
+
+from collections.abc import Callable
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import Mesh
+from jaxtyping import Array, Bool, PRNGKeyArray, PyTree
+
+from .._core.checks import MAX_BYTES, check_positive
+from .._core.results import AbstractResult, Estimate, Evidence, Status
+from ..task import Evolution, Task, evolve
+from ..task.batches import Batch, gradients
+from ..task.process import AbstractMethod
+from .kick import Kick
+from .methods import Closure, ClosureFlow
+
+_CURVES = ("train_loss", "test_loss", "overlap", "gram")
+
+# Over this shift of `h`, a smooth `g` departs from its tangent by far less than this share.
+_KINK_SHIFT, _KINK_MISMATCH = 3e-3, 0.02
+_KINK_SAMPLES = 2**14
+
+
+class Response(AbstractResult):
+    """The derivative of each curve of an `Evolution` in the amplitude of a kick, at zero.
+
+    Attributes:
+        train_loss: With its standard error over the solves, like `test_loss`, `overlap` and
+            `gram`. Entry `t` is after `t` steps.
+        status: That of the training which was differentiated.
+    """
+
+    train_loss: Estimate
+    test_loss: Estimate
+    overlap: Estimate
+    gram: Estimate
+    status: Status
+    evidence: Evidence = eqx.field(static=True)
+
+
+def macroscopic_response(
+    task: Task,
+    optimizer: optax.GradientTransformation,
+    kick: Kick,
+    steps: int,
+    *,
+    key: PRNGKeyArray,
+    method: AbstractMethod | None = None,
+    size: float | None = None,
+    mesh: Mesh | None = None,
+    max_bytes: float = MAX_BYTES,
+) -> Response:
+    """The derivative of the curves of `hf.evolve` in the amplitude of `kick`, at zero.
+
+    The kick changes the gradient's Gram matrix, so under Muon the response passes through the
+    Frechet derivative of the matrix power. It is found by differentiating the whole solve, at
+    about three times its cost. The arguments not listed here are those of `hf.evolve`.
+
+    Args:
+        kick: The direction of the perturbation, and its step.
+        method: By default `Closure()`. `hf.Simulate()` measures the response in real training.
+        size: If given, take the central difference between the amplitudes `+size` and `-size` on
+            the same samples. A loss with kinks needs this, since a derivative would miss them.
+    """
+    method = Closure() if method is None else method
+    _check_kick(task, kick, steps, method)
+
+    def kicked(amplitude: Array) -> Evolution:
+        matrices, step = eqx.partition(kick, eqx.is_inexact_array)
+        scaled = eqx.combine(jax.tree.map(lambda matrix: amplitude * matrix, matrices), step)
+        options: dict = {"key": key, "mesh": mesh, "max_bytes": max_bytes}
+        if isinstance(method, Closure):
+            return evolve(task, optimizer, steps, method=method.kicked(scaled), **options)
+        chained = optax.chain(optimizer, _kick_as_optimizer(task, scaled))
+        return evolve(task, chained, steps, method=method, **options)
+
+    if size is None:
+        if _has_kinks(task):
+            raise ValueError(
+                "The gradient of this loss jumps, as it does for a ReLU, and a derivative would "
+                "miss the jumps. Pass size=, such as 0.05, for a central difference."
+            )
+        size = float(jnp.finfo(task.dtype).eps) ** (1 / 3)
+    check_positive("size", size)
+    slopes, status = _central_difference(kicked, jnp.asarray(size, task.dtype))
+    estimates = {name: Estimate.of(slopes[name]) for name in _CURVES}
+    return Response(**estimates, status=status, evidence=method.evidence)
+
+
+def _central_difference(
+    kicked: Callable[[Array], Evolution], size: Array
+) -> tuple[dict[str, Array], Status]:
+    """Each run's slopes. The two runs of equal index share their samples, whose noise cancels."""
+    plus, minus = kicked(size), kicked(-size)
+    slopes = {name: (plus.runs[name] - minus.runs[name]) / (2 * size) for name in _CURVES}
+    return slopes, plus.status.then(minus.status)
+
+
+def _kick_as_optimizer(task: Task, kick: Kick) -> optax.GradientTransformation:
+    """The kick as the last link of a chain, for methods that hold the columns of `W`."""
+
+    def init(parameters: PyTree) -> Array:
+        return jnp.zeros((), jnp.int32)
+
+    def update(updates: PyTree, step: Array, params: PyTree = None) -> tuple[PyTree, Array]:
+        change, of_head = task.reader.split(updates)
+        weights = task.reader.split(params)[0]
+        change += kick.update(weights, task.teacher.frame(task.dimension), step)
+        return task.reader.join(change, of_head), step + 1
+
+    return optax.GradientTransformation(init, update)
+
+
+def _check_kick(task: Task, kick: Kick, steps: int, method: AbstractMethod) -> None:
+    if not isinstance(task, Task) or not isinstance(kick, Kick):
+        raise TypeError(
+            "macroscopic_response takes a hf.Task, an Optax optimizer, a hf.dmft.Kick and the "
+            "number of steps."
+        )
+    m = task.reader.width
+    for name, shape in {"mixing": (m, m), "teacher": (m, task.k)}.items():
+        given = getattr(kick, name)
+        if given is not None and given.shape != shape:
+            raise ValueError(f"The kick's {name} must have shape {shape}, not {given.shape}.")
+    if kick.step >= steps:
+        raise ValueError(f"The kick comes at step {kick.step}, after the last of {steps} updates.")
+    if isinstance(method, ClosureFlow):
+        raise ValueError("A kick belongs to one step, and a flow has none. Use hf.dmft.Closure.")
+    if task.random_frame and kick.teacher is not None and not isinstance(method, Closure):
+        raise ValueError(
+            "With random_frame=True, only hf.dmft.Closure can kick along the teacher. Give the "
+            "teacher a basis instead."
+        )
+
+
+@eqx.filter_jit
+def _has_kinks(task: Task) -> Bool[Array, ""]:
+    """Whether secants of `g` disagree with its derivative, on fields of order one."""
+    # A readout that starts at zero would hide every kink.
+    head = task.reader.split(task.parameters)[1]
+    head = jax.tree.map(lambda leaf: leaf + 0.25 * (leaf == 0), head)
+    sizes = task.reader.width, task.k, int(task.noisy)
+    points = jax.random.normal(jax.random.key(0), (sum(sizes), _KINK_SAMPLES), task.dtype)
+    batch = Batch(*jnp.split(points, np.cumsum(sizes[:2])))
+
+    def loss(head: PyTree, h: Array, z: Array, noise: Array) -> Array:
+        return task.sample_loss(task.rebuild, head, h, z, noise)
+
+    def g(h: Array) -> Array:
+        return gradients(loss, head, batch._replace(h=h), None).g
+
+    shift = jnp.full_like(batch.h, _KINK_SHIFT)
+    secant = (g(batch.h + shift) - g(batch.h - shift)) / 2
+    tangent = jax.jvp(g, (batch.h,), (shift,))[1]
+    return jnp.abs(secant - tangent).sum() > _KINK_MISMATCH * jnp.abs(secant).sum()
