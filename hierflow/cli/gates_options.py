@@ -56,14 +56,12 @@ class Experiment(Examples):
     """The number of gates. An ordinary fit takes 5,000, or all on linear layers; otherwise 128."""
     sites: tuple[str, ...] = ()
     """Where gates may be: residual (the default), foldable, or sites such as attention.value."""
-    hook: Literal["output", "input"] | None = None
-    """Gate each block's output (the default) or its input."""
     select: Literal["saliency", "random"] | None = None
     """How gates are chosen; by default by saliency."""
     box: float | Literal["auto"] | None = None
     """The bound on each log-gate; by default 0.05. With auto, validation picks it and the rate."""
     controller: Path | None = None
-    """Start from this controller file, in place of the five flags above."""
+    """Start from this controller file, in place of the four flags above."""
     calibration: Path | None = None
     """The examples that are observed; by default a disjoint split of the main file."""
     calibration_size: int | None = None

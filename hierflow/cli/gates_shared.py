@@ -1,6 +1,7 @@
 """What the `hierflow gates` commands share: from flags to inputs, and from rows to a table."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, overload
@@ -10,8 +11,6 @@ from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
 from .. import control, language, runner
-from ..control.released import fields_of, solver_of
-from ..language.choice import choose_gates
 from ..runner.devices import computing_on, find_devices
 from . import gates_options as flags
 
@@ -19,6 +18,12 @@ from . import gates_options as flags
 Outcome = tuple[dict[str, Any], str]
 
 PACKING = ("batch_tokens", "max_length", "chat", "end_token")
+_SOLVERS = {
+    "auto": control.AutoSolver,
+    "direct": control.DirectSolver,
+    "primal": control.PrimalCG,
+    "dual": control.DualCG,
+}
 
 
 def precision(options: flags.Weights) -> str:
@@ -83,7 +88,12 @@ def with_gates(
 ) -> tuple[language.LanguageModel, language.Gates | control.Controller]:
     """The model, and the controller to start from or the way to choose one."""
     model, start = load(options, options.controller)
-    return model, choose_gates(start, **given(options, ("gates", "sites", "hook", "select", "box")))
+    choice = given(options, ("gates", "sites", "select", "box"))
+    if start is None:
+        return model, language.Gates(count=choice.pop("gates", None), **choice)
+    if choice:
+        raise ValueError(f"Give --controller or --{min(choice)}, not both: it fixes the gates.")
+    return model, start
 
 
 def check_target(path: Path, overwrite: bool) -> None:
@@ -120,12 +130,18 @@ def duality_arguments(
     observed = read(options.calibration, options) if options.calibration else None
     support = values | {"examples": examples, "size": size}
     calibration = values | {"examples": observed, "size": options.calibration_size, "mesh": mesh}
+    solver = _SOLVERS[values.get("method", "auto")]
     return {
-        "support": language.Support(**fields_of(language.Support, support)),
-        "calibration": language.Calibration(**fields_of(language.Calibration, calibration)),
+        "support": language.Support(**_fields_of(language.Support, support)),
+        "calibration": language.Calibration(**_fields_of(language.Calibration, calibration)),
         "packing": language.Packing(**given(options, PACKING)),
-        "solver": solver_of(values),
+        "solver": solver(**_fields_of(solver, values)),
     }
+
+
+def _fields_of(cls: type, values: Mapping[str, Any]) -> dict[str, Any]:
+    """The values that are fields of an option object's class."""
+    return {f.name: values[f.name] for f in dataclasses.fields(cls) if f.name in values}
 
 
 def table(rows: Sequence[Mapping[str, Any]], columns: Sequence[str] = ()) -> str:

@@ -14,7 +14,6 @@ from .kernels import Kernel, alignment, gate_kernel, ntk, ntk_operator
 from .locked import Following, LockedFit, follow_field
 from .probe import Probe
 from .projection import Projection, project
-from .released import diagnose, fit_field_locked, project_field, target_field
 from .secant import Secant, secant
 from .selection import saliency, select_gates
 from .solvers import AutoSolver, DirectSolver, DualCG, PrimalCG
@@ -51,10 +50,8 @@ __all__ = [
     "attach",
     "compose",
     "concordance",
-    "diagnose",
     "diagnose_step",
     "fingerprint",
-    "fit_field_locked",
     "fit_gates",
     "follow_field",
     "gate_budget",
@@ -65,12 +62,10 @@ __all__ = [
     "ntk_operator",
     "outputs",
     "project",
-    "project_field",
     "saliency",
     "secant",
     "select_gates",
     "step_field",
     "summarise",
-    "target_field",
     "worked_examples",
 ]

@@ -20,7 +20,6 @@ from .model import LanguageModel, load, toy_model
 from .ntkmirror import export_ntkmirror, import_ntkmirror
 from .observables import LogitObservable
 from .options import Retention, Training, Validation
-from .released import diagnose, fit, fit_field_locked
 from .samples import sample_examples
 from .setting import Calibration, Support, weight_optimizer
 
@@ -48,15 +47,12 @@ __all__ = [
     "Usage",
     "Validation",
     "completion_loss",
-    "diagnose",
     "diagnose_step",
     "evaluate",
     "export_merged",
     "export_ntkmirror",
     "export_peft",
-    "fit",
     "fit_controller",
-    "fit_field_locked",
     "fold",
     "follow_field",
     "gate_budget",

@@ -15,7 +15,6 @@ from .model import LanguageModel
 from .sites import Sites
 
 _SALIENCY_ROWS = 32
-_HOOKS = {"output": "residual", "input": "input"}
 DEFAULT_BOX = 0.05
 
 
@@ -71,26 +70,3 @@ class Gates:
             weight=Batch.count,
         )
         return controller.with_values(np.zeros(size, model.decoder.dtype))
-
-
-def choose_gates(
-    controller: control.Controller | None,
-    *,
-    gates: int | None = None,
-    hook: str | None = None,
-    select: str | None = None,
-    box: float | Literal["auto"] | None = None,
-    sites: Sites | None = None,
-) -> Gates | control.Controller:
-    """The controller, or the `Gates` that separate options describe. `None` means not given."""
-    given = {"gates": gates, "hook": hook, "select": select, "box": box, "sites": sites}
-    if controller is not None:
-        for name in (name for name, value in given.items() if value is not None):
-            raise ValueError(f"Give a controller or {name}, not both: it fixes its {name}.")
-        return controller
-    if hook is not None:
-        check_choice("hook", hook, _HOOKS)
-        if sites is not None:
-            raise ValueError("Give a hook or sites, not both.")
-        sites = _HOOKS[hook]
-    return Gates(sites, gates, select or "saliency", DEFAULT_BOX if box is None else box)

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from .._core.checks import check_choice
 from .._core.taps import check_tap
 from ..control import Controller
 from .config import DecoderConfig
@@ -30,7 +29,6 @@ from .sites import HEAD_INPUT, Sites, all_sites, find_sites, stream_sites
 
 Tap = Callable[..., Array]
 Cache = tuple[KeysAndValues, ...]
-HOOKS = ("output", "input")
 
 # All blocks have one structure, so a deep model is traced and differentiated once, not per block.
 _run_block = jax.jit(Block.__call__)
@@ -104,11 +102,6 @@ class Decoder(eqx.Module):
     def read_out(self, features: Float[Array, "*batch width"]) -> Float[Array, "*batch vocabulary"]:
         """The logits of the whole vocabulary."""
         return jnp.einsum("...c,vc->...v", features, self.unembedding)
-
-    def sites(self, hook: str = "output") -> tuple[int | str, ...]:
-        """The names of the sites at each block's `"output"` or `"input"`."""
-        check_choice("hook", hook, HOOKS)
-        return tuple(i if hook == "output" else f"{i}.input" for i in range(len(self.blocks)))
 
     def with_sites(self, sites: Sites) -> "Decoder":
         """The same network, which also shows every tap these sites of its linear layers."""

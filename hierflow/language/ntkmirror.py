@@ -22,7 +22,8 @@ from .hub import import_extra
 from .model import LanguageModel, check_controller
 
 _SCHEMA = 2
-_HOOKS = {"layer_output": "output", "layer_input": "input"}
+# ntkmirror's names for the two places of gates, and ours.
+_HOOKS = {"layer_output": "residual", "layer_input": "input"}
 _ARRAYS = ("layer_indices", "channel_indices", "raw")
 _MOST_LAYERS = 10_000
 # A gate on the box would need an infinite `raw`. In float32, tanh of this is exactly one.
@@ -67,7 +68,7 @@ def to_state(model: LanguageModel, controller: Controller) -> dict[str, Any]:
     """ntkmirror's dictionary, with NumPy arrays for its tensors."""
     check_controller(model, controller)
     sites = controller.sites
-    hooks = [name for name, hook in _HOOKS.items() if {*sites} <= {*model.decoder.sites(hook)}]
+    hooks = [name for name, ours in _HOOKS.items() if set(sites) <= set(model.sites(ours))]
     if not hooks:
         raise ValueError(
             "ntkmirror holds gates on the blocks' outputs or on their inputs, and no others. "

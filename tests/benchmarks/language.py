@@ -173,11 +173,15 @@ def recall(model):
 
 def memory(model):
     for copies in (3, 3, 15):  # The first round also compiles.
-        examples, options = EXAMPLES[:4] * copies, {"batch_tokens": 56}
-        controller = hf.language.fit(model, examples, gates=8, steps=1, **options).controller
-        hf.language.evaluate(model, examples, **options)
-        options.update(support_size=None, random_gates=0, secant_steps=0, etas=[])
-        hf.language.diagnose(model, examples, EXAMPLES[4:5], controller=controller, **options)
+        examples, packing = EXAMPLES[:4] * copies, hf.language.Packing(56)
+        gates, training = hf.language.Gates("residual", 8), hf.language.Training(1)
+        fit = hf.language.fit_controller(model, examples, gates, training, packing=packing)
+        hf.language.evaluate(model, examples, batch_tokens=56)
+        support = hf.language.Support(examples, size=None, etas=[])
+        seen, controls = hf.language.Calibration(EXAMPLES[4:5]), hf.language.Controls(0, 0, None)
+        hf.language.diagnose_step(
+            model, support, seen, fit.controller, controls=controls, packing=packing
+        )
         print(f"After fit, eval and diagnose on {len(examples)} examples: {peak()}")
 
 

@@ -84,7 +84,8 @@ def speed():
 
 def memory():
     weights, support, calibration, gates = problem()
-    result = hf.control.diagnose(weights, loss, support, calibration, gates, observable=network)
+    probe, step = hf.control.Probe(calibration, network), hf.control.WeightStep(loss, support)
+    result = hf.control.diagnose_step(weights, probe, step, gates)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     solve = result.projection
     print(

@@ -58,7 +58,8 @@ def ladder(framework):
     )
     before = snapshot()
     attached = control.attach(model, example, sites, **options)
-    result = control.diagnose(attached, loss, (SUPPORT, LABELS), CALIBRATION, GATES, eta=1e-3)
+    step = control.WeightStep(loss, (SUPPORT, LABELS), eta=1e-3)
+    result = control.diagnose_step(attached, control.Probe(CALIBRATION), step, GATES)
     assert snapshot() == before
     return result
 

@@ -26,8 +26,11 @@ def centred(params, batch, tap):
     return jax.vmap(one)(*batch)
 
 
-def diagnose(params=PARAMS, batches=(SUPPORT, (INPUTS, KEPT)), **options):
-    return control.diagnose(params, loss, *batches, GATES, observable=centred, eta=1e-2, **options)
+def diagnose(params=PARAMS, batches=(SUPPORT, (INPUTS, KEPT)), blocks=None, **options):
+    others = {name: options.pop(name) for name in ("solver", "random_gates") if name in options}
+    probe = control.Probe(batches[1], centred, **options)
+    step = control.WeightStep(loss, batches[0], eta=1e-2, blocks=blocks)
+    return control.diagnose_step(params, probe, step, GATES, **others)
 
 
 def dense(channels):
@@ -61,7 +64,7 @@ def test_random_gates_face_the_same_field_at_the_same_state(whole):
 
 
 def test_four_devices_and_chunks_match_one(whole):
-    split = diagnose(mesh=hf.device_mesh(), chunk_size=2, method="primal")
+    split = diagnose(mesh=hf.device_mesh(), chunk_size=2, solver=control.PrimalCG())
     assert split.verdict == whole.verdict and split.projection.adjoint_gap < 1e-12
     assert_allclose(split.target.exact, whole.target.exact, atol=1e-15)
     for name in ("metric", "range_residual", "realized_residual"):

@@ -61,7 +61,9 @@ def test_the_wrong_model_and_a_truncated_file_are_refused(tmp_path):
     params, support, calibration = problem()
     foreign = hf.Controller(["h"], [0]).for_model(WEIGHTS)
     with pytest.raises(ValueError, match="for another model"):
-        control.diagnose(params, loss, support, calibration, foreign, observable=logits)
+        control.diagnose_step(
+            params, control.Probe(calibration, logits), control.WeightStep(loss, support), foreign
+        )
     content = STORED.read_bytes()
     for length in (0, 5, len(content) // 2, len(content) - 1):
         (tmp_path / "cut").write_bytes(content[:length])

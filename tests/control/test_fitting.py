@@ -56,9 +56,13 @@ def test_a_bad_or_short_stream_loses_nothing():
         assert len(fit(iter([SUPPORT]), steps=4).losses) == 2
 
 
-def locked(steps, support=SUPPORT, **options):
-    options = {"observable": logits, "steps": steps, "eta": 2e-3} | options
-    return control.fit_field_locked(PARAMS, loss, support, CALIBRATION, hidden_gates(), **options)
+def locked(steps, support=SUPPORT, gain=1.0, eta=2e-3, progress=None, **options):
+    probe = control.Probe(CALIBRATION, logits)
+    step, following = (
+        control.WeightStep(loss, support, eta=eta, **options),
+        control.Following(steps, gain),
+    )
+    return control.follow_field(PARAMS, probe, step, hidden_gates(), following, progress=progress)
 
 
 def test_field_locked_fitting_matches_both_runs_by_hand():

@@ -8,6 +8,7 @@ import optax
 import pytest
 
 import hierflow as hf
+from hierflow.control import Probe, WeightStep
 from hierflow.control.selection import gate_gradient
 from tests.dynamics.test_kinds_of_model import TABLE, TOKENS, Tied
 
@@ -30,7 +31,9 @@ def test_the_kernel_and_the_field_of_an_nnx_model_respect_its_ties_and_statistic
     kernel = hf.control.ntk(Tied(), TOKENS, observable=observable).matrix
     np.testing.assert_allclose(kernel, jacobian @ jacobian.T, atol=1e-12)
     half_square = lambda *given: (observable(*given) ** 2).sum() / 2
-    field = hf.control.target_field(Tied(), half_square, TOKENS, TOKENS, observable=observable)
+    field = hf.control.step_field(
+        Tied(), Probe(TOKENS, observable), WeightStep(half_square, TOKENS)
+    )
     np.testing.assert_allclose(field.exact.ravel(), -1e-5 * kernel @ logits(TABLE), atol=1e-15)
     assert field.parameters == ("embed.embedding",) and field.gap < 1e-3
 
@@ -41,7 +44,7 @@ def test_a_complex_weight_counts_as_two_real_ones():
     np.testing.assert_allclose(hf.control.ntk(model, X, observable=output).matrix, 2 * X @ X.T)
     total = lambda *given: output(*given).sum()
     gates = hf.control.select_gates(model, total, X)
-    found = hf.control.diagnose(model, total, X, X, gates, observable=output)
+    found = hf.control.diagnose_step(model, Probe(X, output), WeightStep(total, X), gates)
     np.testing.assert_allclose(found.target.exact, -2e-5 * (X @ X.T).sum(1))
     np.testing.assert_allclose(found.metric, (X**2).sum(1).mean() * np.array([2, 4]))
     assert hf.control.fingerprint(model) != hf.control.fingerprint({"z": model["z"].conj()})
@@ -51,7 +54,7 @@ def test_an_optimizer_that_needs_the_loss_takes_the_step_that_it_takes_in_train(
     sam = optax.contrib.sam(optax.sgd(0.1), optax.sgd(0.5), opaque_mode=True)
     plain = lambda site, hidden: hidden
     stepped = hf.train(WEIGHTS, lambda m: loss(m, X, plain), sam, 1).model
-    field = hf.control.target_field(WEIGHTS, loss, X, X, observable=network, optimizer=sam, eta=1)
+    field = hf.control.step_field(WEIGHTS, Probe(X, network), WeightStep(loss, X, sam, eta=1))
     np.testing.assert_allclose(field.baseline + field.measured, network(stepped, X, plain))
     gates = hf.control.select_gates(WEIGHTS, loss, X, box=1.0)
     fit = hf.control.fit_gates(WEIGHTS, loss, X, gates, sam, steps=2)

@@ -16,9 +16,19 @@ REAL = dict(np.load(Path(__file__).parents[1] / "data" / "distilgpt2_tangent.npz
 ROWS, GATES = 30, 8
 
 
-def project(matrix, field, metric=None, ridge=1e-4, **options):
-    gates = np.zeros(matrix.shape[1], matrix.dtype)
-    return hf.project_field(eqx.Partial(jnp.matmul, matrix), gates, field, metric, ridge, **options)
+SOLVERS = {
+    "auto": hf.control.AutoSolver,
+    "direct": hf.control.DirectSolver,
+    "primal": hf.control.PrimalCG,
+    "dual": hf.control.DualCG,
+}
+
+
+def project(matrix, field, metric=None, ridge=1e-4, method="auto", **options):
+    limits = {name: options.pop(name) for name in ("ridges", "max_steps") if name in options}
+    solver, gates = SOLVERS[method](ridge, **limits), np.zeros(matrix.shape[1], matrix.dtype)
+    product = eqx.Partial(jnp.matmul, matrix)
+    return hf.control.project(product, gates, field, metric, solver=solver, **options)
 
 
 def small(matrix, field, metric, ridge, method="direct", box=np.inf):
@@ -147,7 +157,7 @@ def test_a_wide_nonlinear_observable_and_a_changed_closure():
     matrix = np.array([[1.0, 2, 0], [0, 1, 3]])
     observable = lambda gates: matrix @ jnp.exp(gates)
     for _ in range(2):
-        fit = hf.project_field(observable, [0.1, 0, -0.2], [1, 2])
+        fit = hf.control.project(observable, [0.1, 0, -0.2], [1, 2])
         tangent = matrix * np.exp([0.1, 0, -0.2])
         assert_allclose(fit.update, ridge_solve(tangent, np.array([1, 2]), np.ones(3), 1e-4)[0])
         matrix = 2 * matrix
@@ -159,7 +169,7 @@ def test_a_large_problem_stays_matrix_free():
     field = random.normal(size=(5000, 40)).astype(np.float32) + 1
     gains = np.geomspace(0.3, 3, 5000, dtype=np.float32)
     observable = eqx.Partial(lambda gains, gates: jnp.repeat(gains * jnp.exp(gates), 40), gains)
-    solve = eqx.filter_jit(hf.project_field)
+    solve = eqx.filter_jit(hf.control.project)
     arguments = (observable, np.zeros(5000, np.float32), field.ravel())
     compiled = solve.lower(*arguments).compile()
     fit = compiled(*arguments)
@@ -168,7 +178,7 @@ def test_a_large_problem_stays_matrix_free():
     assert fit.range_residual == pytest.approx(expected, abs=1e-4)
     assert compiled.compiled.memory_analysis().temp_size_in_bytes < 100e6
     with pytest.raises(ValueError, match="direct route needs 16,000,000,000 bytes"):
-        hf.project_field(*arguments, method="direct")
+        hf.control.project(*arguments, solver=hf.control.DirectSolver())
 
 
 def test_the_lineax_solver_solves_and_reports():
@@ -184,6 +194,9 @@ def test_the_lineax_solver_solves_and_reports():
         solution = solve(matrix, scale * field)
         assert solution.result == lx.RESULTS.successful and solution.stats["num_steps"] > 0
         assert_allclose(solution.value / scale, ridge_solve(matrix, field, np.ones(GATES), 0.5)[0])
+    routed = small(matrix, scale * field, np.ones(GATES), 0.5, "primal")
+    assert solution.stats["num_steps"] == routed.steps
+    assert_allclose(solution.value, routed.update, rtol=1e-9)
     assert solve(matrix, np.nan * field).result == lx.RESULTS.nonfinite_input
 
 
@@ -219,7 +232,6 @@ def test_the_projection_lowers_for_accelerators(method):
         ({"metric": -np.ones(GATES)}, "metric must be finite and not negative"),
         ({"metric": np.ones(2)}, "metric has 2 entries, but there are 8 gates"),
         ({"ridge": -1.0}, "ridge must be"),
-        ({"method": "qr"}, "method must be one of"),
         ({"bounds": (1.0, -1.0)}, "lower <= upper"),
     ],
 )

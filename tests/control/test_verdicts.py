@@ -27,8 +27,14 @@ FIELD = EXACT["W1"] + EXACT["W2"]
 
 
 def diagnose(values=0.0, params=PARAMS, support=SUPPORT, **options):
+    def take(*names):
+        return {name: options.pop(name) for name in names if name in options}
+
     options = {"observable": logits, "eta": 1e-3} | options
-    return control.diagnose(params, loss, support, CALIBRATION, hidden_gates(values), **options)
+    probe = control.Probe(CALIBRATION, **take("observable", "metric", "dimension"))
+    others = take("solver", "thresholds", "random_gates", "key")
+    step = control.WeightStep(loss, support, **options)
+    return control.diagnose_step(params, probe, step, hidden_gates(values), **others)
 
 
 def test_a_wrong_adjoint_gives_no_verdict():
@@ -43,7 +49,7 @@ def test_a_wrong_adjoint_gives_no_verdict():
 
 
 def test_an_unconverged_solve_can_establish_but_never_refute():
-    options = {"method": "primal", "max_steps": 1, "parameters": "W1"}
+    options = {"solver": control.PrimalCG(max_steps=1), "parameters": "W1"}
     result = diagnose(thresholds=control.Thresholds(epsilon=0.01), **options)
     assert result.verdict == "unconverged" and result.range_residual > 0.01
     assert result.summary()["random_field_residual"] is None
@@ -90,8 +96,11 @@ def test_a_failed_secant_does_not_refute():
     values = np.array([2.0, -2, 2, -2, 2, 0])
     far = hidden_gates(values).clip(box=3.0)
     assert control.secant(PARAMS, logits, CALIBRATION, far).errors[-1] > 0.5
-    options = {"observable": logits, "parameters": "W1", "eta": 1e-5}
-    assert control.diagnose(PARAMS, loss, SUPPORT, CALIBRATION, far, **options).verdict == "dual"
+    probe, step = (
+        control.Probe(CALIBRATION, logits),
+        control.WeightStep(loss, SUPPORT, parameters="W1"),
+    )
+    assert control.diagnose_step(PARAMS, probe, step, far).verdict == "dual"
 
 
 def test_a_small_gate_norm_is_no_evidence():
@@ -118,8 +127,8 @@ def test_a_random_field_scores_the_share_outside_the_range():
 
 
 def test_a_ridge_dominated_solve_never_refutes():
-    assert diagnose(parameters="W1", ridge=10.0).verdict == "ridge_dominated"
-    assert diagnose(ridge=1e6).verdict == "ridge_dominated"
+    assert diagnose(parameters="W1", solver=control.AutoSolver(10.0)).verdict == "ridge_dominated"
+    assert diagnose(solver=control.AutoSolver(1e6)).verdict == "ridge_dominated"
 
 
 def test_a_zero_field_is_said_to_be_zero():

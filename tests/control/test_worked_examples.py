@@ -25,8 +25,9 @@ def linear_loss(weight, batch, tap):
 
 def diagnose_linear(weight, support, calibration, values):
     gates = hf.Controller(["x", "x"], [0, 1], values)
-    options = {"observable": linear, "eta": ETA, "ridge": 1e-12}
-    return control.diagnose(weight, linear_loss, (support, 1), (calibration,), gates, **options)
+    probe = control.Probe((calibration,), linear)
+    step = control.WeightStep(linear_loss, (support, 1), eta=ETA)
+    return control.diagnose_step(weight, probe, step, gates, solver=control.AutoSolver(1e-12))
 
 
 WEIGHT, SUPPORT, CALIBRATION, GATES = np.random.default_rng(0).normal(size=(4, 2, 2))
@@ -90,9 +91,8 @@ def test_m2_the_tangent_and_m7_the_field():
     exact, gates = by_hand(params, support, calibration, STATE), hidden_gates(STATE)
     observe = lambda values: gates.with_values(values).apply(logits, params, calibration)[0]
     assert_allclose(jax.jit(jax.jacfwd(observe))(STATE), exact["tangent"])
-    field = control.target_field(
-        params, loss, support, calibration, gates, observable=logits, eta=ETA, blocks="layers"
-    )
+    step = control.WeightStep(loss, support, eta=ETA, blocks="layers")
+    field = control.step_field(params, control.Probe(calibration, logits), step, gates)
     assert_allclose(field.exact[0], ETA * (exact["W1"] + exact["W2"]))
     for layer in ("W1", "W2"):
         assert_allclose(field.blocks[layer][0], ETA * exact[layer])
@@ -101,8 +101,9 @@ def test_m2_the_tangent_and_m7_the_field():
 def test_m8_gates_absorb_the_upstream_step_exactly():
     params, support, calibration = problem()
     exact = by_hand(params, support, calibration, STATE)
-    options = {"observable": logits, "parameters": "W1", "eta": ETA, "ridge": 1e-12}
-    result = control.diagnose(params, loss, support, calibration, hidden_gates(STATE), **options)
+    probe, solver = control.Probe(calibration, logits), control.AutoSolver(1e-12)
+    step = control.WeightStep(loss, support, eta=ETA, parameters="W1")
+    result = control.diagnose_step(params, probe, step, hidden_gates(STATE), solver=solver)
     assert_allclose(result.projection.update, ETA * exact["update"], atol=1e-13)
     assert_allclose(result.metric, exact["energy"])
     assert result.range_residual < 1e-10 and result.parameters == ("W1",)

@@ -158,17 +158,6 @@ def test_a_budget_on_linear_layers_is_what_a_diagnosis_of_those_gates_finds(gpt2
     assert others["again"]["foldable"][9] == pytest.approx(found) != others["sgd"]["foldable"][9]
 
 
-def test_the_older_call_gives_the_commands_numbers_and_names_a_mistyped_keyword(
-    diagnosed, fitted, gpt2
-):
-    options = {"calibration_size": 4, "top_k": 3, "batch_tokens": 24, "secant_steps": 0}
-    options |= {"controller": hf.Controller.load(fitted["out"]), "blocks": BLOCKS}
-    report = hf.language.diagnose(gpt2, SUPPORT, CALIBRATION, **options, ridge=1e-4)
-    assert report.diagnosis.range_residual == diagnosed["range_residual"] and not report.budget
-    with pytest.raises(TypeError, match="no keyword argument 'rige'"):
-        hf.language.fit_field_locked(gpt2, SUPPORT, rige=1)
-
-
 def test_one_file_is_split_disjointly_and_the_counts_are_kept(gpt2, key):
     observable = LogitObservable("top_k", 3)
     sets = Support(PAIRS, size=15), Calibration(None, observable)
@@ -259,7 +248,6 @@ def test_truncation_reaches_the_json(work, model_flags, tmp_path):
         ("eval --model MODEL --examples sample:tickets", "'harbour', 'routing', 'extraction'"),
         ("compose FITTED FITTED --weights 1 --out new", "2 controllers and 1 weights"),
         ("fit --model MODEL --examples FILE --out new --sites mlp", "no site 'mlp'"),
-        ("fit --model MODEL --examples FILE --out new --sites 0 --hook input", "not both"),
         ("fit --model MODEL --examples FILE --out new --field-locked --resume", "ordinary fit"),
         ("export FITTED --model MODEL --format merged --out new", "do not fold"),
         ("export FITTED --model MODEL --format peft --out other", "replaces nothing"),
@@ -288,10 +276,9 @@ def test_a_bfloat16_checkpoint_gives_a_clean_measured_field(tmp_path):
     tensors = {name: w.astype(jax.numpy.bfloat16) for name, w in weights(SETTINGS["llama"]).items()}
     model = hf.language.load(write_checkpoint(tmp_path, "llama", tensors=tensors))
     support, calibration = (pack(model, pairs)[0] for pairs in (SUPPORT, CALIBRATION))
-    observable, loss = LogitObservable("target"), hf.language.completion_loss
-    field = hf.control.target_field(
-        model, loss, support, calibration, observable=observable, etas=[]
-    )
+    probe = hf.control.Probe(calibration, LogitObservable("target"))
+    step = hf.control.WeightStep(hf.language.completion_loss, support, etas=[])
+    field = hf.control.step_field(model, probe, step)
     assert field.exact.dtype == np.float32 and 0 < field.gap < 0.05
 
 

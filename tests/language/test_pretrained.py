@@ -46,7 +46,8 @@ def test_logits_match_pytorch_with_and_without_gates(named):
 def test_a_fit_lowers_held_out_loss_and_detaching_restores_the_logits(named):
     (_, model), examples, ids = named, hf.language.sample_examples(), list(range(100, 118))
     before = np.asarray(model.logits(ids))
-    fit = hf.language.fit(model, examples[:16], steps=3, learning_rate=0.02, batch_tokens=56)
+    options = {"training": hf.language.Training(3, 0.02), "packing": hf.language.Packing(56)}
+    fit = hf.language.fit_controller(model, examples[:16], **options)
     scores = hf.language.evaluate(model, examples[-4:], fit.controller)
     assert scores.loss_change < -3 * scores.loss_change_error
     np.testing.assert_array_equal(model.logits(ids), before)
