@@ -1,27 +1,27 @@
 """Decoder language models, example files, and log-gate controllers fitted and tested on them."""
 
-from .batches import Batch, Packing, Usage, pack
-from .budget import Budget, gate_budget
-from .choice import Gates
-from .config import DecoderConfig
-from .decoder import Decoder
-from .diagnosis import Controls, DualityReport, diagnose_step, follow_field
-from .evaluation import Evaluation, evaluate
-from .examples import Example, read_examples
-from .experiment import split_examples
-from .export import export_merged, export_peft
-from .fitting import Fit, fit_controller
-from .folding import fold
-from .generation import Decoding, Generation, generate, generate_batch
-from .inspection import inspect_controller
-from .losses import completion_loss
-from .memory import Memory
-from .model import LanguageModel, load, toy_model
-from .ntkmirror import export_ntkmirror, import_ntkmirror
-from .observables import LogitObservable
-from .options import Retention, Training, Validation
-from .samples import sample_examples
-from .setting import Calibration, Support, weight_optimizer
+from .duality.budget import Budget, gate_budget
+from .duality.diagnosis import Controls, DualityReport, diagnose_step, follow_field
+from .duality.observables import LogitObservable
+from .duality.setting import Calibration, Support, weight_optimizer
+from .gating.choice import Gates
+from .gating.evaluation import Evaluation, evaluate
+from .gating.export import export_merged, export_peft
+from .gating.fitting import Fit, fit_controller
+from .gating.folding import fold
+from .gating.generation import Decoding, Generation, generate, generate_batch
+from .gating.inspection import inspect_controller
+from .gating.losses import completion_loss
+from .gating.memory import Memory
+from .gating.ntkmirror import export_ntkmirror, import_ntkmirror
+from .gating.options import Retention, Training, Validation
+from .network.config import DecoderConfig
+from .network.decoder import Decoder
+from .network.model import LanguageModel, load, toy_model
+from .text.batches import Batch, Packing, Usage, pack
+from .text.examples import Example, read_examples
+from .text.samples import sample_examples
+from .text.splits import split_examples
 
 __all__ = [
     "Batch",

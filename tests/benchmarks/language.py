@@ -24,9 +24,9 @@ import numpy as np
 import optax
 
 import hierflow as hf
-from hierflow.language.batches import _fill
-from hierflow.language.encoding import Encoded, encode
-from hierflow.language.examples import as_examples
+from hierflow.language.text.batches import _fill
+from hierflow.language.text.encoding import Encoded, encode
+from hierflow.language.text.examples import as_examples
 from tests.benchmarks.language_tasks import TASKS, UNRELATED_PROMPTS, draw
 
 MODEL = "distilbert/distilgpt2"

@@ -20,9 +20,9 @@ import numpy as np
 import optax
 
 import hierflow as hf
-from hierflow.language.experiment import epochs, per_example, shuffled
-from hierflow.language.losses import token_scores
-from hierflow.language.samples import other_text
+from hierflow.language.gating.losses import token_scores
+from hierflow.language.text.samples import other_text
+from hierflow.language.text.splits import epochs, per_example, shuffled
 from tests.benchmarks.language_tasks import TASKS, draw
 
 STEPS = {"routing": 48, "extraction": 32}

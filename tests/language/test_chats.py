@@ -101,12 +101,12 @@ def test_ids_and_spans_equal_those_of_transformers(name, tagged, roomy):
 def test_smollm2_has_the_ids_and_spans_of_transformers(key):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:
-        source = hf.language.hub.find_source(name, None)
+        source = hf.language.network.hub.find_source(name, None)
     except (ConnectionError, FileNotFoundError) as error:
         pytest.skip(str(error))
     config = hf.language.DecoderConfig(49152, 2, 1, 1)
     decoder = hf.language.Decoder(config, key=key)
-    tokenizer = hf.language.tokenizer.read_tokenizer(source)
+    tokenizer = hf.language.network.tokenizer.read_tokenizer(source)
     whole = "{{'<|im_start|>' + message['role'] + '\n' + message['content'] + '<|im_end|>' + '\n'}}"
     body = "{{ message['content'] + '<|im_end|>' }}"
     tagged = tokenizer.chat_template.replace(

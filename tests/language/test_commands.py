@@ -12,7 +12,7 @@ import scipy.special
 import hierflow as hf
 from hierflow.cli import main
 from hierflow.language import Calibration, LogitObservable, Packing, Support, pack
-from hierflow.language.setting import draw_split
+from hierflow.language.duality.setting import draw_split
 from tests.language.helpers import SETTINGS, weights, write_checkpoint
 
 PAIRS = [(f"{i:02}?", " yes" if i % 2 else " yep") for i in range(24)]
@@ -302,7 +302,7 @@ def test_an_interrupted_fit_needs_resume_and_then_gives_the_same_file(
 
     command = ["gates", "fit", *map(str, foldable_flags), "--out", str(tmp_path / "gates")]
     with monkeypatch.context() as patch:
-        patch.setattr("hierflow.cli.gates_console.Console.__call__", interrupt)
+        patch.setattr("hierflow.cli.gates.console.Console.__call__", interrupt)
         patch.setattr("hierflow.cli.errors._leave_at_once", lambda status: None)
         assert main(command) == 130
     assert main(command) == 1 and main([*command, "--resume", "--seed", "1"]) == 1

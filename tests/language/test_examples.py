@@ -7,7 +7,7 @@ import pytest
 
 import hierflow as hf
 from hierflow.language import Example, read_examples
-from hierflow.language.examples import as_examples, read_prompts
+from hierflow.language.text.examples import as_examples, read_prompts
 
 PAIRS = [("Agent, é:", "007"), ('Say "hi"\nnow', "NA"), ("", " 1.50")]
 CSV = 'prompt,completion\n"Agent, é:",007\n"Say ""hi""\nnow",NA\n, 1.50\n'

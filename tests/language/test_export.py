@@ -8,7 +8,7 @@ import safetensors.numpy
 
 import hierflow as hf
 from hierflow.language import export_merged, export_peft
-from hierflow.language.ntkmirror import from_state, to_state
+from hierflow.language.gating.ntkmirror import from_state, to_state
 from tests.language.helpers import SETTINGS, TOKENS, weights, write_checkpoint
 
 

@@ -12,8 +12,8 @@ import scipy.special
 
 import hierflow as hf
 from hierflow.language import Gates, Packing, Retention, Training, Validation, fit_controller
-from hierflow.language.experiment import epochs, shuffled
-from hierflow.language.losses import anchor_of, divergence
+from hierflow.language.gating.losses import anchor_of, divergence
+from hierflow.language.text.splits import epochs, shuffled
 
 PAIRS = [(f"{i:02}?", " yes" if i % 2 else " yep") for i in range(16)]
 NEAR = [(f"{i}?", " yes") for i in range(20, 24)]
@@ -103,7 +103,7 @@ def test_a_fit_that_diverges_says_so_and_keeps_finite_gates(gpt2):
 
 @pytest.mark.parametrize("stop_after", [3, 20])
 def test_an_interrupted_fit_resumes_to_the_same_bits(stop_after, gpt2, tmp_path, monkeypatch):
-    monkeypatch.setattr("hierflow.language.checkpoints._SECONDS_BETWEEN_WRITES", 0)
+    monkeypatch.setattr("hierflow.language.gating.checkpoints._SECONDS_BETWEEN_WRITES", 0)
     options = dict(box="auto", rate=None, validation=Validation(NEAR), retention=Retention(OTHER))
     whole, path, calls = fit(gpt2, **options), tmp_path / "state", []
 

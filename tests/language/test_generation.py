@@ -7,7 +7,7 @@ import scipy.special
 
 import hierflow as hf
 from hierflow.language import Decoding, generate, generate_batch
-from hierflow.language.generation import _advance
+from hierflow.language.gating.generation import _advance
 from tests.language.helpers import TOKENS, write_checkpoint
 
 
@@ -20,7 +20,7 @@ def test_the_cache_gives_the_logits_of_a_whole_pass(kind, tmp_path, gates, monke
         seen.append(np.asarray(logits)[0])
         return logits, cache
 
-    monkeypatch.setattr("hierflow.language.generation._advance", watched)
+    monkeypatch.setattr("hierflow.language.gating.generation._advance", watched)
     new = generate(model, TOKENS[:5], gates, max_tokens=9, temperature=2.0, key=jax.random.key(1))
     assert (len(new.token_ids), new.stop, new.text) == (9, "max_tokens", None)
     whole = np.asarray(model.logits([*TOKENS[:5], *new.token_ids], gates))

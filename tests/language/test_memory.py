@@ -5,7 +5,7 @@ import pytest
 
 import hierflow as hf
 from hierflow.language import Decoding, Memory
-from hierflow.language.memory import _activations
+from hierflow.language.gating.memory import _activations
 
 KINDS = {"sums": "{}1+2+3+4=", "shouts": "{} HEY!! HO!!"}
 GATES = {"sums": hf.Controller([1], [3], [2.0]), "shouts": hf.Controller([1], [5], [2.0])}

@@ -10,8 +10,8 @@ import scipy.special
 
 import hierflow as hf
 from hierflow.language import LogitObservable, completion_loss, pack
-from hierflow.language.generation import _advance
-from hierflow.language.layers import KeysAndValues
+from hierflow.language.gating.generation import _advance
+from hierflow.language.network.layers import KeysAndValues
 from tests.language.helpers import END, VOCABULARY, tokenizer_definition, write_checkpoint
 
 PAIRS = [(f"{i}+{j}=", "x" * i + f"{i + j}.") for i in range(3) for j in (1, 7, 10, 500)]
@@ -116,7 +116,9 @@ def test_the_gradient_of_the_loss_matches_a_difference(llama, gates):
 
 
 def test_the_loss_in_chunks_has_the_derivatives_of_the_plain_formula(gpt2, gates, monkeypatch):
-    monkeypatch.setattr("hierflow.language.losses._VOCABULARY_CHUNK", 55)  # The last overlaps.
+    monkeypatch.setattr(
+        "hierflow.language.gating.losses._VOCABULARY_CHUNK", 55
+    )  # The last overlaps.
     batch, ids = pack(gpt2, [("12+", "345")])[0], np.array(list(b"12+345"))
 
     def plain(model, gates):

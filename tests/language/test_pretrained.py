@@ -8,7 +8,7 @@ import pytest
 import scipy.special
 
 import hierflow as hf
-from hierflow.language.ntkmirror import from_state, to_state
+from hierflow.language.gating.ntkmirror import from_state, to_state
 
 pytestmark = pytest.mark.download
 

@@ -1,0 +1,153 @@
+"""What the `hierflow gates` commands share: from flags to inputs, and from rows to a table."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, overload
+
+import jax
+from jax.sharding import Mesh
+from jaxtyping import PRNGKeyArray
+
+from ... import control, language, runner
+from ...runner.devices import computing_on, find_devices
+from . import options as flags
+
+# A command's result, and the same as text.
+Outcome = tuple[dict[str, Any], str]
+
+PACKING = ("batch_tokens", "max_length", "chat", "end_token")
+_SOLVERS = {
+    "auto": control.AutoSolver,
+    "direct": control.DirectSolver,
+    "primal": control.PrimalCG,
+    "dual": control.DualCG,
+}
+
+
+def precision(options: flags.Weights) -> str:
+    """The type that is computed in."""
+    return "float64" if options.dtype == "float64" else "float32"
+
+
+@contextlib.contextmanager
+def computing(options: flags.Weights) -> Iterator[None]:
+    """The chosen hardware and precision, for a block."""
+    with computing_on(find_devices(options.platform, None), precision(options)):
+        yield
+
+
+def key_of(seed: int) -> PRNGKeyArray:
+    """The key of `--seed`."""
+    if not 0 <= seed < 2**32:
+        raise ValueError(f"--seed must be from 0 to 2^32 - 1, but it is {seed}.")
+    return jax.random.key(seed)
+
+
+def is_sample(path: Path) -> bool:
+    """Whether a flag asks for the built-in text, and names no file."""
+    return str(path) == "sample" and not path.is_file()
+
+
+def read(path: Path, options: flags.Model | flags.MemoryAdd) -> list[language.Example]:
+    """The examples that a flag names."""
+    name, *task = str(path).split(":", 1)
+    if name == "sample" and not path.is_file():
+        return language.sample_examples(*task)
+    return language.read_examples(path, encoding=options.encoding)
+
+
+@overload
+def load(
+    options: flags.Weights, path: Path
+) -> tuple[language.LanguageModel, control.Controller]: ...
+@overload
+def load(options: flags.Weights, path: None) -> tuple[language.LanguageModel, None]: ...
+def load(
+    options: flags.Weights, path: Path | None
+) -> tuple[language.LanguageModel, control.Controller | None]:
+    """The model, and any controller. The small file comes first, so that it can fail first."""
+    controller = control.Controller.load(path) if path else None
+    model = language.load(options.model, **given(options, ("revision", "dtype", "ignore")))
+    if controller is not None and controller.identity not in (None, model.fingerprint):
+        made_for = f"{controller.origin.model} with " if controller.origin.model else ""
+        rounding = ""
+        if model.source and model.source.name == controller.origin.model:
+            rounding = " Check --revision, and --dtype: bfloat16 rounds finer weights."
+        raise ValueError(
+            f"{path} is for another model: it was made for {made_for}fingerprint "
+            f"{str(controller.identity)[:12]}, and {options.model} has {model.fingerprint[:12]}."
+            + rounding
+        )
+    return model, controller
+
+
+def with_gates(
+    options: flags.Experiment,
+) -> tuple[language.LanguageModel, language.Gates | control.Controller]:
+    """The model, and the controller to start from or the way to choose one."""
+    model, start = load(options, options.controller)
+    choice = given(options, ("gates", "sites", "select", "box"))
+    if start is None:
+        return model, language.Gates(count=choice.pop("gates", None), **choice)
+    if choice:
+        raise ValueError(f"Give --controller or --{min(choice)}, not both: it fixes the gates.")
+    return model, start
+
+
+def check_target(path: Path, overwrite: bool) -> None:
+    """Fail before the work, not after it."""
+    if path.is_dir():
+        raise IsADirectoryError(f"--out must name a file, but {path} is a folder.")
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"Cannot write {path}: there is no folder {path.parent}.")
+    if path.exists() and not overwrite:
+        raise FileExistsError(f"{path} exists. Give another --out, or --overwrite.")
+
+
+def given(options: object, names: Sequence[str]) -> dict[str, Any]:
+    """The flags that have a value. The others keep the library's defaults."""
+    values = {name: getattr(options, name) for name in names}
+    unset = lambda value: value is None or isinstance(value, tuple) and not value
+    return {name: value for name, value in values.items() if not unset(value)}
+
+
+def duality_arguments(
+    options: flags.Experiment,
+    examples: list[language.Example],
+    *,
+    size: int | None,
+    mesh: Mesh | None = None,
+    **defaults: float,
+) -> dict[str, Any]:
+    """The support, calibration, packing and solver that the flags describe."""
+    values: dict[str, Any] = defaults | given(options, list(vars(options)))
+    if ":" in values.get("optimizer", ""):
+        values["optimizer"] = runner.load_optimizer(values["optimizer"])[1](1.0)
+    kind = values.get("observable", "top-k").replace("-", "_")
+    values["observable"] = language.LogitObservable(kind, **given(options, ("top_k",)))
+    observed = read(options.calibration, options) if options.calibration else None
+    support = values | {"examples": examples, "size": size}
+    calibration = values | {"examples": observed, "size": options.calibration_size, "mesh": mesh}
+    solver = _SOLVERS[values.get("method", "auto")]
+    return {
+        "support": language.Support(**_fields_of(language.Support, support)),
+        "calibration": language.Calibration(**_fields_of(language.Calibration, calibration)),
+        "packing": language.Packing(**given(options, PACKING)),
+        "solver": solver(**_fields_of(solver, values)),
+    }
+
+
+def _fields_of(cls: type, values: Mapping[str, Any]) -> dict[str, Any]:
+    """The values that are fields of an option object's class."""
+    return {f.name: values[f.name] for f in dataclasses.fields(cls) if f.name in values}
+
+
+def table(rows: Sequence[Mapping[str, Any]], columns: Sequence[str] = ()) -> str:
+    """The rows as aligned text."""
+    names = list(columns or rows[0])
+    show = lambda value: f"{value:.4g}" if isinstance(value, float) else str(value)
+    cells = [names, *([show(row[name]) for name in names] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    return "\n".join("  ".join(map(str.rjust, line, widths)) for line in cells)

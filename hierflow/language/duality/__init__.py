@@ -1,0 +1,1 @@
+"""The duality test on a language model."""

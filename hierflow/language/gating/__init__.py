@@ -1,0 +1,1 @@
+"""Fitting, scoring, using and exporting a controller."""

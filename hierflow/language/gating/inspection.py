@@ -1,0 +1,66 @@
+"""What a controller holds."""
+
+from typing import Any
+
+import numpy as np
+from jaxtyping import ArrayLike
+
+from ..._core.checks import check_count
+from ...control import Controller
+from ..network.model import LanguageModel, check_controller
+
+
+def share_on_box(values: ArrayLike, box: float) -> float:
+    """The share of gates that the box holds back."""
+    # The margin lets a gate that was clipped in float32 count in float64 too.
+    return float(np.sum(np.abs(values) >= box * (1 - 1e-6)) / (np.size(values) or 1))
+
+
+def inspect_controller(
+    controller: Controller, model: LanguageModel | None = None, *, top: int = 10
+) -> dict[str, Any]:
+    """Describe a controller in plain Python values. Its size is no evidence for duality.
+
+    Args:
+        controller: The gates.
+        model: If given, the controller is refused unless it fits this model.
+        top: How many of the largest gates to list.
+
+    Returns:
+        `gates`, `box`, `identity`, `model`, `chat`, `norm`, `max_abs` and `on_box` (a share);
+        `sites`, with the sizes at each site; and `largest`, with each gate's site, channel, value
+        and scale.
+    """
+    check_count("top", top, 0)
+    if model is not None:
+        check_controller(model, controller)
+    values, sites = np.asarray(controller.values), controller.sites
+    channels = np.asarray(controller.channels)
+
+    def describe(part: np.ndarray) -> dict[str, Any]:
+        return {
+            "gates": part.size,
+            "norm": float(np.linalg.norm(part)),
+            "max_abs": float(np.abs(part).max(initial=0)),
+            "on_box": share_on_box(part, controller.box),
+        }
+
+    return {
+        **describe(values),
+        "box": controller.box,
+        "identity": controller.identity,
+        **controller.origin._asdict(),
+        "sites": [
+            {"site": site, **describe(values[[own == site for own in sites]])}
+            for site in dict.fromkeys(sites)
+        ],
+        "largest": [
+            {
+                "site": sites[gate],
+                "channel": int(channels[gate]),
+                "value": float(values[gate]),
+                "scale": float(np.exp(values[gate])),
+            }
+            for gate in np.argsort(-np.abs(values), kind="stable")[:top]
+        ],
+    }

@@ -1,0 +1,1 @@
+"""The decoder, its tokenizer, and their loading from a checkpoint."""

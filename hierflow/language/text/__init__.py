@@ -1,0 +1,1 @@
+"""From files of examples to rows of tokens."""

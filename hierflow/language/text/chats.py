@@ -1,0 +1,144 @@
+"""Which tokens of a chat are the assistant's, under any chat template.
+
+The ids are always those of the whole chat, as transformers gives them. A template with a
+`generation` tag marks the replies itself. Under any other, a message is found by rendering the chat
+again with a marker in its place, which assumes nothing about how the text grows from turn to turn.
+"""
+
+import os
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..network.tokenizer import Tokenizer
+from .fields import Example
+
+_MARKER = "\U0010fffd"  # A private-use character, which no template writes.
+_REASONING = ("reasoning_content", "thinking", "reasoning")
+_GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
+_TAG = r"<[^<>]*>|\[[^][]*\]"
+_UNIT = re.compile(rf"{_TAG}|.", re.DOTALL)
+
+
+class Span(NamedTuple):
+    """A range of characters in the rendered chat."""
+
+    start: int
+    end: int
+
+
+def encode_chat(tokenizer: Tokenizer, example: Example) -> tuple[np.ndarray, np.ndarray, list[str]]:
+    """The chat's ids, which of them are supervised, and what the template leaves out."""
+    chat = _Chat(tokenizer, *example.as_chat())
+    is_tagged = bool(_GENERATION_TAG.search(tokenizer.chat_template or ""))
+    encoded = tokenizer.apply(
+        chat.messages,
+        return_dict=True,
+        return_assistant_tokens_mask=is_tagged,
+        tokenizer_kwargs={"return_offsets_mapping": True, "verbose": False},
+        **chat.variables,
+    )
+    starts, ends = np.reshape(encoded["offset_mapping"], (-1, 2)).T
+    # Some tokenizers leave a token's spaces out of its offsets.
+    starts = np.minimum(starts, np.r_[0, ends[:-1]])
+    overlapping = lambda span: (starts < span.end) & (ends > span.start)
+    replies = [i for i, message in enumerate(chat.messages) if message["role"] == "assistant"]
+    supervised = np.zeros(len(starts), bool)
+    if not is_tagged or example.context:
+        for index in set(replies) - set(example.context):
+            supervised |= overlapping(chat.reply(index))
+    if is_tagged:
+        marked = np.array(encoded["assistant_masks"], bool)
+        runs = np.cumsum(np.r_[True, marked[1:] != marked[:-1]])
+        unwanted = [run for i in example.context for run in runs[overlapping(chat.content(i))]]
+        supervised = marked & (supervised | ~np.isin(runs, unwanted))
+    return np.array(encoded["input_ids"], np.int32), supervised, list(chat.left_out())
+
+
+class _Chat:
+    """A rendered chat, and the places of its messages."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, messages: list[dict[str, Any]], variables: dict[str, Any]
+    ):
+        self.tokenizer, self.messages, self.variables = tokenizer, messages, variables
+        self.text = tokenizer.render(messages, **variables)
+
+    def content(self, index: int) -> Span:
+        """The text that depends on a message's content and reasoning."""
+        before, after = self._around(index, self.messages[index + 1 :])
+        start = len(os.path.commonprefix([before, self.text]))
+        shared = len(os.path.commonprefix([after[::-1], self.text[start:][::-1]]))
+        return Span(start, len(self.text) - shared)
+
+    def reply(self, index: int) -> Span:
+        """What the model writes in its turn: all from its header to its end-of-turn token."""
+        start, end = self.content(index)
+        closing = _shared_units(self._closing(index), self.text[end:])
+        return Span(self._after_header(index, start) if index else start, end + closing)
+
+    def left_out(self) -> Iterator[str]:
+        """The parts of the example that never reach the rendered text."""
+        template = self.tokenizer.chat_template or ""
+        for message in self.messages:
+            for name, value in message.items():
+                if name == "content" or name in _REASONING:
+                    # Templates lay out a think block afresh, so its parts are looked for alone.
+                    parts = re.split("</?think>", str(value))
+                    if not all(part.strip() in self.text for part in parts):
+                        yield f"text in the {name!r} of a turn by {message['role']!r}"
+                elif name != "role" and name not in template:
+                    yield f"the {name!r} of a turn"
+        yield from (repr(name) for name in self.variables if name not in template)
+
+    def _after_header(self, index: int, content: int) -> int:
+        """Where generation would begin, given the start of the reply's content."""
+        previous = self.content(index - 1).end
+        asking = self._around(index - 1, [], reply=True)[1]
+        if self.text.startswith(asking, previous):
+            start = previous + len(asking)
+            # A template with no generation prompt leaves the header between the two.
+            is_header = asking == self._around(index - 1, [])[1] and start < content
+            return content if is_header and self.text[start:content].strip() else start
+        # The generation prompt opens something, such as a think block, that this reply lacks.
+        return previous + _shared_units(asking, self.text[previous:content])
+
+    def _closing(self, index: int) -> str:
+        """What ends a reply, without anything that the template adds to the end of a chat."""
+        last = self._around(index, [])[1]
+        # A line break after an end-of-turn token belongs to the template, not to the reply.
+        last = last if self.tokenizer.chat_template is None else last.rstrip()
+        if self._around(index, [{"role": "user", "content": "?"}])[1].startswith(last):
+            return last
+        stops = [re.escape(self.tokenizer.decode([i])) for i in self.tokenizer.stop_ids]
+        to_stop = re.match(f".*?({'|'.join(filter(None, stops)) or '(?!)'})", last, re.DOTALL)
+        found = to_stop or re.match(rf"\s*({_TAG})", last)
+        return found[0] if found else ""
+
+    def _around(
+        self, index: int, following: list[dict[str, Any]], reply: bool = False
+    ) -> tuple[str, str]:
+        """The text before and after a message's content, when `following` comes after it."""
+        message = self.messages[index]
+        marked = {n: v for n, v in message.items() if n not in _REASONING} | {"content": _MARKER}
+        messages = [*self.messages[:index], marked, *following]
+        parts = self.tokenizer.render(messages, reply=reply, **self.variables).split(_MARKER)
+        if len(parts) != 2:
+            raise ValueError(
+                f"the model's chat template writes turn {index + 1} ({message['role']}) "
+                f"{len(parts) - 1} times, so the replies cannot be found; give the example as a "
+                "prompt and a completion"
+            )
+        return parts[0], parts[1]
+
+
+def _shared_units(first: str, second: str) -> int:
+    """The length of the common opening, in which a tag such as `<think>` is never split."""
+    length = 0
+    for own, other in zip(_UNIT.finditer(first), _UNIT.finditer(second)):
+        if own[0] != other[0]:
+            break
+        length = own.end()
+    return length
