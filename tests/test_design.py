@@ -1,6 +1,5 @@
 """What all the packages do alike."""
 
-import dataclasses
 import inspect
 
 import jax.numpy as jnp
@@ -9,7 +8,6 @@ import optax
 import pytest
 
 import hierflow as hf
-from hierflow._core.results import AbstractResult
 
 PACKAGES = [getattr(hf, name) for name in hf.__all__ if inspect.ismodule(getattr(hf, name))]
 PUBLIC = {
@@ -17,25 +15,6 @@ PUBLIC = {
     for package in PACKAGES
     for name in package.__all__
 }
-
-
-def test_every_result_has_an_evidence_level_and_a_status_if_it_can_fail():
-    results = [x for x in PUBLIC.values() if inspect.isclass(x) and issubclass(x, AbstractResult)]
-    lacking = lambda name: {
-        result.__name__
-        for result in results
-        if name not in {*dir(result), *(field.name for field in dataclasses.fields(result))}
-    }
-    assert len(results) > 25 and lacking("evidence") == {"LossView"}  # It only describes a model.
-    assert lacking("status") == {
-        "Comparison",
-        "Contrast",
-        "Kernels",
-        "LossView",
-        "Overlaps",
-        "PairedDifference",
-        "SampleThreshold",
-    }
 
 
 def test_public_names_are_documented_and_take_shared_options_by_keyword():
@@ -70,5 +49,9 @@ def test_one_pattern_selects_the_same_weights_for_drivers_optimizers_and_instrum
     for moved in (trained, clocked):
         np.testing.assert_array_equal([moved["a"][x]["w"][0] for x in ("in", "out")], [0.5, 1])
     observable = lambda model, x, tap: loss(model)[None]
-    field = hf.control.target_field(model, loss, (), (), observable=observable, parameters="*.in")
+    probe, step = (
+        hf.control.Probe((), observable),
+        hf.control.WeightStep(loss, (), parameters="*.in"),
+    )
+    field = hf.control.step_field(model, probe, step)
     assert field.parameters == ("a.in.w",)

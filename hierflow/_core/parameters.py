@@ -19,10 +19,17 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from .patterns import Selection, select_names
-from .trees import flatten_named, is_nnx, is_variable, named_leaves
+from .trees import flatten_named, is_nnx, is_variable, named_leaves, nodes_of
 
 Ties = tuple[tuple[int, int], ...]
 """Pairs of positions among a model's NNX variables: a repeat, and the variable that it repeats."""
+
+_DROPPED_STATE = (
+    "The model has an eqx.nn.BatchNorm in training mode, or another layer that updates an "
+    "eqx.nn.State, and the new state would be lost. For hf.train, put the state in the model, as "
+    "in (network, state), and return (loss, (network, new_state)). Elsewhere, use "
+    "eqx.nn.inference_mode(model)."
+)
 
 
 class Rebuild(eqx.Module):
@@ -40,6 +47,41 @@ class Rebuild(eqx.Module):
 
     def __call__(self, parameters: PyTree) -> PyTree:
         return _tie(eqx.combine(parameters, self.fixed), self.ties)
+
+    @property
+    def state(self) -> dict[str, Array]:
+        """The arrays that a call may change, such as batch statistics and random counters."""
+        names, leaves, _ = flatten_named(self.fixed)
+        flagged = zip(names, leaves, _state_flags(self.fixed))
+        return {name: leaf for name, leaf, is_state in flagged if is_state and eqx.is_array(leaf)}
+
+    def with_state(self, state: dict[str, Array]) -> "Rebuild":
+        """The same map, to models with another `state`."""
+        names, leaves, structure = flatten_named(self.fixed)
+        fixed = structure.unflatten([state.get(name, leaf) for name, leaf in zip(names, leaves)])
+        return Rebuild(fixed, self.ties)
+
+    def state_in(self, model: PyTree) -> dict[str, Array]:
+        """`state`, read from a model that this map made and that has been called since."""
+        try:
+            found = dict(zip(*flatten_named(model)[:2]))
+        except ValueError as error:  # Equinox spends a State when it makes the next one.
+            raise ValueError(_DROPPED_STATE) from error
+        is_unchanged = all(found[name] is leaf for name, leaf in self.state.items())
+        if is_unchanged and not all(x.inference for x in nodes_of(model, eqx.nn.BatchNorm)):
+            raise ValueError(_DROPPED_STATE)
+        return {name: found[name] for name in self.state}
+
+    def changed_by(self, call: Callable[[PyTree], object], parameters: PyTree) -> list[str]:
+        """The names in `state` that `call(model)` changes. The call is only traced."""
+
+        def changed(rebuild: Rebuild, parameters: PyTree) -> list[str]:
+            before, model = rebuild.state, rebuild(parameters)
+            call(model)
+            return [name for name, x in rebuild.state_in(model).items() if x is not before[name]]
+
+        may_change = self.state or nodes_of(self.fixed, eqx.nn.BatchNorm)
+        return eqx.filter_eval_shape(changed, self, parameters) if may_change else []
 
 
 def split_parameters(
@@ -90,7 +132,12 @@ def value_and_gradient(
 ) -> tuple[Array, PyTree]:
     """The value and the direction of steepest ascent, which is what an optimizer expects."""
     value, gradient = jax.value_and_grad(function)(parameters)
-    return value, jax.tree.map(lambda x: x.conj() if jnp.iscomplexobj(x) else x, gradient)
+    return value, ascent(gradient)
+
+
+def ascent(gradient: PyTree) -> PyTree:
+    """The direction of steepest ascent, from what `jax.grad` gives."""
+    return jax.tree.map(lambda x: x.conj() if jnp.iscomplexobj(x) else x, gradient)
 
 
 def as_real(parameters: PyTree) -> PyTree:

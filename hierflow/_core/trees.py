@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, Bool, PyTree
+from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray, PyTree
 
 
 def is_nnx(node: object, kind: str) -> bool:
@@ -60,12 +60,47 @@ def named_leaves(tree: PyTree) -> dict[str, Any]:
     return named
 
 
+def nodes_of(tree: PyTree, kinds: type | tuple[type, ...]) -> list[Any]:
+    """The outermost nodes of a pytree that are instances of `kinds`."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kinds))
+    return [node for node in nodes if isinstance(node, kinds)]
+
+
+def is_key(leaf: object) -> bool:
+    """Whether a leaf is a random key: a typed one, or the two words of `jax.random.PRNGKey`."""
+    dtype, shape = getattr(leaf, "dtype", None), getattr(leaf, "shape", None)
+    if dtype is None or shape is None:
+        return False
+    return jnp.issubdtype(dtype, jax.dtypes.prng_key) or (dtype == jnp.uint32 and shape == (2,))
+
+
+def fold_into_keys(tree: PyTree, key: PRNGKeyArray) -> PyTree:
+    """The tree with each of its random keys made to depend on `key` too."""
+
+    def fold(leaf: Any) -> Any:
+        if not is_key(leaf):
+            return leaf
+        salt = jax.random.bits(key, (), jnp.uint32)
+        if leaf.dtype == jnp.uint32 or not leaf.ndim:
+            return jax.random.fold_in(leaf, salt)
+        folded = jax.vmap(jax.random.fold_in, (0, None))(leaf.ravel(), salt)
+        return folded.reshape(leaf.shape)
+
+    return jax.tree.map(fold, tree)
+
+
 def all_finite(tree: PyTree) -> Bool[Array, ""]:
     """Whether every floating leaf is free of NaN and infinity. Works under `jit`."""
     finite = jnp.asarray(True)
     for leaf in jax.tree.leaves(eqx.filter(tree, eqx.is_inexact_array)):
         finite &= jnp.isfinite(leaf).all()
     return finite
+
+
+def size_in_bytes(tree: PyTree) -> int:
+    """Of the arrays in a pytree, or of those that its `ShapeDtypeStruct`s stand for."""
+    arrays = [leaf for leaf in jax.tree.leaves(tree) if hasattr(leaf, "dtype")]
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in arrays)
 
 
 def select(condition: ArrayLike, if_true: PyTree, if_false: PyTree) -> PyTree:

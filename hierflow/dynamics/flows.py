@@ -88,6 +88,11 @@ def flow(
     import diffrax  # Slow to import, and discrete training never needs it.
 
     params, rebuild = split_parameters(model, trainable)
+    if changed := rebuild.changed_by(lambda model: evaluate(objective, model), params):
+        raise ValueError(
+            f"The objective changes the model's state {changed[0]}, as BatchNorm and dropout do in "
+            "training mode. A flow has no steps to carry it through: use model.eval(), or hf.train."
+        )
     dtype = jnp.finfo(jnp.result_type(*jax.tree.leaves(params))).dtype
     if isinstance(events, str):
         check_choice("events", events, ("sectors",))

@@ -24,22 +24,28 @@ from .._core.parameters import split_parameters, tied_like
 from .._core.patterns import Selection
 from .._core.results import AbstractResult, Evidence, Status
 from .._core.sharding import map_shards
+from .._core.stepping import averages
 from .calling import Objective, Observables, check_observables
 from .loop import End, Plan, Start, run_loop
+
+_MOST_SKIPPED_AT_END = 5
+"""A run whose optimizer skipped this many of its last batches is stuck, not unlucky."""
 
 
 class Run(AbstractResult):
     """A finished stretch of training. For an ensemble, arrays have the runs on axis 0.
 
     Attributes:
-        model: The last model whose loss and parameters were finite.
+        model: The last model whose loss and parameters were finite. A schedule-free optimizer and
+            lookahead are scored, observed and returned at their evaluation weights.
         records: `records["loss"][t]` is the objective after `t` steps, for every `t`. Each
             observable is stored under its name, at `record_steps`. From the step of a divergence
             on, floating records are NaN.
         record_steps: The multiples of the stride, and the last step.
         status: "diverged" with the first step that was not finite, or a failure that the
             optimizer's state reports.
-        optimizer_state: With `key`, what `resume=` needs to continue.
+        optimizer_state: With `key` and `iterate`, what `resume=` needs to continue.
+        iterate: The parameters at which the next gradient is taken, if not those of `model`.
     """
 
     model: PyTree
@@ -49,6 +55,7 @@ class Run(AbstractResult):
     optimizer_state: PyTree = eqx.field(repr=False)
     key: Array | None = eqx.field(repr=False)
     evidence: Evidence = eqx.field(static=True, default=Evidence.MEASUREMENT)
+    iterate: PyTree = eqx.field(repr=False, default=None)
 
     @property
     def steps(self) -> int:
@@ -73,20 +80,23 @@ def train(
 
     Args:
         model: Any pytree: an Equinox or Flax NNX module, or a Linen parameter dictionary.
-        objective: Maps the model to a scalar. It must be pure: changes to the model are lost.
+        objective: Maps the model to a scalar. State such as batch statistics passes from step to
+            step, whether the objective changes it in place or returns `(loss, model)`.
         optimizer: Any Optax transformation. One that takes extra arguments is given `value`,
             `grad`, `value_fn`, `grad_fn` and `obj_fn`, all on the current batch.
         steps: How many steps to take.
-        key: At step `t` the objective gets `key=jax.random.fold_in(key, t)`.
+        key: At step `t` the objective gets `key=jax.random.fold_in(key, t)`. It also gives a
+            noisy optimizer noise of its own.
         observables: Functions of the model by name. Each may also name the keywords `step`,
-            `gradient`, `update` (the one about to be applied), `optimizer_state` and `objective`.
+            `gradient`, `update` (the one about to be applied), `optimizer_state`, `objective` and
+            `point`.
         stride: Observables are recorded at its multiples, and at the last step.
         trainable: The leaves that move, as paths such as `["V", "layers.0"]` with optional shell
             wildcards, or as a test on the path. By default every floating array moves, but
             for state such as batch statistics. Shared NNX variables stay shared.
         resume: A run to continue for `steps` more, with its model in place of `model`, its
             optimizer state and its key. The result equals the uninterrupted run's.
-        max_bytes: Records larger than this are refused before any work.
+        max_bytes: Records and an optimizer's state larger than this are refused before any work.
     """
     plan = _plan(steps, stride, observables, resume, max_bytes, runs=None)
     if key is not None:
@@ -142,13 +152,15 @@ _train = eqx.filter_jit(run_loop)
 def _train_ensemble(
     start: Start, parts: tuple, sweeps: tuple, plan: Plan, mesh: Mesh | None
 ) -> End:
-    rows, shared = eqx.partition((start, sweeps), eqx.is_array)
+    indices = jnp.arange(len(start.alive))
+    rows, shared = eqx.partition((start, sweeps, indices), eqx.is_array)
     static: list[End] = []
 
     def one_run(row: PyTree) -> End:
-        start, sweeps = eqx.combine(row, shared)
+        start, sweeps, index = eqx.combine(row, shared)
         objective, optimizer = (p if args is None else p(**args) for p, args in zip(parts, sweeps))
-        arrays, rest = eqx.partition(run_loop(start, objective, optimizer, plan), eqx.is_array)
+        end = run_loop(start, objective, optimizer, plan, index)
+        arrays, rest = eqx.partition(end, eqx.is_array)
         static.append(rest)
         return arrays
 
@@ -184,11 +196,12 @@ def _start(
     if resume is None:
         alive = jnp.asarray(np.ones(shape, bool))
         return Start(*split_parameters(model, trainable), None, key, alive)
-    losses = resume.records["loss"]
-    alive = _numpy_for(losses).isfinite(_host(losses)[..., -1])
+    alive = resume.status.code != Status.of("diverged").code
     key = key if resume.key is None else resume.key
-    parts = split_parameters(tied_like(resume.model, model), trainable)
-    return Start(*parts, resume.optimizer_state, key, alive)
+    parameters, rebuild = split_parameters(tied_like(resume.model, model), trainable)
+    if resume.iterate is not None:
+        parameters = resume.iterate
+    return Start(parameters, rebuild, resume.optimizer_state, key, alive)
 
 
 def _run_keys(key: Array | None, runs: int) -> Array | None:
@@ -253,14 +266,19 @@ def _finish(end: End, start: Start, plan: Plan, resume: Run | None) -> Run:
         earlier = _host(resume.record_steps)[:-1]
         steps = _numpy_for(earlier).concatenate([earlier, steps])
     records = jax.tree.map(jnp.asarray, records)
-    status = _status(records["loss"], end.optimizer_status)
-    model = start.rebuild(end.params)
-    return Run(model, records, jnp.asarray(steps), status, end.optimizer_state, start.key)
+    status, state = _status(records["loss"], end), end.optimizer_state
+    model = start.rebuild.with_state(end.model_state)(end.scored)
+    iterate = end.parameters if averages(state) else None
+    return Run(model, records, jnp.asarray(steps), status, state, start.key, iterate=iterate)
 
 
-def _status(losses: Array, of_optimizer: Status) -> Status:
-    failed = _numpy_for(losses).isnan(_host(losses))
-    return _first_failure(failed[..., -1], failed.argmax(-1), of_optimizer)
+def _status(losses: Array, end: End) -> Status:
+    """A run has diverged at the first of the NaN losses that it ends with."""
+    xp = _numpy_for(losses, end.alive)
+    trailing = xp.cumprod(xp.isnan(_host(losses))[..., ::-1], axis=-1).sum(-1)
+    stuck = trailing >= min(_MOST_SKIPPED_AT_END, losses.shape[-1])
+    diverged = ~_host(end.alive) | stuck
+    return _first_failure(diverged, losses.shape[-1] - trailing, end.optimizer_status)
 
 
 @jax.jit

@@ -1,0 +1,95 @@
+"""Questions about a traced program."""
+
+import hashlib
+import re
+import weakref
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, get_opaque_trace_state, jaxprs_in_params
+from jaxtyping import PyTree
+
+from .trees import is_key
+
+_KEY_MAKERS = ("random_fold_in", "random_seed", "random_wrap")
+_ADDRESS = re.compile(r" at (0x[0-9a-f]+|\S+:\d+)")
+_DIGESTS: weakref.WeakKeyDictionary[Jaxpr, bytes] = weakref.WeakKeyDictionary()
+
+
+def is_being_traced() -> bool:
+    """Whether the caller runs under `jit`, `vmap` or `grad`."""
+    here = get_opaque_trace_state()
+    with jax.core.eval_context():
+        return here != get_opaque_trace_state()
+
+
+def draws_depend_on_inputs(program: Jaxpr, varying: list[bool] | None = None) -> bool:
+    """Whether the program makes a random key from its inputs, or from those marked `varying`."""
+    marked = {var for var, mark in zip(program.invars, varying or _all(program)) if mark}
+    for equation in program.eqns:
+        marks = [not isinstance(atom, Literal) and atom in marked for atom in equation.invars]
+        if not any(marks):
+            continue
+        if equation.primitive.name in _KEY_MAKERS:
+            return True
+        for inner in jaxprs_in_params(equation.params):
+            # A call passes its arguments on in order. Otherwise any of them may vary.
+            passed = marks if equation.primitive.name == "jit" else None
+            if draws_depend_on_inputs(inner, passed):
+                return True
+        marked.update(equation.outvars)
+    return False
+
+
+def _all(program: Jaxpr) -> list[bool]:
+    return [True] * len(program.invars)
+
+
+def digest_of_arrays(tree: PyTree) -> str:
+    """A fingerprint of the shapes, types and values of the arrays in a pytree."""
+    digest = hashlib.sha256()
+    for leaf in jax.tree.leaves(tree):
+        if isinstance(leaf, jax.Array | np.ndarray | np.generic):
+            typed = is_key(leaf) and leaf.dtype != np.uint32
+            array = np.asarray(jax.random.key_data(leaf) if typed else leaf)
+            digest.update(f"{array.dtype}{array.shape}".encode())
+            digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+    return digest.hexdigest()
+
+
+def digest_of_program(program: ClosedJaxpr) -> str:
+    """A fingerprint of the operations and constants, which is the same in every process."""
+    return hashlib.sha256(_describe(program)).hexdigest()
+
+
+def _describe(value: object) -> bytes:
+    if isinstance(value, ClosedJaxpr):
+        constants = [np.asarray(x) if not is_key(x) else x for x in value.consts]
+        return _describe(value.jaxpr) + digest_of_arrays(constants).encode()
+    if isinstance(value, Jaxpr):
+        if value not in _DIGESTS:
+            _DIGESTS[value] = _digest_of_equations(value)
+        return _DIGESTS[value]
+    if isinstance(value, tuple | list):
+        return b",".join(map(_describe, value))
+    # What is left of functions has been traced already, and their text names a place in memory.
+    return b"" if callable(value) else _ADDRESS.sub("", str(value)).encode()
+
+
+def _digest_of_equations(program: Jaxpr) -> bytes:
+    numbers = {var: index for index, var in enumerate([*program.constvars, *program.invars])}
+
+    def name(atom: object) -> bytes:
+        if isinstance(atom, Literal):
+            return np.asarray(atom.val).tobytes()
+        return b"%d" % numbers.setdefault(atom, len(numbers))  # type: ignore[arg-type]
+
+    digest = hashlib.sha256()
+    for equation in program.eqns:
+        digest.update(equation.primitive.name.encode())
+        digest.update(b",".join(map(name, [*equation.invars, *equation.outvars])))
+        for key, value in sorted(equation.params.items()):
+            if key != "name" and not key.endswith(("_thunk", "_fun", "_tree", "_trees")):
+                digest.update(_describe(value))
+    digest.update(b",".join(map(name, program.outvars)))
+    return digest.digest()

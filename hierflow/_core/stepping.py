@@ -1,0 +1,257 @@
+"""One step of any Optax optimizer. This is the only code that knows Optax's protocols.
+
+A driver carries the parameters at which gradients are taken, and the optimizer's state. It scores
+and returns `evaluation_weights`, which differ from those for schedule-free optimizers and for
+lookahead.
+"""
+
+import dataclasses
+import logging
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+
+from .parameters import Rebuild, value_and_gradient
+from .programs import draws_depend_on_inputs
+from .signatures import accepted
+from .trees import flatten_named, fold_into_keys, is_key, nodes_of
+
+Loss = Callable[[PyTree], Float[Array, ""]]
+
+
+class Slope(NamedTuple):
+    """What an optimizer is told about a batch.
+
+    Attributes:
+        loss: The loss on that batch at any other parameters, if the driver can give it.
+    """
+
+    value: Float[Array, ""]
+    gradient: PyTree
+    loss: Loss | None = None
+
+
+class WithSlowWeights(NamedTuple):
+    """The state of an optimizer with lookahead. The driver holds the fast weights."""
+
+    slow: PyTree
+    inner: optax.OptState
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Constant:
+    """A leaf of a state that is no number, hidden so that a compiled loop can carry the rest."""
+
+    value: Any
+
+
+class Stepper(eqx.Module):
+    """An Optax optimizer, as every driver calls it. Its state holds arrays only."""
+
+    optimizer: optax.GradientTransformation
+
+    def __check_init__(self) -> None:
+        if not (hasattr(self.optimizer, "init") and hasattr(self.optimizer, "update")):
+            raise TypeError(
+                "optimizer must be an Optax transformation such as hf.muon(0.01) or "
+                f"optax.adam(0.01), but it is {self.optimizer!r}."
+            )
+
+    def init(self, parameters: PyTree, key: PRNGKeyArray | None = None) -> PyTree:
+        """The first state. Different keys give a noisy optimizer independent noise."""
+        state = as_carry(self._init(parameters))
+        if nodes_of(state, optax.contrib.DifferentiallyPrivateAggregateState):
+            raise ValueError(
+                "dpsgd and differentially_private_aggregate need a gradient for each example, but "
+                "they would get the mean over the batch. Clip each example's gradient in your "
+                "loss, and chain optax.add_noise."
+            )
+        if nodes_of(state, optax.LookaheadState):
+            state = WithSlowWeights(jax.tree.map(jnp.copy, parameters), state)
+        return state if key is None else fold_into_keys(state, key)
+
+    def update(self, slope: Slope, parameters: PyTree, state: PyTree) -> tuple[PyTree, PyTree]:
+        """What to add to the parameters, and the next state, whose types are those of `state`."""
+        if isinstance(state, WithSlowWeights):
+            both = optax.LookaheadParams(fast=parameters, slow=state.slow)
+            updates, inner = self._call(slope, both, state.inner)
+            _check_update(updates, both)
+            slow = optax.apply_updates(state.slow, updates.slow)
+            return updates.fast, WithSlowWeights(slow, inner)
+        update, state = self._call(slope, parameters, state)
+        _check_update(update, parameters)
+        return update, state
+
+    def evaluation_weights(self, parameters: PyTree, state: PyTree) -> PyTree:
+        """The weights to score and return. They are `parameters` unless `averages(state)`."""
+        if isinstance(state, WithSlowWeights):
+            return state.slow
+        for index, part in enumerate(nodes_of(state, optax.contrib.ScheduleFreeState)):
+            parameters = self._schedule_free_average(parameters, part, index)
+        return parameters
+
+    def needs_loss(self, parameters: PyTree) -> bool:
+        """Whether it evaluates the loss at parameters of its own, as a line search does."""
+        return _habits(self, parameters).needs_loss
+
+    def check_reseeding(self, parameters: PyTree) -> None:
+        """Refuse an optimizer whose noise would be the same in runs that must be independent."""
+        if _habits(self, parameters).hides_its_key:
+            raise ValueError(
+                "This optimizer draws random numbers at each step but keeps no key in its state, "
+                "so all runs would share one path of noise. Keep the key in the state, as "
+                "optax.add_noise does."
+            )
+
+    def _init(self, parameters: PyTree) -> optax.OptState:
+        # Lookahead logs a warning when it is started on the fast weights alone, as it is here.
+        def is_other(record: logging.LogRecord) -> bool:
+            return "lookahead init" not in record.getMessage()
+
+        log = logging.getLogger("absl")
+        log.addFilter(is_other)
+        try:
+            return self.optimizer.init(parameters)
+        finally:
+            log.removeFilter(is_other)
+
+    def _call(self, slope: Slope, parameters: PyTree, state: PyTree) -> tuple[PyTree, PyTree]:
+        extras = accepted(self.optimizer.update, _extra_arguments(slope), skip=3)
+        own = jax.tree.map(_revealed, state, is_leaf=lambda node: isinstance(node, Constant))
+        update, after = self.optimizer.update(slope.gradient, own, parameters, **extras)
+        # A float64 rate would otherwise change the type of a float32 state between two steps.
+        return update, jax.tree.map(_cast_like, as_carry(after), state)
+
+    def _schedule_free_average(self, parameters: PyTree, part: Any, index: int) -> PyTree:
+        """`x = y + (1 - b1) / b1 (y - z)`, on the leaves that this part of the optimizer steps.
+
+        Under `optax.partition` or as Muon's rule for vectors, `z` holds only some leaves, in a
+        layout of its own. It starts as a copy of them, so the transpose of `init` puts it back.
+        """
+
+        def copied(parameters: PyTree) -> PyTree:
+            return nodes_of(self._init(parameters), optax.contrib.ScheduleFreeState)[index].z
+
+        def average(y: Array, own_y: Array, z: Array) -> Array:
+            return y + ((1 - part.b1) / part.b1 * (own_y - z)).astype(y.dtype)
+
+        put_back = jax.vjp(copied, parameters)[1]
+        (z,), (stepped,) = put_back(part.z), put_back(jax.tree.map(jnp.ones_like, part.z))
+        own = jax.tree.map(lambda y, mark: jnp.where(mark != 0, y, 0), parameters, stepped)
+        return jax.tree.map(average, parameters, own, z)
+
+
+class TrainingPoint(NamedTuple):
+    """Where a run stands, for an observable that names the keyword `point`.
+
+    Attributes:
+        parameters: The trainable leaves, at which the gradient is taken.
+        rebuild: Maps such parameters to a model.
+        loss: Of such parameters. In `train` it is the objective with this step's key, and in
+            `evolve` the mean over the training samples.
+    """
+
+    parameters: PyTree
+    rebuild: Rebuild
+    loss: Loss
+    stepper: Stepper
+    optimizer_state: PyTree
+
+
+def averages(state: PyTree) -> bool:
+    """Whether the evaluation weights differ from those at which gradients are taken."""
+    return bool(nodes_of(state, (WithSlowWeights, optax.contrib.ScheduleFreeState)))
+
+
+def is_noisy(state: PyTree) -> bool:
+    """Whether the optimizer draws random numbers."""
+    return any(map(is_key, jax.tree.leaves(state)))
+
+
+def skips_bad_batches(state: PyTree) -> bool:
+    """Whether the optimizer is made to survive a batch whose loss is not finite."""
+    may_skip = any(part.skip_state for part in nodes_of(state, optax.MultiStepsState))
+    return may_skip or bool(nodes_of(state, (optax.ApplyIfFiniteState, optax.ZeroNansState)))
+
+
+def as_carry(state: PyTree) -> PyTree:
+    """A state that a compiled loop can carry: Python numbers become arrays, which can change."""
+
+    def convert(leaf: Any) -> Any:
+        if is_key(leaf):
+            return leaf
+        if eqx.is_array_like(leaf):
+            return jnp.asarray(leaf, jnp.result_type(leaf))
+        return Constant(leaf)
+
+    return jax.tree.map(convert, state)
+
+
+def _revealed(node: Any) -> Any:
+    return node.value if isinstance(node, Constant) else node
+
+
+def _cast_like(new: Array, old: Array) -> Array:
+    return new if new.dtype == old.dtype else new.astype(old.dtype)
+
+
+def _extra_arguments(slope: Slope) -> dict[str, Any]:
+    """Line searches need `value`, `grad` and `value_fn`, Sophia `obj_fn`, and SAM `grad_fn`."""
+    extras, loss = {"value": slope.value, "grad": slope.gradient}, slope.loss
+    if loss is None:
+        return extras
+
+    # Optax's line searches refuse any extra argument that `value_fn` does not name.
+    def value_fn(parameters: PyTree, *, grad_fn: object = None, obj_fn: object = None) -> Array:
+        return loss(parameters)
+
+    def grad_fn(parameters: PyTree, ascent_step: object = None) -> PyTree:
+        return value_and_gradient(loss, parameters)[1]
+
+    return extras | {"value_fn": value_fn, "obj_fn": value_fn, "grad_fn": grad_fn}
+
+
+def _check_update(update: PyTree, parameters: PyTree) -> None:
+    """Adding an update of another shape would broadcast it silently."""
+    names, leaves, _ = flatten_named(parameters)
+    changes = jax.tree.leaves(update)
+    if len(changes) != len(leaves):
+        raise ValueError(
+            f"The optimizer's update has {len(changes)} arrays, but there are {len(leaves)} "
+            "parameters to add it to."
+        )
+    for name, leaf, change in zip(names, leaves, changes):
+        if jnp.shape(change) != jnp.shape(leaf):
+            raise ValueError(
+                f"The optimizer's update of {name or 'the parameters'} has shape "
+                f"{jnp.shape(change)}, but it must have the parameter's shape {jnp.shape(leaf)}."
+            )
+
+
+class _Habits(NamedTuple):
+    needs_loss: bool
+    hides_its_key: bool
+
+
+@eqx.filter_jit  # The answer is static, and this caches it.
+def _habits(stepper: Stepper, parameters: PyTree) -> _Habits:
+    """Trace one update on a made-up loss, and see what it does."""
+    calls: list[None] = []
+
+    def loss(parameters: PyTree) -> Array:
+        calls.append(None)
+        return optax.tree.norm(parameters, squared=True)
+
+    def update(state: PyTree) -> PyTree:
+        value = optax.tree.norm(parameters, squared=True)
+        return stepper.update(Slope(value, parameters, loss), parameters, state)
+
+    state = stepper.init(parameters)
+    program = jax.make_jaxpr(update)(state).jaxpr
+    return _Habits(bool(calls), not is_noisy(state) and draws_depend_on_inputs(program))
