@@ -1,20 +1,26 @@
 """Hessian spectra: the predicted block-Wishart bulk and its outliers, and their measurement."""
 
 from .agreement import Agreement, agreement
+from .along_training import hessian_spectrum
 from .blocks import Blocks, hessian_blocks
-from .bulk import BlockWishart
-from .crossings import Detachment, Region
-from .detachment import critical_ratio, critical_step, outlier_region
-from .extremes import Eigenpairs, eigenpairs
-from .measurement import Measurement, measure
-from .of_evolution import hessian_spectrum
-from .operators import gauss_newton, hessian, orthogonal_hessian, residual_curvature, weight_hessian
-from .prediction import Prediction, predict, predict_from_loss
-from .quadrature import LanczosDensity, lanczos_density
-from .results import BulkSolution, Edges, Outliers
+from .measured.density import LanczosDensity, lanczos_density
+from .measured.diagonalised import Measurement, measure
+from .measured.eigenvalues import Eigenpairs, eigenpairs
+from .measured.operators import (
+    gauss_newton,
+    hessian,
+    orthogonal_hessian,
+    residual_curvature,
+    weight_hessian,
+)
 from .routes import Determinant, Lanczos
 from .spectrum import Spectrum
-from .spikes import Spikes
+from .theory.bulk import BlockWishart
+from .theory.bulk_results import BulkSolution, Edges, Outliers
+from .theory.one_state import Prediction, predict, predict_from_loss
+from .theory.single_samples import Spikes
+from .theory.transition_results import Detachment, Region
+from .theory.transitions import critical_ratio, critical_step, outlier_region
 
 __all__ = [
     "Agreement",

@@ -7,8 +7,8 @@ import numpy as np
 from jaxtyping import Bool
 
 from .._core.results import AbstractResult, Estimate, Evidence, Status
-from .measurement import Measurement
-from .prediction import Prediction
+from .measured.diagonalised import Measurement
+from .theory.one_state import Prediction
 
 TOLERANCE = 0.02
 """An outlier agrees if it is within two joint errors plus this share of the spectrum's width."""

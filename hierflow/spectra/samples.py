@@ -17,8 +17,8 @@ from ..task.matrix import DenseMatrix, LazyMatrix, Side
 from ..task.sources import DataSet, Reused, Scene
 from ..task.task import Instance
 from .blocks import Loss, WithHead
-from .determinant import Revealed
 from .inputs import outside
+from .theory.determinant import Revealed
 
 Matrix = DenseMatrix | LazyMatrix
 

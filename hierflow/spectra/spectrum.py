@@ -8,11 +8,11 @@ from jaxtyping import ArrayLike, Float
 
 from .._core.checks import as_float, check_finite
 from .._core.results import AbstractResult, Estimate, Evidence, Status
-from .determinant import Roots
-from .dyson import Law
-from .pointwise import evaluate
-from .quadrature import LanczosDensity
-from .spikes import Spikes
+from .measured.density import LanczosDensity
+from .theory.density import evaluate
+from .theory.determinant import Roots
+from .theory.equation import Law
+from .theory.single_samples import Spikes
 
 SIDES = {"left": -1, "right": 1}
 

@@ -13,7 +13,7 @@ import numpy as np
 import optax
 
 import hierflow as hf
-from hierflow.spectra.lanczos import lanczos
+from hierflow.spectra.measured.first_layer_lanczos import lanczos
 from hierflow.spectra.samples import Run
 
 KEY, RATIO, DRAWS, PRODUCTS = jax.random.key(0), 6, 100, 24

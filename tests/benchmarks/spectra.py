@@ -16,7 +16,7 @@ import jax
 import numpy as np
 
 import hierflow as hf
-from hierflow.spectra.prediction import gaussian_nodes
+from hierflow.spectra.theory.one_state import gaussian_nodes
 
 DATA = Path(__file__).parents[1] / "data"
 EXPECTED = json.loads((DATA / "block_wishart_k3.json").read_text())

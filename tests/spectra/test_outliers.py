@@ -7,7 +7,7 @@ import pytest
 from scipy.optimize import brentq
 
 import hierflow as hf
-from hierflow.spectra.prediction import gaussian_nodes
+from hierflow.spectra.theory.one_state import gaussian_nodes
 from tests.hermite.helpers import reference
 from tests.spectra.helpers import marchenko_pastur, phase_retrieval, rotated, scalar_outlier
 

@@ -9,9 +9,9 @@ import lineax as lx
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 
-from .._core.checks import HIGHEST
-from .._core.linalg import norm
-from .inputs import as_working_float
+from ..._core.checks import HIGHEST
+from ..._core.linalg import norm
+from ..inputs import as_working_float
 
 Operator: TypeAlias = lx.AbstractLinearOperator | ArrayLike
 

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
-from .dyson import Law
+from .equation import Law
 from .real_axis import Point, Stop, far_start, march
 from .upper_plane import Solution, no_solution, solve_above
 

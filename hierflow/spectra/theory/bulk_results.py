@@ -3,7 +3,7 @@
 import equinox as eqx
 from jaxtyping import Array, Complex, Float
 
-from .._core.results import AbstractResult, Evidence, Status
+from ..._core.results import AbstractResult, Evidence, Status
 
 
 class Edges(AbstractResult):

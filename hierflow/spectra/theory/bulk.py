@@ -8,16 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Complex, Float, Inexact
 
-from .._core.checks import as_float, check_count, check_finite, check_positive, is_traced
-from .._core.linalg import dot, symmetric
-from .._core.results import Status
-from .dyson import Law, in_units_of, make_law
+from ..._core.checks import as_float, check_count, check_finite, check_positive, is_traced
+from ..._core.linalg import dot, symmetric
+from ..._core.results import Status
+from ..inputs import as_blocks, as_weights
+from .bulk_results import BulkSolution, Edges, Outliers
+from .density import Values, atom_mass, evaluate
+from .equation import Law, in_units_of, make_law
 from .gaps import Gap, all_gaps, outer_stop, thin
-from .inputs import as_blocks, as_weights
 from .outliers import as_sector, find_outliers
-from .pointwise import Values, atom_mass, evaluate
 from .real_axis import Stop, edge_of
-from .results import BulkSolution, Edges, Outliers
 
 MAX_WIDTH = 32
 SEARCH_NODES = 1024

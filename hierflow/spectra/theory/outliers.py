@@ -7,15 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
-from .._core.checks import is_traced
-from .._core.linalg import symmetric
-from .._core.results import Status
-from .critical import critical_ratios
-from .dyson import Law
+from ..._core.checks import is_traced
+from ..._core.linalg import symmetric
+from ..._core.results import Status
+from ..inputs import as_working_float
+from .bulk_results import Outliers
+from .equation import Law
 from .gaps import Gap
-from .inputs import as_working_float
-from .results import Outliers
-from .roots import Root, find_roots, stretches
+from .outlier_ratios import critical_ratios
+from .outlier_search import Root, find_roots, stretches
 from .schur import Signal, make_signal
 
 MAX_SIGNAL = 1000

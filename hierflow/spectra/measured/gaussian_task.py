@@ -10,12 +10,12 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from .blocks import sampled_blocks
-from .lanczos import Ritz, check_lanczos_memory, lanczos
-from .limiting import Options
-from .routes import Lanczos
-from .samples import Run
-from .spectrum import Flank
+from ..blocks import sampled_blocks
+from ..routes import Lanczos
+from ..samples import Run
+from ..spectrum import Flank
+from ..theory.one_run import Options
+from .first_layer_lanczos import Ritz, check_lanczos_memory, lanczos
 
 _SPACINGS = 3
 """An edge fluctuates by the span of the control's outermost spacings. Three of them are about

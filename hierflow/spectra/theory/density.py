@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Complex, Float
 
-from .._core.checks import HIGHEST, is_traced
-from .._core.trees import select
-from .dyson import (
+from ..._core.checks import HIGHEST, is_traced
+from ..._core.trees import select
+from .equation import (
     Law,
     coordinate_resolvents,
     eliminate,

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Complex, Int
 
-from .._core.trees import select
-from .dyson import Law, is_negative_definite, linearise
+from ..._core.trees import select
+from .equation import Law, is_negative_definite, linearise
 
 _MAX_PASSES = 600
 _NEWTON_STEPS = 8

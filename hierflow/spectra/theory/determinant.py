@@ -19,10 +19,10 @@ import numpy as np
 import scipy.linalg
 from jaxtyping import Array, Float
 
-from .dyson import Law, mean_block
-from .ends import End, point_outside
-from .inputs import outside
+from ..inputs import outside
+from .equation import Law, mean_block
 from .real_axis import Point
+from .sampled_bulk import End, point_outside
 from .schur import make_signal, moments, slope_along
 
 TEACHER_SHARE = 0.25

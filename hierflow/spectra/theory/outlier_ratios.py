@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import brentq
 
-from .dyson import Law
+from .equation import Law
 from .gaps import Gap, checked, gap_around, gap_point, outer_stop
-from .roots import Stretch, stretches
+from .outlier_search import Stretch, stretches
 from .schur import Signal, probe
 
 SMALLEST_RATIO = 1e-3

@@ -11,13 +11,13 @@ from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, PyTree
 
-from .._core.checks import HIGHEST, check_count, leading_size
-from .._core.chunks import chunked_sum
-from .._core.parameters import Rebuild, as_real, from_real, split_parameters
-from .._core.patterns import Selection
-from .._core.sharding import device_count
-from ..models.losses import half_squared_error
-from .inputs import as_blocks, as_working_float
+from ..._core.checks import HIGHEST, check_count, leading_size
+from ..._core.chunks import chunked_sum
+from ..._core.parameters import Rebuild, as_real, from_real, split_parameters
+from ..._core.patterns import Selection
+from ..._core.sharding import device_count
+from ...models.losses import half_squared_error
+from ..inputs import as_blocks, as_working_float
 
 
 class CurvatureOperator(lx.AbstractLinearOperator):

@@ -7,7 +7,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Float
 
-from .._core.checks import (
+from ..._core.checks import (
     HIGHEST,
     MAX_BYTES,
     check_count,
@@ -15,15 +15,15 @@ from .._core.checks import (
     check_memory,
     leading_size,
 )
-from .._core.chunks import chunked_sum
-from .._core.linalg import dot
-from .._core.results import AbstractResult, Evidence, Status
-from .._core.trees import all_finite
-from ..models import Head, HermiteTable, Teacher, ThreeLayer, loss_view
-from ..models.losses import half_squared_error
-from ..models.teachers import as_teacher
-from .blocks import Blocks, Loss, clip_label, hessian_blocks
-from .inputs import as_working_float, outside_factor
+from ..._core.chunks import chunked_sum
+from ..._core.linalg import dot
+from ..._core.results import AbstractResult, Evidence, Status
+from ..._core.trees import all_finite
+from ...models import Head, HermiteTable, Teacher, ThreeLayer, loss_view
+from ...models.losses import half_squared_error
+from ...models.teachers import as_teacher
+from ..blocks import Blocks, Loss, clip_label, hessian_blocks
+from ..inputs import as_working_float, outside_factor
 
 
 class Measurement(AbstractResult):

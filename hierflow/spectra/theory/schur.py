@@ -9,8 +9,8 @@ import numpy as np
 import scipy.linalg
 from jaxtyping import Array, ArrayLike, Float
 
-from .._core.checks import HIGHEST
-from .dyson import Law, eliminate
+from ..._core.checks import HIGHEST
+from .equation import Law, eliminate
 from .real_axis import Point
 
 _NODES = 1024

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from .._core.trees import select
-from .dyson import Law, is_negative_definite, linearise
+from ..._core.trees import select
+from .equation import Law, is_negative_definite, linearise
 
 _MAX_PASSES = 2000
 """Passes over the nodes before a march gives up. An edge usually takes a few dozen."""

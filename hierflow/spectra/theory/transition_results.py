@@ -6,9 +6,9 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Float, Int
 
-from .._core.checks import check_choice
-from .._core.linalg import one_lapack_thread
-from .._core.results import AbstractResult, Estimate, Evidence, Status
+from ..._core.checks import check_choice
+from ..._core.linalg import one_lapack_thread
+from ..._core.results import AbstractResult, Estimate, Evidence, Status
 
 _PRECISION = 2e-3
 """Refining stops once the margin is this share of its change over the first bracket."""

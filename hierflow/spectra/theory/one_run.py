@@ -8,19 +8,19 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from .._core.checks import check_memory
-from .._core.gaussian import sobol_normals
-from .blocks import SampledBlocks, sampled_blocks, unbounded_sides
+from ..._core.checks import check_memory
+from ..._core.gaussian import sobol_normals
+from ..blocks import SampledBlocks, sampled_blocks, unbounded_sides
+from ..measured.first_layer_lanczos import Ritz, check_lanczos_memory, lanczos
+from ..routes import Determinant, Lanczos, Route
+from ..samples import Run, Samples
+from ..spectrum import Flank
 from .bulk import MAX_WIDTH
 from .determinant import Bordered, Revealed
-from .dyson import Law
-from .ends import NODES, End, find_end, sampled_law
-from .lanczos import Ritz, check_lanczos_memory, lanczos
-from .prediction import gaussian_nodes
-from .routes import Determinant, Lanczos, Route
-from .samples import Run, Samples
-from .spectrum import Flank
-from .spikes import Tail, mean_outermost, tail_of
+from .equation import Law
+from .one_state import gaussian_nodes
+from .sampled_bulk import NODES, End, find_end, sampled_law
+from .single_samples import Tail, mean_outermost, tail_of
 
 MAX_ROWS, _USUAL_ROWS = 2000, 600
 """The determinant's rows at most, and the number above which Lanczos is the faster route."""

@@ -6,10 +6,10 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-from .dyson import Law, Variances, make_law, mean_resolvent
+from .equation import Law, Variances, make_law, mean_resolvent
 from .gaps import Gap, checked, march_from, outer_stop, thin
+from .outlier_search import stretches
 from .real_axis import Point
-from .roots import stretches
 
 NODES = 8192
 _LEVELS = 256

@@ -8,15 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
-from .._core.checks import check_choice, check_count, check_finite
-from .._core.gaussian import sobol_normals
-from .._core.indexing import check_indices
-from .._core.results import AbstractResult, Estimate, Evidence, Status
-from ..models import HermiteTable, Teacher, ThreeLayer, loss_view
-from .blocks import Blocks, Loss, WithHead, clip_label, hessian_blocks, unbounded_sides
+from ..._core.checks import check_choice, check_count, check_finite
+from ..._core.gaussian import sobol_normals
+from ..._core.indexing import check_indices
+from ..._core.results import AbstractResult, Estimate, Evidence, Status
+from ...models import HermiteTable, Teacher, ThreeLayer, loss_view
+from ..blocks import Blocks, Loss, WithHead, clip_label, hessian_blocks, unbounded_sides
+from ..inputs import as_working_float, outside_factor
 from .bulk import BlockWishart
-from .inputs import as_working_float, outside_factor
-from .results import Outliers
+from .bulk_results import Outliers
 
 MAX_SAMPLES = 2**22
 _PARTS = ("locations", "overlaps", "teacher_overlaps", "other_overlaps", "head_overlaps")

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from .._core.checks import check_memory
-from .._core.linalg import inner
-from .determinant import Roots
+from ..._core.checks import check_memory
+from ..._core.linalg import inner
+from ..samples import Matrix, Run, Samples
+from ..theory.determinant import Roots
 from .krylov import extend, is_asymmetric
-from .samples import Matrix, Run, Samples
 
 _CONVERGED = 0.01
 """The largest residual of a converged outlier, as a share of the width of the spectrum."""

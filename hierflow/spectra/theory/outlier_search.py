@@ -12,7 +12,7 @@ from jaxtyping import ArrayLike
 from scipy.interpolate import CubicHermiteSpline
 from scipy.optimize import brentq
 
-from .dyson import Law
+from .equation import Law
 from .gaps import Gap, checked, march_from
 from .real_axis import Point, Stop
 from .schur import Probe, Signal, probe

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import lineax as lx
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from .._core.checks import MAX_BYTES, as_float, check_count, check_memory, check_positive
-from .._core.linalg import symmetric
-from .._core.results import AbstractResult, Estimate, Evidence, Status
+from ..._core.checks import MAX_BYTES, as_float, check_count, check_memory, check_positive
+from ..._core.linalg import symmetric
+from ..._core.results import AbstractResult, Estimate, Evidence, Status
 from .krylov import Operator, as_operator, basis_bytes, extend, flatten, is_asymmetric
 
 

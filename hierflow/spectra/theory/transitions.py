@@ -12,15 +12,15 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from .._core.checks import MAX_BYTES, check_positive
-from .._core.linalg import one_lapack_thread
-from .._core.results import Estimate, Evidence, Status
-from ..task import Evolution, Gaussian, evolve
-from .crossings import Detachment, Region, exponential, first_crossing
-from .limiting import Solve
-from .of_evolution import Which, as_options, as_step, depends_on_samples, replayed, status_by
-from .routes import Determinant
-from .spectrum import SIDES, sign_of
+from ..._core.checks import MAX_BYTES, check_positive
+from ..._core.linalg import one_lapack_thread
+from ..._core.results import Estimate, Evidence, Status
+from ...task import Evolution, Gaussian, evolve
+from ..along_training import Which, as_options, as_step, depends_on_samples, replayed, status_by
+from ..routes import Determinant
+from ..spectrum import SIDES, sign_of
+from .one_run import Solve
+from .transition_results import Detachment, Region, exponential, first_crossing
 
 _REFINEMENTS = 10
 _ROUNDING = 10

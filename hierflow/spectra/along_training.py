@@ -12,14 +12,14 @@ from .._core.checks import MAX_BYTES, check_choice, check_count, check_key, chec
 from .._core.linalg import one_lapack_thread
 from .._core.results import Evidence, Status
 from ..task import Evolution
-from .determinant import Roots
-from .limiting import Options, Solve, Spiked
-from .quadrature import LanczosDensity
+from .measured.density import LanczosDensity
+from .measured.gaussian_task import measure_run, measured_flanks
 from .routes import Determinant, Lanczos, Route
 from .samples import Run
-from .simulated import measure_run, measured_flanks
 from .spectrum import SIDES, Flank, Spectrum, by_rank, of_flanks
-from .spikes import Spikes, Tail
+from .theory.determinant import Roots
+from .theory.one_run import Options, Solve, Spiked
+from .theory.single_samples import Spikes, Tail
 
 Which = Literal["training", "fresh"]
 

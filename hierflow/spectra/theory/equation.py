@@ -19,9 +19,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Inexact, Int, PyTree
 
-from .._core.checks import HIGHEST
-from .._core.chunks import chunked_sum
-from .._core.linalg import dot, symmetric
+from ..._core.checks import HIGHEST
+from ..._core.chunks import chunked_sum
+from ..._core.linalg import dot, symmetric
 
 _TILE = 1024
 """Nodes per tile: few enough for the elimination to stay in a CPU's cache."""

@@ -15,11 +15,11 @@ import numpy as np
 from jaxtyping import ArrayLike, Float
 from scipy.optimize import brentq
 
-from .._core.checks import check_positive
-from .._core.gaussian import gauss_hermite
-from .._core.results import AbstractResult, Estimate, Evidence, Status
-from .dyson import Law
-from .ends import End, point_outside
+from ..._core.checks import check_positive
+from ..._core.gaussian import gauss_hermite
+from ..._core.results import AbstractResult, Estimate, Evidence, Status
+from .equation import Law
+from .sampled_bulk import End, point_outside
 
 _MOST_RUNGS = 120
 _LENGTH_NODES = 15

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import lineax as lx
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
-from .._core.checks import MAX_BYTES, check_choice, check_count, check_memory, check_positive
-from .._core.linalg import dot, norm, symmetric
-from .._core.results import AbstractResult, Evidence, Status
+from ..._core.checks import MAX_BYTES, check_choice, check_count, check_memory, check_positive
+from ..._core.linalg import dot, norm, symmetric
+from ..._core.results import AbstractResult, Evidence, Status
 from .krylov import Flat, Operator, as_operator, basis_bytes, extend, flatten, is_asymmetric
 
 Which = Literal["largest", "smallest", "magnitude"]

@@ -1,0 +1,1 @@
+"""Curvature of a given model on given data: operators, Lanczos and stability."""

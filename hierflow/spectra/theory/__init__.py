@@ -1,0 +1,1 @@
+"""The spectrum as the dimension grows: the bulk, its outliers, and where they detach."""
