@@ -174,7 +174,7 @@ class Closure(_AbstractClosureMethod):
         cost, (axes, samples) = _cost(request.task, setting), setting.nodes.grid.shape
         if not request.task.data.reuse:
             return FreshClosure(setting), cost
-        ratio = request.task.data.samples / request.task.dimension
+        ratio = (request.task.data.samples or math.inf) / request.task.dimension
         plan = Plan.of(request.steps, samples, (m, axes), ratio, self.memory)
         plan = plan.with_kernels(m, self.solves) if self.two_time else plan
         history = m * (plan.blocks * samples + plan.steps * plan.shaken)

@@ -109,8 +109,9 @@ def matrix_views(layout: Layout, tree: PyTree, wanted: Sequence[bool]) -> list[M
             entry = _flax_entry(path, shapes)
         if entry is None and len(shape) > 2:
             raise ValueError(
-                f"The leaf {path!r} has shape {shape}, and Muon does not guess which axes form its "
-                f"matrices. Say so with layout={{{path!r}: hf.optim.Axes(inputs=..., outputs=...)}}"
+                f"The leaf {path!r} has shape {shape}, and the optimizer does not guess which axes "
+                f"form its matrices. Say so with "
+                f"layout={{{path!r}: hf.optim.Axes(inputs=..., outputs=...)}}"
                 f"{', or use the preset equinox or flax' if layout is None else ''}, or leave it "
                 f"to the vector optimizer with exclude=[{path!r}]."
             )

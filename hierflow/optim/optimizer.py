@@ -1,6 +1,5 @@
 """Muon: momentum, the spectral map, weight decay and a clock for each block."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -14,14 +13,21 @@ from jaxtyping import Array, ArrayLike, Int, PyTree
 from .._core.checks import check_positive, is_traced
 from .._core.patterns import best_match, check_patterns
 from .._core.results import Status
-from .._core.signatures import accepted
 from .layout import Layout
-from .leaves import flatten, is_absent
+from .leaves import flatten
+from .plan import (
+    Leaf,
+    check_shapes,
+    check_vector_optimizer,
+    keep,
+    no_update,
+    step_vectors,
+    vectors_of,
+)
 from .routes import Method
 from .settings import Moment, Scheduled, Setting, check_blocks, check_setting, evaluate
 from .spectral import working_dtype
 from .transform import (
-    Leaf,
     Scaling,
     SpectralScaling,
     SpectralState,
@@ -64,12 +70,7 @@ class Muon(eqx.Module):
             raise ValueError(f"momentum must be below 1, but it is {self.momentum}.")
         if self.nesterov and self.momentum is None:
             raise ValueError("nesterov=True needs a momentum, such as momentum=0.95.")
-        other = self.vector_optimizer
-        if other is not None and not (hasattr(other, "init") and hasattr(other, "update")):
-            raise TypeError(
-                f"vector_optimizer must be an Optax optimizer, like optax.adam(1e-3), but it is "
-                f"{other!r}."
-            )
+        check_vector_optimizer(self.vector_optimizer)
 
     def plan(self, tree: PyTree) -> list[Leaf]:
         """The treatment of each leaf."""
@@ -87,10 +88,10 @@ class Muon(eqx.Module):
         plan = self.plan(params)
         velocity = vectors = None
         if self.momentum is not None:
-            zeros = lambda leaf: jnp.zeros_like(leaf, _working(leaf))
-            velocity = jax.tree.map(zeros, _keep(params, [self._steps(leaf) for leaf in plan]))
+            stepped = keep(params, [self._steps(leaf) for leaf in plan])
+            velocity = jax.tree.map(lambda leaf: jnp.zeros_like(leaf, _working(leaf)), stepped)
         if self.vector_optimizer is not None:
-            vectors = self.vector_optimizer.init(self._delegated(plan, params))
+            vectors = self.vector_optimizer.init(vectors_of(plan, params))
         return MuonState(*self.spectral.init(params), velocity, vectors)
 
     def update(
@@ -98,9 +99,12 @@ class Muon(eqx.Module):
     ) -> tuple[PyTree, MuonState]:
         """One step. The result has the structure and the dtypes of `updates`."""
         plan, (_, gradients, structure) = self.plan(updates), flatten(updates)
-        _check_shapes(updates, state.velocity, params)
+        check_shapes(updates, state.velocity, params)
         moment = Moment(state.count, updates, params)
-        now = lambda name, like: evaluate(name, getattr(self, name), moment, like.dtype)
+
+        def now(name: str, like: Array) -> Array:
+            return evaluate(name, getattr(self, name), moment, like.dtype)
+
         stepped = [index for index, leaf in enumerate(plan) if self._steps(leaf)]
         own = {i: jnp.asarray(gradients[i], _working(gradients[i])) for i in stepped}
 
@@ -126,18 +130,14 @@ class Muon(eqx.Module):
 
         vectors = None
         if self.vector_optimizer is not None:
-            extras = accepted(self.vector_optimizer.update, extra_args, 3)
-            of_vectors, vectors = self.vector_optimizer.update(
-                self._delegated(plan, updates),
-                state.vectors,
-                None if params is None else self._delegated(plan, params),
-                **self._for_vectors(plan, params, extras),
+            of_vectors, vectors = step_vectors(
+                self.vector_optimizer, plan, updates, state.vectors, params, extra_args
             )
             steps = dict(enumerate(structure.flatten_up_to(of_vectors))) | steps
 
         def finish(index: int, gradient: Array) -> Array:
             if not plan[index].trained:
-                return _no_update(gradient)
+                return no_update(gradient)
             clock = evaluate(*self.clock_of(plan[index]), moment, _working(gradient), gradient)
             step = clock * jnp.asarray(steps[index], clock.dtype)
             return step.astype(jnp.result_type(gradient))
@@ -149,26 +149,6 @@ class Muon(eqx.Module):
         """Whether Muon itself steps this leaf, rather than the vector optimizer."""
         return leaf.trained and (leaf.view is not None or self.vector_optimizer is None)
 
-    def _delegated(self, plan: list[Leaf], tree: PyTree) -> PyTree:
-        return _keep(tree, [leaf.trained and not self._steps(leaf) for leaf in plan])
-
-    def _for_vectors(self, plan: list[Leaf], params: PyTree, extras: dict) -> dict:
-        """Optax's extra arguments as the vector optimizer sees them: with the matrices held."""
-
-        def on_vectors(name: str, function: Callable) -> Callable:
-            @functools.wraps(function)  # Line searches read the names of its arguments.
-            def restricted(vectors: PyTree, *args: PyTree, **keywords: PyTree) -> PyTree:
-                result = function(eqx.combine(vectors, params), *args, **keywords)
-                return self._delegated(plan, result) if name == "grad_fn" else result
-
-            return restricted
-
-        functions = {"value_fn", "obj_fn", "grad_fn"} & set(extras)
-        changed = {name: on_vectors(name, extras[name]) for name in functions}
-        if "grad" in extras:
-            changed["grad"] = self._delegated(plan, extras["grad"])
-        return extras | changed
-
     def _decays(self, params: PyTree) -> bool:
         """Whether weight decay applies. Only a decay of zero can do without the parameters."""
         if self.weight_decay is None or params is not None:
@@ -178,39 +158,12 @@ class Muon(eqx.Module):
         raise ValueError("weight_decay needs the parameters: call update(gradient, state, params).")
 
 
-def _check_shapes(gradient: PyTree, *others: PyTree) -> None:
-    """Broadcasting would otherwise hide a gradient of the wrong shape."""
-    shapes = {path: leaf.shape for path, leaf in _arrays(gradient)}
-    for path, leaf in (pair for other in others for pair in _arrays(other)):
-        if shapes.get(path, leaf.shape) != leaf.shape:
-            raise ValueError(
-                f"The gradient of {path!r} has shape {shapes[path]}, but the parameter has shape "
-                f"{leaf.shape}."
-            )
-
-
-def _arrays(tree: PyTree) -> list[tuple[str, Array]]:
-    return [(path, leaf) for path, leaf in zip(*flatten(tree)[:2]) if eqx.is_array(leaf)]
-
-
 def _is_known(setting: Scheduled | None) -> bool:
     return not (setting is None or callable(setting) or is_traced(setting))
 
 
 def _working(leaf: ArrayLike) -> np.dtype:
     return working_dtype(jnp.result_type(leaf))
-
-
-def _keep(tree: PyTree, kept: list[bool]) -> PyTree:
-    _, leaves, structure = flatten(tree)
-    return structure.unflatten(x if keep or is_absent(x) else None for x, keep in zip(leaves, kept))
-
-
-def _no_update(gradient: PyTree) -> PyTree:
-    """Integer leaves stay as they are. JAX gives them gradients of a dtype that cannot be added."""
-    if not eqx.is_array(gradient):
-        return gradient
-    return jnp.zeros(gradient.shape, bool if gradient.dtype == jax.float0 else gradient.dtype)
 
 
 def muon(

@@ -7,26 +7,30 @@ from jaxtyping import Array, PyTree
 from .._core.checks import is_traced
 from .leaves import flatten
 from .optimizer import Muon
+from .plan import Leaf
+from .preconditioned import Preconditioned
 from .settings import Setting, is_rule
-from .transform import Leaf, Transformation
+from .transform import Transformation
 
 
 def describe(optimizer: Transformation, params: PyTree) -> None:
     """Print the rule that each leaf of `params` gets: its label, matrices, power and clock.
 
     Args:
-        optimizer: The result of `muon` or `scale_by_spectral_power`, before any `optax.chain`.
+        optimizer: The result of `muon`, `shampoo`, `soap` or `scale_by_spectral_power`, before any
+            `optax.chain`.
         params: The model or its parameters.
     """
     if not isinstance(optimizer, Transformation):
         raise TypeError(
-            "describe needs the result of hf.muon or hf.optim.scale_by_spectral_power itself, "
+            "describe needs the result of hf.muon or of an optimizer in hf.optim itself, "
             f"before any chain or wrapper, but it got a {type(optimizer).__name__}."
         )
     rule = optimizer.rule
     pairs = zip(rule.plan(params), flatten(params)[1])
     rows = [_row(rule, leaf, value) for leaf, value in pairs if leaf.trained]
-    columns = ["leaf", "label", "array", "rule", "power", "clock"]
+    columns = ["leaf", "label", "array", "rule"]
+    columns += ["factors"] if isinstance(rule, Preconditioned) else ["power", "clock"]
     if all(row["label"] == row["leaf"] for row in rows):
         columns.remove("label")
     lines = [columns, *([row[column] for column in columns] for row in rows)]
@@ -36,22 +40,27 @@ def describe(optimizer: Transformation, params: PyTree) -> None:
 
 
 def _row(rule: PyTree, leaf: Leaf, value: Array) -> dict[str, str]:
-    whole, view = isinstance(rule, Muon), leaf.view
-    spectral = rule.spectral if whole else rule
-    if view is None and not whole:
-        treatment = "unchanged"
-    elif view is None:
-        treatment = "gradient descent" if rule.vector_optimizer is None else "vector_optimizer"
-    else:
+    view = leaf.view
+    if view is not None:
         treatment = "matrix" if view.count == 1 else f"{view.count} matrices"
         treatment += f", {view.inputs} in, {view.outputs} out" if view.oriented else ""
-    return {
+    elif not isinstance(rule, Muon | Preconditioned):
+        treatment = "unchanged"
+    else:
+        treatment = "gradient descent" if rule.vector_optimizer is None else "vector_optimizer"
+    row = {
         "leaf": leaf.path,
         "label": leaf.label,
         "array": f"{jnp.result_type(value)}{list(np.shape(value))}",
         "rule": treatment,
+    }
+    if isinstance(rule, Preconditioned):
+        sides = [side for side in view.sides if side <= rule.max_side] if view else []
+        return row | {"factors": ", ".join(f"{side} x {side}" for side in sides) or "-"}
+    spectral = rule.spectral if isinstance(rule, Muon) else rule
+    return row | {
         "power": _show(spectral.power_of(leaf)[1]) if view else "-",
-        "clock": _show(rule.clock_of(leaf)[1]) if whole else "-",
+        "clock": _show(rule.clock_of(leaf)[1]) if isinstance(rule, Muon) else "-",
     }
 
 

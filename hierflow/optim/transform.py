@@ -1,7 +1,6 @@
 """The Optax primitive: the spectral map on every matrix of a pytree."""
 
 import collections
-import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple
@@ -16,8 +15,9 @@ from jaxtyping import Array, Int, PyTree
 from .._core.checks import check_choice
 from .._core.patterns import best_match, check_patterns
 from .._core.results import Status
-from .layout import Layout, MatrixView, check_layout, matrix_views
-from .leaves import flatten, spread
+from .layout import Layout, MatrixView, check_layout
+from .leaves import flatten
+from .plan import Leaf, plan_leaves
 from .routes import Method, map_stack
 from .settings import Moment, Scheduled, Setting, check_blocks, check_setting, evaluate
 from .spectral import check_method, check_power, working_dtype
@@ -38,16 +38,6 @@ class SpectralState(NamedTuple):
 
     count: Int[Array, ""]  # type: ignore[assignment]  # Optax's name hides `tuple.count`.
     status: Status
-
-
-@dataclasses.dataclass(frozen=True)
-class Leaf:
-    """How one leaf is treated. Only floating leaves are `trained`; matrices have a `view`."""
-
-    path: str
-    label: str
-    trained: bool
-    view: MatrixView | None
 
 
 class Transformation(optax.GradientTransformationExtraArgs):
@@ -89,21 +79,13 @@ class SpectralScaling(eqx.Module):
 
     def plan(self, tree: PyTree) -> list[Leaf]:
         """The treatment of each leaf, in the order of `flatten`. It depends on shapes only."""
-        paths, leaves, _ = flatten(tree)
-        given = paths if self.labels is None else spread("labels", self.labels, tree, str)
-        labels = [path if label is None else label for path, label in zip(paths, given)]
-        trained = [_is_floating(leaf) for leaf in leaves]
-        excluded = self._excluded(tree, paths, labels)
-        views = matrix_views(self.layout, tree, [t and not e for t, e in zip(trained, excluded)])
-        for path, leaf, view in zip(paths, leaves, views):
-            if view and jnp.iscomplexobj(leaf):
-                raise TypeError(f"Muon needs real matrices, but {path!r} has dtype {leaf.dtype}.")
-            if view and not view.oriented and self.scaling in ("width", "spectral"):
+        plan = plan_leaves(tree, self.layout, self.labels, self.exclude)
+        for leaf in plan:
+            if leaf.view and not leaf.view.oriented and self.scaling in ("width", "spectral"):
                 raise ValueError(
-                    f"scaling={self.scaling!r} must know which axis of {path!r} is the input. Pass "
-                    'layout="equinox" for (out, in) weights, or layout="flax" for (in, out).'
+                    f"scaling={self.scaling!r} must know which axis of {leaf.path!r} is the input. "
+                    'Pass layout="equinox" for (out, in) weights, or layout="flax" for (in, out).'
                 )
-        plan = [Leaf(*fields) for fields in zip(paths, labels, trained, views)]
         shaped = [leaf.label for leaf in plan if leaf.view or not leaf.trained]
         check_patterns("powers", set(self.powers) - {"*"}, shaped, "label of a matrix")
         return plan
@@ -174,22 +156,6 @@ class SpectralScaling(eqx.Module):
                 mapped[index] = view.from_stack(part)
         status = state.status.then(Status.of("non_finite", where=failed, step=state.count))
         return mapped, SpectralState(jnp.asarray(optax.safe_increment(state.count)), status)
-
-    def _excluded(self, tree: PyTree, paths: list[str], labels: list[str]) -> list[bool]:
-        if self.exclude is None:
-            return [False] * len(paths)
-        exclude = [self.exclude] if isinstance(self.exclude, str) else self.exclude
-        if isinstance(exclude, list | tuple | set) and all(isinstance(p, str) for p in exclude):
-            check_patterns("exclude", exclude, labels + paths, "label or leaf")
-            chosen = lambda name: best_match(exclude, name) is not None
-            return [chosen(path) or chosen(label) for path, label in zip(paths, labels)]
-        return [bool(value) for value in spread("exclude", exclude, tree, bool)]
-
-
-def _is_floating(leaf: object) -> bool:
-    if isinstance(leaf, jax.Array | np.ndarray | np.generic):
-        return jnp.issubdtype(leaf.dtype, jnp.inexact)
-    return isinstance(leaf, float)
 
 
 def scale_by_spectral_power(

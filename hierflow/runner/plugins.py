@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .. import models
+from .. import models, optim
 from ..models.teachers import as_teacher
 from .specs import load_object
 
@@ -75,10 +75,11 @@ def load_link(spec: str) -> Any:
 def load_optimizer(spec: str) -> tuple[str, Callable[[Any], Any]]:
     """A name for tables, and the factory `f(learning_rate)` that `spec` names.
 
-    The name is the spec without its folders, such as `optax:lion` or `mine.py:sign_descent`. The
-    factory is called once, to check that it gives an Optax transformation.
+    `spec` is `shampoo`, `soap`, or a spec as for `load_object`. The name is the spec without its
+    folders, such as `optax:lion` or `mine.py:sign_descent`. The factory is called once, to check
+    that it gives an Optax transformation.
     """
-    factory = load_object(spec)
+    factory = _load("optimizer", spec, {"shampoo": optim.shampoo, "soap": optim.soap})
     wanted = f"The optimizer {spec} must be a function from a learning rate to an Optax optimizer"
     if not callable(factory):
         raise TypeError(f"{wanted}, but it is a {type(factory).__name__}.")
