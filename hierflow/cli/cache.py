@@ -1,11 +1,15 @@
 """JAX's compilation cache, kept between commands in the user's cache folder."""
 
 import contextlib
+import glob
 import os
+import re
 import warnings
 from pathlib import Path
+from typing import Any
 
 _MAX_BYTES = 128 * 2**20  # Some thousands of programs.
+_UNREADABLE = "Error reading persistent compilation cache entry for '(.*?)'"
 
 
 def keep_compiled_programs(wanted: bool = True) -> None:
@@ -24,7 +28,28 @@ def keep_compiled_programs(wanted: bool = True) -> None:
         trim(folder, _MAX_BYTES)
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-        warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
+        warnings.filterwarnings("ignore", "Error writing persistent compilation cache")
+        _replace_damaged_entries(folder)
+
+
+def _replace_damaged_entries(folder: Path) -> None:
+    """Delete an entry that JAX cannot read, so that the program it then compiles is stored.
+
+    JAX writes entries in place, so a kill can leave half of one, and it never overwrites any. Its
+    warning names only the function, so the other entries of that function go too.
+    """
+    show = warnings.showwarning
+
+    def delete_or_show(message: Warning | str, *details: Any, **named: Any) -> None:
+        unreadable = re.match(_UNREADABLE, str(message))
+        if unreadable is None:
+            return show(message, *details, **named)
+        with contextlib.suppress(OSError):  # The folder is read-only, or another command is at it.
+            for entry in folder.glob(f"{glob.escape(unreadable[1])}-*-cache"):
+                entry.unlink()
+
+    warnings.filterwarnings("always", _UNREADABLE)
+    warnings.showwarning = delete_or_show
 
 
 def trim(folder: Path, size: int) -> None:

@@ -33,6 +33,8 @@ class Runner:
     """The seed of all randomness."""
     resume: _Switch = False
     """Continue the run in the folder from its checkpoints."""
+    keep_stages: _Switch = False
+    """With --resume: keep finished stages although the recipe or its files were edited."""
     overwrite: _Switch = False
     """Replace the run in the folder. Other files there are kept."""
     dtype: Annotated[Literal["float32", "float64"] | None, _Unset] = None
@@ -77,20 +79,18 @@ def main(arguments: list[str]) -> None:
     _set_up_jax(runner)
 
     from ..runner.devices import is_writer
-    from ..runner.launch import launch
+    from ..runner.launch import Target, launch
 
     out = runner.out or Path("runs", recipe.name + ("-quick" if runner.quick else ""))
     launch(
         recipe,
         lambda: _parse_options(recipe, program, flags, quick=runner.quick),
-        out,
+        Target(out, runner.resume, runner.overwrite, runner.keep_stages),
         quick=runner.quick,
         seed=runner.seed,
         dtype=runner.dtype,
         platform=runner.platform,
         devices=runner.devices,
-        resume=runner.resume,
-        overwrite=runner.overwrite,
         command=shlex.join(["hierflow", "run", *arguments]),
     )
     if is_writer():

@@ -5,36 +5,51 @@ back. Both routes then see the same types, layouts and device placement, and so 
 """
 
 import contextlib
+import json
 import re
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jaxtyping import PyTree
 
 from .._core import display, journal
 from .._core.checks import check_count
+from .._core.files import load_metadata
 from .devices import from_writer
 from .folder import CHECKPOINTS, RunFolder
-from .specs import SOURCES, digest, edited_since
-from .storage import Packed, TemplateNeeded
+from .inputs import Inputs
+from .specs import digest
+from .storage import Outdated, Packed, TemplateNeeded
 
 _KIND = "checkpoint"
 _SLOTS = "slots"
-"""Marks a stage that is stored as the numbers of its evolutions, since it returns callables."""
+"""Marks a file that holds only the numbers of evolutions, which check their own problem's digest.
+
+An unfinished stage has such files. So has one that returns callables, and is therefore run again.
+"""
+
+
+class Resume(NamedTuple):
+    """Whether stored stages are read back, and whether even after an edit to what made them."""
+
+    wanted: bool
+    keep_stages: bool
 
 
 class Checkpoints:
     """The checkpoints of one study. `folder` is `None` on every process but the writing one."""
 
-    def __init__(self, folder: RunFolder | None, resume: bool, shown: list[str]):
-        self._folder, self._resume, self._shown = folder, resume, shown
+    def __init__(self, folder: RunFolder | None, resume: Resume, shown: list[str], inputs: Inputs):
+        self._folder, self._resume, self._shown, self._inputs = folder, resume, shown, inputs
         self._notes: list[str] = []
         self._names: set[str] = set()
-        self._restored_sources: dict[str, str] = {}
         self.running: list[str] = []
+        if resume.wanted and not resume.keep_stages:
+            # Before the recipe writes anything, so that a refusal leaves the run as it was.
+            from_writer(self._refuse_edits)
 
     def note(self, text: str) -> None:
         """Show a warning. One that is raised within a stage is stored with it."""
@@ -46,10 +61,15 @@ class Checkpoints:
         if not callable(compute):
             raise TypeError(f"The stage {name!r} needs a function, such as lambda: {{...}}.")
         first_note, stored = len(self._notes), self._restore(name)
-        if stored is not None:
+        if stored is not None and not stored.extra.get(_SLOTS):
+            with self._unless_outdated(name):
+                result = stored.unpack(as_numpy=True, whole=True)
+                self._adopt(stored)
+                display.say(f"{name}: restored")
+                return result
+        elif stored is not None:
+            self._adopt(stored)
             display.say(f"{name}: restored")
-            if not stored.extra.get(_SLOTS):
-                return stored.unpack(as_numpy=True)
             # The evolutions read their numbers back, and take their callables from the recipe.
             slots = (journal.Slot(each, lambda _: None) for each in stored.unpack(as_numpy=True))
             with self._running(name), journal.keeping(lambda: next(slots, None)):
@@ -76,11 +96,13 @@ class Checkpoints:
         """A file for the progress of the stage's next evolution, kept until the stage is stored."""
         index, name = len(contents), _slot_name(stage, len(contents))
         stored = self._restore(name)
+        if stored is not None:
+            self._adopt(stored)
         contents.append(None if stored is None else stored.unpack(as_numpy=True))
 
         def save(progress: PyTree) -> None:
             contents[index] = progress
-            self._save(name, self._pack(progress, first_note))
+            self._save(name, self._pack(progress, first_note, **{_SLOTS: True}))
 
         return journal.Slot(contents[index], save)
 
@@ -90,17 +112,19 @@ class Checkpoints:
         """See `Study.iterate`."""
         count, done, first_note = check_count("count", count, minimum=0), 0, len(self._notes)
         if (stored := self._restore(name)) is not None:
-            done = stored.extra.get("done", 0)
-            if not 0 < done <= count:
+            if not 0 < stored.extra.get("done", 0) <= count:
                 raise ValueError(
                     f"The checkpoint {name!r} does not come from a loop of {count} rounds. Delete "
                     f"{_file_name(name)} in the run folder to compute it again."
                 )
-            try:
-                state = stored.unpack(state)
-            except TemplateNeeded:  # The first state may be a placeholder, such as None.
-                state = stored.unpack(advance(state, 0))
-            display.say(f"{name}: restored at {done}/{count}")
+            with self._unless_outdated(name):
+                try:
+                    state = stored.unpack(state, whole=True)
+                except TemplateNeeded:  # The first state may be a placeholder, such as None.
+                    state = stored.unpack(advance(state, 0), whole=True)
+                done = stored.extra["done"]
+                self._adopt(stored)
+                display.say(f"{name}: restored at {done}/{count}")
         if done == count:
             return state
         with self._running(name), display.task(name, count, done) as tick:
@@ -127,7 +151,7 @@ class Checkpoints:
 
     def _pack(self, tree: PyTree, first_note: int, **extra: Any) -> Packed:
         notes = list(dict.fromkeys(self._notes[first_note:]))
-        return Packed.of(tree, sources=SOURCES | self._restored_sources, notes=notes, **extra)
+        return Packed.of(tree, notes=notes, **self._inputs.record(), **extra)
 
     def _save(self, name: str, packed: Packed) -> None:
         if self._folder is not None:
@@ -137,19 +161,55 @@ class Checkpoints:
         if name in self._names:
             raise ValueError(f"Two stages are named {name!r}; a resumed run would confuse them.")
         self._names.add(name)
-        stored = self._read(_file_name(name)) if self._resume else None
-        if stored is not None:
-            for text in stored.extra.get("notes", ()):
-                self.note(text)
-            # What is computed from a restored result inherits the code that made it.
-            self._restored_sources = stored.extra["sources"] | self._restored_sources
-            for file in edited_since(stored.extra["sources"]):
-                self._show(
-                    f"{file} was edited before this run was resumed, and the restored stages come "
-                    f"from its earlier code. If the edit changes a stage, delete that stage's file "
-                    f"and the later ones in {CHECKPOINTS}/, or start again with --overwrite."
-                )
+        stored = self._read(_file_name(name)) if self._resume.wanted else None
+        if stored is None or self._resume.keep_stages:
+            return stored
+        if edited := self._edited(stored.extra):
+            raise _refusal(edited, [_file_name(name)])
         return stored
+
+    def _adopt(self, stored: Packed) -> None:
+        """Take over the notes of a restored result, and the files that it was computed from."""
+        for text in stored.extra.get("notes", ()):
+            self.note(text)
+        if stored.extra.get(_SLOTS):
+            return
+        self._inputs.inherit(stored.extra)
+        for file in self._edited(stored.extra):
+            self._show(
+                f"{file} was edited before this run was resumed with --keep-stages, so the "
+                "restored stages come from its earlier content."
+            )
+
+    def _edited(self, record: dict[str, Any]) -> list[str]:
+        """The edited inputs of a checkpoint, as the writing process sees them."""
+        if record.get(_SLOTS):
+            return []
+        edited = from_writer(lambda: json.dumps(self._inputs.edited_since(record)).encode())
+        return json.loads(edited)
+
+    def _refuse_edits(self) -> bytes:
+        assert self._folder is not None
+        edited: dict[str, None] = {}
+        stale: list[str] = []
+        for name in self._folder.config["files"]:
+            path = self._folder.checkpoint(name) if name.startswith(f"{CHECKPOINTS}/") else None
+            record = load_metadata(path) if path else {}
+            if "sources" in record and not record.get(_SLOTS):
+                files = self._inputs.edited_since(record)
+                edited |= dict.fromkeys(files)
+                if files:
+                    stale.append(name)
+        if stale:
+            raise _refusal(list(edited), stale)
+        return b""
+
+    @contextlib.contextmanager
+    def _unless_outdated(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Outdated:
+            display.say(f"{name}: stored in a form that hierflow no longer has; computing it again")
 
     def _read(self, file: str) -> Packed | None:
         path = self._folder.checkpoint(file) if self._folder else None
@@ -163,6 +223,16 @@ class Checkpoints:
             copy = Path(scratch, Path(file).name)
             copy.write_bytes(content)
             return _load(path or copy)
+
+
+def _refusal(edited: list[str], stale: list[str]) -> ValueError:
+    listed = ", ".join(stale[:5]) + (f" and {len(stale) - 5} more" if len(stale) > 5 else "")
+    return ValueError(
+        f"Cannot resume: {', '.join(edited)} was edited after {listed} had been computed. If the "
+        "edit changes no stored result, as when you redraw a figure, add --keep-stages "
+        "(keep_stages=True in Python). Otherwise delete those checkpoints, or start again with "
+        "--overwrite."
+    )
 
 
 def _load(path: Path) -> Packed:

@@ -6,13 +6,13 @@ that list was damaged, `--overwrite` replaces whatever has the name of one of th
 """
 
 import contextlib
-import errno
 import os
 import re
-import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+import filelock
 
 from .._core.files import check_version, is_own_file, write_bytes
 from .values import from_json, to_json
@@ -196,38 +196,22 @@ def locked(path: Path) -> Iterator[None]:
         raise NotADirectoryError(f"The run folder {path} is a file. Choose another --out.")
     created = [folder for folder in (path, *path.parents) if not folder.exists()]
     path.mkdir(parents=True, exist_ok=True)
-    lock = path / _LOCK
-    with lock.open("ab") as file:
-        # The last holder may have removed the file between our opening and locking it.
-        if not (_try_lock(file.fileno()) and lock.exists()) or not os.path.samestat(
-            os.fstat(file.fileno()), lock.stat()
-        ):
-            raise BlockingIOError(
-                f"Another process is writing {path}. Wait for it, or choose another --out."
-            )
-        try:
-            yield
-        finally:
-            with contextlib.suppress(OSError):
-                lock.unlink()
-                for folder in created:
-                    folder.rmdir()  # Succeeds only if the study stored nothing.
-
-
-def _try_lock(descriptor: int) -> bool:
+    lock = filelock.FileLock(path / _LOCK, blocking=False)
     try:
-        if sys.platform == "win32":
-            import msvcrt
-
-            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-        else:
-            import fcntl
-
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        # Some cluster file systems have no locks, which must not stop every run there.
-        return error.errno not in (errno.EAGAIN, errno.EACCES)
-    return True
+        lock.acquire()
+    except filelock.Timeout:
+        raise BlockingIOError(
+            f"Another process is writing {path}. Wait for it, or choose another --out."
+        ) from None
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            (path / _LOCK).unlink()
+        lock.release()
+        with contextlib.suppress(OSError):
+            for folder in created:
+                folder.rmdir()  # Succeeds only if the study stored nothing.
 
 
 def _platform(attempt: Mapping[str, Any]) -> dict[str, Any]:

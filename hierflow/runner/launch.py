@@ -1,6 +1,7 @@
 """Opening a study, and running a recipe in one."""
 
 import contextlib
+import dataclasses
 import datetime
 import os
 from collections.abc import Callable, Iterator
@@ -14,13 +15,31 @@ from .._core import display
 from .._core.checks import check_count
 from .._core.sharding import device_mesh
 from ..plot.style import style_scope
+from .checkpoints import Resume
 from .devices import choose_dtype, computing_on, environment, find_devices, from_writer
 from .folder import CHECKPOINTS, RunFolder, locked
+from .inputs import Inputs
 from .recipe import Recipe, check_finite_options
 from .saved import SavedRun, load_run
 from .specs import SOURCES
 from .study import Study
 from .values import plain
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """A run folder, and what becomes of a run that is already there. See `open_study`."""
+
+    out: str | os.PathLike[str]
+    resume: bool
+    overwrite: bool
+    keep_stages: bool
+
+    def __post_init__(self) -> None:
+        if self.resume and self.overwrite:
+            raise ValueError("Give --resume or --overwrite, not both.")
+        if self.keep_stages and not self.resume:
+            raise ValueError("--keep-stages needs --resume.")
 
 
 @contextlib.contextmanager
@@ -36,6 +55,7 @@ def open_study(
     devices: int | None = None,
     resume: bool = False,
     overwrite: bool = False,
+    keep_stages: bool = False,
 ) -> Iterator[Study]:
     """A `Study` for a script or a notebook. The report is written when the block ends well.
 
@@ -52,11 +72,18 @@ def open_study(
         devices: How many of each process's devices to use; by default all.
         resume: Continue the run in `out` from its checkpoints, or start one if there is none.
         overwrite: Replace the run in `out`, once the new one has something to store.
+        keep_stages: With `resume`, read finished stages back even if the script, a local module or
+            a data file was edited since. Otherwise that is refused.
     """
     found = find_devices(platform, devices)
     dtype = choose_dtype(dtype, None, found)
     config = _config(name, description, options or {}, seed, dtype, found)
-    with computing_on(found, dtype), _opened(out, config, found, resume, overwrite) as study:
+    target = Target(out, resume, overwrite, keep_stages)
+    with (
+        computing_on(found, dtype),
+        Inputs(out).watching() as inputs,
+        _opened(target, config, found, inputs) as study,
+    ):
         yield study
 
 
@@ -71,12 +98,13 @@ def run_recipe(
     devices: int | None = None,
     resume: bool = False,
     overwrite: bool = False,
+    keep_stages: bool = False,
     **options: Any,
 ) -> SavedRun:
     """Run a recipe as `hierflow run` does, on the devices that JAX has, and load the result.
 
-    `out`, `seed`, `dtype`, `platform`, `devices`, `resume` and `overwrite` are as in `open_study`.
-    With several processes, every one must be able to read `out`.
+    `out`, `seed`, `dtype`, `platform`, `devices`, `resume`, `overwrite` and `keep_stages` are as
+    in `open_study`. With several processes, every one must be able to read `out`.
 
     Args:
         recipe: A built-in recipe's name, or the path of a `.py` file.
@@ -87,42 +115,38 @@ def run_recipe(
     launch(
         found,
         lambda: found.options(options, quick),
-        out,
+        Target(out, resume, overwrite, keep_stages),
         quick=quick,
         seed=seed,
         dtype=dtype,
         platform=platform,
         devices=devices,
-        resume=resume,
-        overwrite=overwrite,
     )
-    return load_run(out)
+    return load_run(out, trusted=True)
 
 
 def launch(
     recipe: Recipe,
     make_options: Callable[[], Any],
-    out: str | os.PathLike[str],
+    target: Target,
     *,
     quick: bool,
     seed: int,
     dtype: DTypeLike | None,
     platform: str | None,
     devices: int | None,
-    resume: bool,
-    overwrite: bool,
     command: str = "",
 ) -> None:
     """Run `recipe`. Its file is first executed by `make_options`, once the precision is set."""
     found = find_devices(platform, devices)
     dtype = choose_dtype(dtype, recipe.dtype, found)
-    with computing_on(found, dtype):
+    with computing_on(found, dtype), Inputs(target.out).watching() as inputs:
         options, run = make_options(), recipe.run
         check_finite_options(options)
         config = _config(recipe.name, recipe.summary, options, seed, dtype, found)
         source = {"path": str(recipe.path), "digest": SOURCES[str(recipe.path)]}
         config.update(quick=quick, command=command, source=source)
-        with _opened(out, config, found, resume, overwrite) as study:
+        with _opened(target, config, found, inputs) as study:
             run(options, study)
 
 
@@ -148,14 +172,11 @@ def _config(
 
 @contextlib.contextmanager
 def _opened(
-    out: str | os.PathLike[str],
-    config: dict[str, Any],
-    devices: list[Any],
-    resume: bool,
-    overwrite: bool,
+    target: Target, config: dict[str, Any], devices: list[Any], inputs: Inputs
 ) -> Iterator[Study]:
-    if resume and overwrite:
-        raise ValueError("Give --resume or --overwrite, not both.")
+    out, resume = target.out, target.resume
+    inputs.add_options(config["options"])
+    inputs.digests()  # The modules as they were imported, before anything can edit them.
     path = Path(out).expanduser().absolute()
     folder: RunFolder | None = None
     with contextlib.ExitStack() as stack:
@@ -163,13 +184,15 @@ def _opened(
         def take_folder() -> bytes:
             nonlocal folder
             stack.enter_context(locked(path))
-            folder = RunFolder(path, config, resume=resume, overwrite=overwrite)
+            folder = RunFolder(path, config, resume=resume, overwrite=target.overwrite)
             return b"resumed" if folder.is_resumed else b""
 
         resumed = bool(from_writer(take_folder))
         if resume and not resumed:
             display.say(f"There is no run to resume in {out}; starting one.")
-        study = Study(folder, config, device_mesh(devices), resumed)
+        study = Study(
+            folder, config, device_mesh(devices), Resume(resumed, target.keep_stages), inputs
+        )
         for note in folder.notes if folder else ():
             study.note(note)
         if config["quick"]:

@@ -17,6 +17,7 @@ from .specs import SOURCES, digest, load_file
 RUNNER_OPTIONS = (
     *("out", "seed", "quick", "dtype", "platform", "devices", "resume", "overwrite"),
     *("distributed", "coordinator", "processes", "process_id", "traceback", "help"),
+    "keep_stages",
 )
 
 

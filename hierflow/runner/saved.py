@@ -27,6 +27,7 @@ class SavedRun:
         summary: What the recipe passed to `Study.summary`.
         arrays: What the recipe passed to `Study.arrays`.
         tables: Each table as a list of rows, by name. An empty cell is `None`.
+        trusted: Whether `model` may import the user's modules and files that a model names.
     """
 
     path: Path
@@ -36,6 +37,7 @@ class SavedRun:
     summary: dict[str, Any]
     arrays: dict[str, np.ndarray]
     tables: dict[str, list[dict[str, Any]]]
+    trusted: bool = False
 
     @property
     def models(self) -> list[str]:
@@ -45,13 +47,15 @@ class SavedRun:
     def model(self, name: str, like: PyTree = None) -> Any:
         """A pytree that `Study.save_model` stored.
 
-        Classes and functions, such as a user's link, are imported from the module or file that
-        the run names. That runs their code, so open only models whose source you trust.
+        It imports only hierflow and its dependencies. A class or function of your own, such as a
+        link, comes from `like` or from a module that you have already imported; failing that, it
+        needs `load_run(folder, trusted=True)`. A result whose class hierflow no longer has opens
+        as a dict of its fields.
 
         Args:
             name: One of `models`.
-            like: A tree of the same structure and shapes. It is needed only for parts with no
-                importable name, such as a lambda, and for Flax NNX modules.
+            like: A tree of the same structure and shapes. Parts with no importable name, such as
+                a lambda, and Flax NNX modules always need it.
         """
         from .._core.trees import named_leaves
         from .storage import Packed, TemplateNeeded
@@ -60,7 +64,7 @@ class SavedRun:
             raise ValueError(f"{self.path} has no model {name!r}; it has {self.models}.")
         packed = Packed.load(self.path / MODELS / f"{name}.safetensors", "model")
         try:
-            model = packed.unpack(like)
+            model = packed.unpack(like, trusted=self.trusted)
         except TemplateNeeded as error:
             raise TypeError(f"{error} Pass like=, a model of the same structure.") from None
         if like is not None:
@@ -81,8 +85,13 @@ class SavedRun:
         return f"SavedRun(\n  path={str(self.path)!r},\n  answer={self.answer!r},\n{listed})"
 
 
-def load_run(path: str | os.PathLike[str]) -> SavedRun:
-    """Read a finished run folder. This runs no code from it."""
+def load_run(path: str | os.PathLike[str], *, trusted: bool = False) -> SavedRun:
+    """Read a finished run folder. This runs no code from it.
+
+    Args:
+        path: The folder.
+        trusted: Lets `SavedRun.model` import, and so run, any module or file that a model names.
+    """
     folder = Path(path).expanduser()
     config = read_config(folder)
     if config is None:
@@ -108,4 +117,4 @@ def load_run(path: str | os.PathLike[str]) -> SavedRun:
         for name, table in config["tables"].items()
     }
     answer, notes = summary.pop("answer"), summary.pop("notes")
-    return SavedRun(folder.resolve(), config, answer, notes, summary, arrays, tables)
+    return SavedRun(folder.resolve(), config, answer, notes, summary, arrays, tables, trusted)

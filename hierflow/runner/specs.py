@@ -5,7 +5,7 @@ import hashlib
 import importlib
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -84,22 +84,24 @@ def source_digest(spec: str) -> str | None:
     """The digest of the user's file behind a loaded spec; `None` for an installed module."""
     source = spec.rpartition(":")[0]
     script = Path(getattr(sys.modules["__main__"], "__file__", None) or "")
-    if source == "__main__" and script.is_file():
-        return digest(script.read_bytes())
-    return SOURCES.get(source)
+    file = script if source == "__main__" else Path(source)
+    return digest(file.read_bytes()) if file.suffix == ".py" and file.is_file() else None
 
 
-def edited_since(sources: Mapping[str, str]) -> list[str]:
-    """The files of an earlier `SOURCES` that now run other code. A moved file is found by name."""
+def loaded_module(source: str) -> ModuleType | None:
+    """The module or file of that name, if this process has already run it."""
+    if not source.endswith(".py"):
+        return sys.modules.get(source)
+    for module in reversed(list(sys.modules.values())):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if isinstance(file, str) and os.path.abspath(file) == source:
+            return module
+    return None
 
-    def now(file: str) -> list[str]:
-        if file in SOURCES:
-            return [SOURCES[file]]
-        moved = [code for other, code in SOURCES.items() if Path(other).name == Path(file).name]
-        # A file that only a skipped stage would load has not been read yet.
-        return moved or ([digest(Path(file).read_bytes())] if Path(file).is_file() else [])
 
-    return [file for file, code in sources.items() if now(file) and code not in now(file)]
+def is_loaded_by_path(name: str) -> bool:
+    """Whether the module of this name comes from `load_file`."""
+    return name.startswith(_FILE_PREFIX)
 
 
 def digest(content: bytes) -> str:
@@ -132,7 +134,7 @@ def _local_file(module: ModuleType) -> Path | None:
 
 
 def _source_of(module: ModuleType) -> str:
-    by_path = module.__name__.startswith(_FILE_PREFIX)
+    by_path = is_loaded_by_path(module.__name__)
     return str(module.__file__ if by_path else _local_file(module) or module.__name__)
 
 

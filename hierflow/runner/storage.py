@@ -3,6 +3,10 @@
 Containers, named tuples, dataclasses (Equinox modules among them), enumerations and importable
 functions describe themselves. Any other node, such as a lambda or a Flax NNX module, comes back
 only with the help of a template that has the same node in the same place.
+
+A record outlives changes to hierflow. `stored_names` finds a class that has moved. A field that the
+class has gained takes its default, and a class may convert older fields in a static method
+`_upgrade_stored(fields)`. If the class is gone, or the fields still differ, it opens as a dict.
 """
 
 import dataclasses
@@ -22,7 +26,8 @@ from .._core.files import load_tensors, save_tensors
 from .._core.parameters import tied_like
 from .._core.trees import stored_name
 from .devices import to_host
-from .specs import load_object, source_digest, spec_of
+from .specs import source_digest, spec_of
+from .stored_names import Gone, find
 
 VERSION = 2  # Version 1 had no checksum.
 _ABSENT: Any = object()
@@ -30,6 +35,10 @@ _ABSENT: Any = object()
 
 class TemplateNeeded(TypeError):
     """Part of a stored tree cannot be rebuilt from the file alone."""
+
+
+class Outdated(LookupError):
+    """A stored tree holds a record or a function that this hierflow no longer has."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,11 +66,35 @@ class Packed:
         metadata = {"structure": self.structure, **self.extra}
         save_tensors(path, self.tensors, kind=kind, version=VERSION, metadata=metadata)
 
-    def unpack(self, like: PyTree = _ABSENT, *, as_numpy: bool = False) -> Any:
-        """The tree again. `as_numpy` applies to the arrays that are not inside a module."""
-        return tied_like(self._unpack(self.structure, like, as_numpy), like)
+    def unpack(
+        self,
+        like: PyTree = _ABSENT,
+        *,
+        as_numpy: bool = False,
+        trusted: bool = True,
+        whole: bool = False,
+    ) -> Any:
+        """The tree again.
 
-    def _unpack(self, node: Any, like: PyTree, as_numpy: bool = False) -> Any:
+        Args:
+            like: A template for the nodes that do not describe themselves.
+            as_numpy: Applies to the arrays that are not inside a module.
+            trusted: Whether any module or file that the tree names may be imported.
+            whole: Raise `Outdated` where a record would otherwise open as a dict.
+        """
+        tree = _Unpacker(self.tensors, trusted, whole).node(self.structure, like, as_numpy)
+        return tied_like(tree, like)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Unpacker:
+    """Rebuilds the nodes of a stored structure. The fields are as in `Packed.unpack`."""
+
+    tensors: dict[str, np.ndarray]
+    trusted: bool
+    whole: bool
+
+    def node(self, node: Any, like: PyTree, as_numpy: bool = False) -> Any:
         if not isinstance(node, dict):
             return node
         match node["type"]:
@@ -76,40 +109,65 @@ class Packed:
             case "list" | "tuple":
                 fits = isinstance(like, list | tuple) and len(like) == len(node["items"])
                 likes = like if fits else [_ABSENT] * len(node["items"])
-                items = [self._unpack(*pair, as_numpy) for pair in zip(node["items"], likes)]
+                items = [self.node(*pair, as_numpy) for pair in zip(node["items"], likes)]
                 return items if node["type"] == "list" else tuple(items)
             case "dict":
                 likes = like if isinstance(like, Mapping) else {}
-                pairs = [(self._unpack(key, _ABSENT), item) for key, item in node["items"]]
-                return {k: self._unpack(v, likes.get(k, _ABSENT), as_numpy) for k, v in pairs}
+                pairs = [(self.node(key, _ABSENT), item) for key, item in node["items"]]
+                return {k: self.node(v, likes.get(k, _ABSENT), as_numpy) for k, v in pairs}
             case "enum":
-                return _class_of(node, like)[node["member"]]
+                return self._member(node, like)
             case "record":
-                return self._unpack_record(node, like)
+                return self._record(node, like)
             case "named":
-                return _unpack_named(node, like)
+                return self._named(node, like)
             case _:
-                return self._unpack_opaque(node, like)
+                return self._opaque(node, like)
 
-    def _unpack_record(self, node: dict[str, Any], like: PyTree) -> Any:
-        cls = _class_of(node, like)
-        # A field that a class gained after the file was written takes its default.
-        declared = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
-        defaults = {f.name: f.default for f in declared if f.default is not dataclasses.MISSING}
-        if set(_field_names(cls) or ()) != set(node["fields"]) | set(defaults):
-            raise ValueError(f"{node['class']} was stored with other fields than it has now.")
-        fields = defaults | {
-            name: self._unpack(item, getattr(like, name, _ABSENT))
+    def _record(self, node: dict[str, Any], like: PyTree) -> Any:
+        cls = self._class_of(node, like)
+        stored = {
+            name: self.node(item, getattr(like, name, _ABSENT))
             for name, item in node["fields"].items()
         }
+        if cls is None:
+            return self._outdated(stored)
+        fields = cls._upgrade_stored(dict(stored)) if hasattr(cls, "_upgrade_stored") else stored
+        fields, names = _defaults(cls) | fields, _field_names(cls) or ()
+        if set(names) != set(fields):
+            if cls.__module__.partition(".")[0] == "hierflow":
+                return self._outdated(stored)
+            raise ValueError(f"{node['class']} was stored with other fields than it has now.")
         if issubclass(cls, tuple):
-            return tuple.__new__(cls, [fields[name] for name in _field_names(cls) or ()])
+            return tuple.__new__(cls, [fields[name] for name in names])
         record = object.__new__(cls)  # As in unflattening a pytree, `__init__` must not run.
         for name, value in fields.items():
             object.__setattr__(record, name, value)
         return record
 
-    def _unpack_opaque(self, node: dict[str, Any], like: PyTree) -> Any:
+    def _member(self, node: dict[str, Any], like: PyTree) -> Any:
+        members = getattr(self._class_of(node, like), "__members__", {})
+        name = node["member"]
+        return members[name] if name in members else self._outdated(name)
+
+    def _named(self, node: dict[str, Any], like: PyTree) -> Any:
+        same_name = _label(like) == node["class"]
+        if same_name and spec_of(like) in (None, node["spec"]):
+            return like
+        try:
+            found = find(node["spec"], self.trusted)
+        except Gone:
+            return like if same_name else self._outdated(node["spec"])
+        except (ImportError, OSError, ValueError) as error:
+            if same_name:  # The same function, in a file that has moved or may not be run.
+                return like
+            raise _needs_template(node, f" ({error})") from error
+        if node["source"] not in (None, source_digest(node["spec"])):
+            message = f"The file of {node['spec']} has changed since it was stored."
+            warnings.warn(message, stacklevel=2)
+        return found
+
+    def _opaque(self, node: dict[str, Any], like: PyTree) -> Any:
         if _label(like) != node["class"]:
             raise _needs_template(node)
         if node["leaves"] is None:
@@ -118,8 +176,29 @@ class Packed:
         names = [stored_name(path) for path, _ in pairs]
         if unmatched := sorted(set(names) ^ set(node["leaves"])):
             raise TemplateNeeded(f"The template and the stored tree differ at {unmatched}.")
-        leaves = [self._unpack(node["leaves"][n], leaf) for n, (_, leaf) in zip(names, pairs)]
+        leaves = [self.node(node["leaves"][n], leaf) for n, (_, leaf) in zip(names, pairs)]
         return jax.tree.unflatten(structure, leaves)
+
+    def _class_of(self, node: dict[str, Any], like: PyTree) -> Any:
+        """The class, or `None` if it was one of hierflow's and is gone."""
+        if _label(like) == node["class"]:
+            return type(like)
+        if node["spec"] is None:
+            raise _needs_template(node)
+        try:
+            found = find(node["spec"], self.trusted)
+        except Gone:
+            return None
+        except (ImportError, OSError, ValueError) as error:
+            raise _needs_template(node, f" ({error})") from error
+        if not isinstance(found, type):
+            raise _needs_template(node, f" ({node['spec']} is no class)")
+        return found
+
+    def _outdated(self, plain: Any) -> Any:
+        if self.whole:
+            raise Outdated("It holds a result of an earlier hierflow.")
+        return plain
 
 
 def _pack(value: Any, path: str, tensors: dict[str, np.ndarray], static: bool = False) -> Any:
@@ -201,30 +280,16 @@ def _unpack_array(node: dict[str, Any], tensor: np.ndarray, as_numpy: bool) -> A
     return jax.device_put(array)
 
 
-def _unpack_named(node: dict[str, Any], like: PyTree) -> Any:
-    known = spec_of(like)
-    if _label(like) == node["class"] and known in (None, node["spec"]):
-        return like
-    try:
-        found = load_object(node["spec"])
-    except (ImportError, OSError, ValueError) as error:
-        if _label(like) == node["class"]:  # The same function, in a file that has moved.
-            return like
-        raise _needs_template(node, f" ({error})") from error
-    if node["source"] not in (None, source_digest(node["spec"])):
-        warnings.warn(f"The file of {node['spec']} has changed since it was stored.", stacklevel=2)
+def _defaults(cls: type) -> dict[str, Any]:
+    if not dataclasses.is_dataclass(cls):
+        return dict(getattr(cls, "_field_defaults", {}))
+    found = {}
+    for field in dataclasses.fields(cls):
+        if field.default is not dataclasses.MISSING:
+            found[field.name] = field.default
+        elif field.default_factory is not dataclasses.MISSING:
+            found[field.name] = field.default_factory()
     return found
-
-
-def _class_of(node: dict[str, Any], like: PyTree) -> Any:
-    if _label(like) == node["class"]:
-        return type(like)
-    if node["spec"] is None:
-        raise _needs_template(node)
-    try:
-        return load_object(node["spec"])
-    except (ImportError, OSError, ValueError) as error:
-        raise _needs_template(node, f" ({error})") from error
 
 
 def _field_names(cls: type) -> tuple[str, ...] | None:

@@ -16,9 +16,10 @@ from .._core import display
 from .._core.files import atomic_path, write_bytes
 from .._core.results import Evidence
 from . import figures, tables
-from .checkpoints import Checkpoints
+from .checkpoints import Checkpoints, Resume
 from .devices import to_host
 from .folder import ARRAYS, CONFIG, MODELS, REPORT, SUMMARY, VERSION, RunFolder
+from .inputs import Inputs
 from .report import Report
 from .storage import Packed
 from .values import plain, to_json
@@ -47,7 +48,12 @@ class Study:
     """
 
     def __init__(
-        self, folder: RunFolder | None, config: Mapping[str, Any], mesh: Mesh, resume: bool
+        self,
+        folder: RunFolder | None,
+        config: Mapping[str, Any],
+        mesh: Mesh,
+        resume: Resume,
+        inputs: Inputs,
     ):
         self.seed: int = config["seed"]
         self.key: PRNGKeyArray = jax.random.key(self.seed)
@@ -56,7 +62,7 @@ class Study:
         self.quick: bool = config["quick"]
         self._folder = folder
         self._report = Report()
-        self._checkpoints = Checkpoints(folder, resume, self._report.notes)
+        self._checkpoints = Checkpoints(folder, resume, self._report.notes, inputs)
         self._summary: dict[str, Any] = {}
         self._arrays: dict[str, np.ndarray] = {}
         self._tables: dict[str, Any] = {}

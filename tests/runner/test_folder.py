@@ -1,10 +1,15 @@
 import errno
+import importlib
 import json
 import os
+import shutil
+import sys
+from pathlib import Path
 
 import pytest
 
 from hierflow.runner import load_object, load_run, open_study, run_recipe
+from hierflow.runner.specs import SOURCES
 from tests.runner.helpers import COUNTING, contents, write
 
 
@@ -98,26 +103,65 @@ def test_resuming_elsewhere_continues_and_says_so(tmp_path, capsys):
     assert "device count was 2 and is now 4" in store(tmp_path, resume=True).notes[0]
 
 
-def test_an_edited_recipe_resumes_with_a_warning(tmp_path, recipe):
-    run_recipe(recipe, tmp_path / "run", steps=4)
+def test_after_an_edit_stages_are_refused_unless_they_are_kept(tmp_path, recipe):
+    out = run_recipe(recipe, tmp_path / "run", steps=4).path
     recipe.write_text(recipe.read_text().replace("steps * options", "steps + options"))
     for _ in range(2):
-        run = run_recipe(recipe, tmp_path / "run", steps=4, resume=True)
+        before = contents(out)
+        with pytest.raises(ValueError, match="counting.py was edited.*sum.*--keep-stages"):
+            run_recipe(recipe, out, steps=4, resume=True)
+        assert contents(out) == before
+        run = run_recipe(recipe, out, steps=4, resume=True, keep_stages=True)
         assert run.summary["total"] == 2 and "counting.py was edited" in run.notes[0]
-    (tmp_path / "run" / "checkpoints" / "sum.safetensors").unlink()
-    run = run_recipe(recipe, tmp_path / "run", steps=4, resume=True)
+    (out / "checkpoints" / "sum.safetensors").unlink()
+    run = run_recipe(recipe, out, steps=4, resume=True)
     assert run.summary["total"] == 4.5 and run.notes == []
 
 
-def test_an_edit_is_seen_in_a_file_that_only_a_skipped_stage_loads(tmp_path, monkeypatch):
-    file = write(tmp_path / "problem.py", "value = 1")
-    with open_study(tmp_path / "run", "test") as study:
-        study.stage("s", lambda: load_object(f"{file}:value"))
+@pytest.mark.parametrize("how", ["spec", "module", "data", "option"])
+def test_an_edit_is_seen_in_a_file_that_only_a_skipped_stage_reads(tmp_path, monkeypatch, how):
+    monkeypatch.syspath_prepend(tmp_path)
+    file = write(tmp_path / "edited_problem.py", "value = 1")
+    compute = {
+        "spec": lambda: load_object(f"{file}:value"),
+        "module": lambda: importlib.import_module(file.stem).value,
+        "data": lambda: int(file.read_text()[-1]),
+        "option": lambda: 1,
+    }[how]
+
+    def attempt(compute, **flags):
+        options = {"data": str(file)} if how == "option" else {}
+        with open_study(tmp_path / "run", "test", options=options, **flags) as study:
+            with (tmp_path / "log").open("a+") as log:  # What a study writes is no input.
+                log.write("again")
+            (tmp_path / "log").read_text()
+            value = study.stage("s", compute)
+        # As in a new process.
+        sys.modules.pop(file.stem, None)
+        SOURCES.pop(str(file), None)
+        return value
+
+    assert attempt(compute) == attempt(pytest.fail, resume=True) == 1
     write(file, "value = 2")
-    monkeypatch.setattr("hierflow.runner.specs.SOURCES", {})  # As in a new process.
-    with open_study(tmp_path / "run", "test", resume=True) as study:
-        assert study.stage("s", pytest.fail) == 1
-    assert any(f"{file} was edited" in note for note in load_run(tmp_path / "run").notes)
+    with pytest.raises(ValueError, match=f"{file} was edited"):
+        attempt(pytest.fail, resume=True)
+    assert attempt(pytest.fail, resume=True, keep_stages=True) == 1
+
+
+def test_a_copy_of_a_project_resumes_until_its_own_data_are_edited(tmp_path, monkeypatch):
+    def attempt(folder, compute):
+        monkeypatch.chdir(folder)
+        with open_study("run", "test", resume=True) as study:
+            return study.stage("s", compute)
+
+    (first := tmp_path / "first").mkdir()
+    write(first / "data.txt", "1")
+    attempt(first, lambda: Path("data.txt").read_text())
+    second = shutil.copytree(first, tmp_path / "second")
+    assert attempt(second, pytest.fail) == "1"
+    write(second / "data.txt", "2")
+    with pytest.raises(ValueError, match="data.txt was edited"):
+        attempt(second, pytest.fail)
 
 
 def test_a_damaged_checkpoint_is_named(tmp_path):

@@ -9,8 +9,10 @@ import numpy as np
 import pytest
 
 import hierflow as hf
+from hierflow import Estimate
 from hierflow._core.display import progress
-from hierflow.runner import Estimate, literal, load_run, open_study, subplots
+from hierflow.plot import literal, subplots
+from hierflow.runner import load_run, open_study
 from hierflow.runner.tables import readable
 
 AWKWARD = ["=1+1", " =1", "+a", "-b", "@c", "'quoted", "007", 'a,"b"\nc', "<b>é</b>", "x" * 200_000]

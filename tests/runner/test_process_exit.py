@@ -49,7 +49,7 @@ def test_one_ctrl_c_ends_a_compiled_loop_and_a_native_call(tmp_path, work):
     assert process.returncode == 130 and "interrupted" in output
 
 
-def test_compiled_programs_are_reused_and_a_damaged_cache_costs_only_time(tmp_path, monkeypatch):
+def test_compiled_programs_are_reused_and_a_damaged_one_is_replaced(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.delenv("JAX_ENABLE_COMPILATION_CACHE", raising=False)
     monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR", raising=False)
@@ -64,4 +64,4 @@ def test_compiled_programs_are_reused_and_a_damaged_cache_costs_only_time(tmp_pa
     assert not hits() and hits()
     for entry in (tmp_path / "cache" / "hierflow" / "compiled").glob("*-cache"):
         entry.write_bytes(entry.read_bytes()[:50])
-    assert not hits()
+    assert not hits() and hits()

@@ -1,4 +1,5 @@
 import collections
+import json
 import shutil
 from pathlib import Path
 from typing import Any
@@ -75,6 +76,7 @@ def test_a_users_link_is_found_again_and_its_edit_is_reported(tmp_path):
     file = write(tmp_path / "mine.py", "cube = lambda h: h**3")
     run = saved(tmp_path / "run", three_layer(links=load_link(f"{file}:cube")))
     assert run.model("m").links[0](2) == 8
+    run = load_run(run.path, trusted=True)
     write(file, "cube = lambda h: h**2")
     with pytest.warns(UserWarning, match="mine.py:cube has changed"):
         run.model("m")
@@ -159,3 +161,64 @@ def test_shared_variables_are_still_shared_after_a_round_of_a_loop(tmp_path):
     with open_study(tmp_path, "test") as study:
         model = study.iterate("loop", Tied(), lambda model, _: model, 1)
     assert model.head.embedding is model.embed.embedding
+
+
+RELEASED = VERSION_1.with_name("run_0_1")
+
+
+def test_a_record_whose_class_is_gone_opens_as_a_dict_and_is_computed_again(tmp_path):
+    run = load_run(RELEASED)
+    curves = run.model("curves")
+    assert type(curves) is dict and curves["overlap"][0, 0, 0] == pytest.approx(0.3)
+    assert isinstance(curves["kernels"], hf.dmft.Kernels) and curves["status"]
+    assert run.model("rule")["power"] == 0.5
+    assert run.model("frozen").test_loss[0] == 0.75
+    assert run.model("mlp")(jnp.ones(2)).shape == (1,)
+    weights = {"W": jnp.eye(2)}
+    assert hf.muon(0.1, momentum=0.9).update(weights, run.model("muon"))[1].count == 1
+
+    copy = shutil.copytree(RELEASED, tmp_path / "run")
+    for compute in (lambda *_: "new", pytest.fail):
+        with open_study(copy, "example", resume=True) as study:
+            assert study.stage("curves", compute) == "new"
+            assert isinstance(study.stage("kernels", pytest.fail), hf.dmft.Kernels)
+            assert study.iterate("loop", None, compute, 1) == "new"
+
+
+def restored(tree, old, new, trusted=False):
+    """The tree from a file in which the text `old` reads `new`."""
+    packed = Packed.of(tree)
+    text = json.dumps(packed.structure)
+    assert old in text
+    return Packed(json.loads(text.replace(old, new)), packed.tensors, {}).unpack(trusted=trusted)
+
+
+def test_a_class_that_moved_or_changed_its_fields_still_opens(monkeypatch):
+    kick, here = hf.dmft.Kick(2), "hierflow.dmft:Kick"
+    assert_same(restored(kick, here, "hierflow.dmft.elsewhere:Kick"), kick)
+    assert restored(kick, '"mixing"', '"blend"') == {"step": 2, "blend": None, "teacher": None}
+
+    def upgrade(fields):
+        return {"mixing": fields.pop("blend"), **fields}
+
+    monkeypatch.setattr(hf.dmft.Kick, "_upgrade_stored", staticmethod(upgrade), raising=False)
+    assert restored(kick, '"mixing"', '"blend"').mixing is None
+
+
+def test_a_stored_model_runs_a_users_file_only_if_it_is_trusted(tmp_path):
+    marker, model = tmp_path / "ran", three_layer(links=jnp.tanh)
+    file = write(tmp_path / "mine.py", f"open({str(marker)!r}, 'w').close()\ntanh = lambda h: h")
+    packed = Packed.of(model)
+    structure = json.dumps(packed.structure).replace("jax.numpy:tanh", f"{file}:tanh")
+    saved(tmp_path / "run", model)
+    Packed(json.loads(structure), packed.tensors, {}).save(
+        tmp_path / "run" / "models" / "m.safetensors", "model"
+    )
+    with pytest.raises(TypeError, match="mine.py.*trusted=True.*like="):
+        load_run(tmp_path / "run").model("m")
+    assert_same(load_run(tmp_path / "run").model("m", like=model), model)
+    assert not marker.exists()
+    assert load_run(tmp_path / "run", trusted=True).model("m").links[0](3) == 3 and marker.exists()
+    for outside in ("colorsys:rgb_to_hsv", "math:tanh", "hierflow.runner.specs:os.getcwd"):
+        with pytest.raises(TypeError, match="trusted=True"):
+            restored(model, "jax.numpy:tanh", outside)

@@ -1,0 +1,11 @@
+from .launch import open_study as open_study
+from .launch import run_recipe as run_recipe
+from .panels import report_panel as report_panel
+from .plugins import load_link as load_link
+from .plugins import load_optimizer as load_optimizer
+from .plugins import load_optimizers as load_optimizers
+from .plugins import load_teacher as load_teacher
+from .saved import SavedRun as SavedRun
+from .saved import load_run as load_run
+from .specs import load_object as load_object
+from .study import Study as Study

@@ -1,0 +1,170 @@
+"""The user's files that a study depends on, so that a resume can tell when one was edited.
+
+They are the recipe or script, the modules that are not installed, the files that the options name,
+and every file that Python opens for reading while the study runs.
+"""
+
+import contextlib
+import hashlib
+import os
+import sys
+import sysconfig
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from .. import __version__
+from .folder import CHECKPOINTS, CONFIG, SUMMARY
+from .specs import SOURCES, is_loaded_by_path
+
+_INSTALLED = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "scripts")]
+_SYSTEM = ["/proc", "/sys", "/dev/pts", "/etc"]
+_NOT_THE_USERS = tuple(
+    os.path.realpath(folder) + os.sep
+    for folder in (*_INSTALLED, *_SYSTEM, Path(__file__).parents[1])
+)
+_FOLDERS_OF_LIBRARIES = {"site-packages", "dist-packages", "__pycache__", "matplotlib", "fonts"}
+_UNKNOWN = "changed while it was in use"
+"""In place of a digest. It matches no content, so a resume counts the file as edited."""
+
+_WATCHING: list["Inputs"] = []
+
+
+class Inputs:
+    """The files that one attempt at a study has read so far."""
+
+    def __init__(self, out: str | os.PathLike[str]) -> None:
+        self._out = Path(out).expanduser().resolve()
+        self._states: dict[str, tuple[int, int] | None] = {}  # As each file was first seen.
+        self._digests: dict[str, str] = {}
+        self._written: set[str] = set()
+        self._modules: set[str] = set()
+        self._inherited: dict[str, str] = {}
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator["Inputs"]:
+        """Within this block, every file that Python opens is noted."""
+        _WATCHING.append(self)
+        try:
+            yield self
+        finally:
+            _WATCHING.remove(self)
+
+    def add_options(self, options: Any) -> None:
+        """Note the files that options name, which a library may read without Python."""
+        for value in jax.tree.leaves(options):
+            if isinstance(value, str) and os.path.isfile(os.path.expanduser(value)):
+                self.opened(os.path.expanduser(value), writing=False)
+
+    def opened(self, path: str, writing: bool) -> None:
+        """Note a file. One that the study writes itself is an output, and no input."""
+        file = os.path.realpath(path)
+        if writing:
+            self._written.add(file)
+        elif file not in self._states and self._is_the_users(file):
+            self._states[file] = _state(file)
+
+    def record(self) -> dict[str, Any]:
+        """What a checkpoint stores about its inputs."""
+        sources = self.digests() | self._inherited
+        return {"sources": sources, "folder": os.getcwd(), "release": __version__}
+
+    def inherit(self, record: Mapping[str, Any]) -> None:
+        """What is computed from a restored result depends on the files that made that result."""
+        for file in self.edited_since(record):
+            self._inherited.setdefault(file, record["sources"][file])
+
+    def digests(self) -> dict[str, str]:
+        """The digest of each input by absolute path."""
+        for name, module in list(sys.modules.items()):
+            if name not in self._modules:
+                self._modules.add(name)
+                file = getattr(module, "__dict__", {}).get("__file__")
+                if isinstance(file, str) and not is_loaded_by_path(name):
+                    self.opened(file, writing=False)
+        for file, state in list(self._states.items()):
+            if state is not None and file not in self._digests and file not in self._written:
+                self._digests[file] = _digest(file) if _state(file) == state else _UNKNOWN
+        read = {file: x for file, x in self._digests.items() if file not in self._written}
+        return read | SOURCES
+
+    def edited_since(self, record: Mapping[str, Any]) -> list[str]:
+        """The files of an earlier `record` whose content is now another."""
+        now, edited = self.digests(), []
+        # A release gives a stage of its own recipes a new name when its meaning changes.
+        built_in = _built_in_recipes() if record.get("release") != __version__ else set()
+        for file, digest in record["sources"].items():
+            versions = self._present_versions(file, record, now)
+            if any(x != digest for path, x in versions.items() if path not in built_in):
+                edited.append(file)
+        return edited
+
+    def _present_versions(
+        self, file: str, record: Mapping[str, Any], now: dict[str, str]
+    ) -> dict[str, str]:
+        """The digests of the files that now stand for `file`. The project may have moved."""
+        if file in now:
+            return {file: now[file]}
+        name = os.path.basename(file)
+        moved = {
+            other: digest
+            for other, digest in now.items()
+            if os.path.basename(other) == name and other not in record["sources"]
+        }
+        if moved:
+            same = {other: x for other, x in moved.items() if x == record["sources"][file]}
+            return same or moved
+        # A file that only a skipped stage would read has not been read yet.
+        places = [Path(file)]
+        if "folder" in record and Path(file).is_relative_to(record["folder"]):
+            places.insert(0, Path.cwd() / Path(file).relative_to(record["folder"]))
+        for place in places:
+            if place.is_file():
+                self.opened(str(place), writing=False)
+                found = os.path.realpath(place)
+                return {found: self.digests().get(found) or _digest(found)}
+        return {}
+
+    def _is_the_users(self, file: str) -> bool:
+        cache = jax.config.jax_compilation_cache_dir  # type: ignore[attr-defined]
+        path = Path(file)
+        return not (
+            file.startswith(_NOT_THE_USERS)
+            or _FOLDERS_OF_LIBRARIES.intersection(path.parent.parts)
+            or (cache and path.parent == Path(os.path.realpath(cache)))
+            or path.parent == self._out / CHECKPOINTS
+            or path in (self._out / CONFIG, self._out / SUMMARY)
+        )
+
+
+def _state(file: str) -> tuple[int, int] | None:
+    """The size and the time of the last change, or `None` for anything but a readable file."""
+    if not (os.path.isfile(file) and os.access(file, os.R_OK)):
+        return None
+    status = os.stat(file)
+    return status.st_size, status.st_mtime_ns
+
+
+def _digest(file: str) -> str:
+    """As `specs.digest`, without holding the file in memory."""
+    with open(file, "rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()[:16]
+
+
+def _built_in_recipes() -> set[str]:
+    modules = [x for name, x in list(sys.modules.items()) if name.startswith("hierflow.recipes")]
+    return {os.path.realpath(module.__file__) for module in modules if module.__file__}
+
+
+def _audit(event: str, arguments: tuple) -> None:
+    if event == "open" and _WATCHING and isinstance(arguments[0], str | bytes | os.PathLike):
+        writing = bool(arguments[2] & (os.O_WRONLY | os.O_CREAT))
+        for inputs in _WATCHING:
+            # An error here would become that of the user's own call of `open`.
+            with contextlib.suppress(OSError, ValueError):
+                inputs.opened(os.fsdecode(arguments[0]), writing)
+
+
+sys.addaudithook(_audit)  # Python cannot remove a hook, so this one rests outside a study.
