@@ -170,7 +170,8 @@ def test_a_record_whose_class_is_gone_opens_as_a_dict_and_is_computed_again(tmp_
     run = load_run(RELEASED)
     curves = run.model("curves")
     assert type(curves) is dict and curves["overlap"][0, 0, 0] == pytest.approx(0.3)
-    assert isinstance(curves["kernels"], hf.dmft.Kernels) and curves["status"]
+    assert isinstance(curves["kernels"], hf.dmft.Kernels)
+    assert curves["status"].name == "unreliable"
     assert run.model("rule")["power"] == 0.5
     assert run.model("frozen").test_loss[0] == 0.75
     assert run.model("mlp")(jnp.ones(2)).shape == (1,)
