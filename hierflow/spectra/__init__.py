@@ -13,6 +13,7 @@ from .measured.operators import (
     residual_curvature,
     weight_hessian,
 )
+from .measured.stability import Sharpness, StabilityMargin
 from .routes import Determinant, Lanczos
 from .spectrum import Spectrum
 from .theory.bulk import BlockWishart
@@ -37,8 +38,10 @@ __all__ = [
     "Outliers",
     "Prediction",
     "Region",
+    "Sharpness",
     "Spectrum",
     "Spikes",
+    "StabilityMargin",
     "agreement",
     "critical_ratio",
     "critical_step",

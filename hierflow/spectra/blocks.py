@@ -142,13 +142,17 @@ def _derivatives(
         return value
 
     def in_h(h: Array, z: Array) -> tuple[Array, Array]:
-        mixed, block = jax.jacfwd(jax.grad(of_sample, (0, 1)), 1)(flat, h, z)
-        return symmetric(block).astype(dtype), mixed.astype(dtype)
+        # Reverse mode twice, since a loss with a custom VJP has no forward mode.
+        mixed, block = jax.jacrev(jax.grad(of_sample, 1), (0, 1))(flat, h, z)
+        return symmetric(block).astype(dtype), mixed.T.astype(dtype)
 
     def in_head(chunk: tuple[Array, Array, Array]) -> Array:
         h, z, weights = chunk
-        mean = lambda flat: jnp.sum(weights * jax.vmap(of_sample, (None, 0, 0))(flat, h, z))
-        return jax.hessian(mean)(flat).astype(dtype)
+
+        def mean(flat: Array) -> Array:
+            return jnp.sum(weights * jax.vmap(of_sample, (None, 0, 0))(flat, h, z))
+
+        return jax.jacrev(jax.grad(mean))(flat).astype(dtype)
 
     with jax.default_matmul_precision("highest"):
         raw, mixed = chunked_map(lambda rows: jax.vmap(in_h)(*rows), samples[:2], chunk_size, mesh)
@@ -160,8 +164,7 @@ def _derivatives(
 @jax.jit
 def _clipped(raw: Array, clip: Array | float) -> tuple[Array, Array, Array]:
     """The clipped blocks `B T B`, the factors `B`, and the operator norms of the raw blocks."""
-    eigh = lambda block: jnp.linalg.eigh(block)  # `in_turn` would trace its keyword defaults.
-    values, axes = jax.vmap(lambda block: in_turn(eigh, block))(raw)
+    values, axes = jax.vmap(lambda block: in_turn(jnp.linalg.eigh, block))(raw)
     norms = jnp.abs(values).max(1)
 
     def where_changed(diagonal: Array, otherwise: Array) -> Array:

@@ -1,5 +1,6 @@
 import equinox as eqx
 import jax
+import lineax as lx
 import numpy as np
 import pytest
 
@@ -15,6 +16,36 @@ SPECTRA = {
     "zero": np.zeros(SIZE),
     "tiny": 1e-200 * np.linspace(-2, 1, SIZE),
 }
+
+
+FEW_VECTORS = 12 * 8 * SIZE  # Bytes in which no basis fits.
+
+
+@pytest.mark.parametrize("name", SPECTRA)
+def test_eigenpairs_without_room_for_a_basis(name):
+    values, size = SPECTRA[name], abs(SPECTRA[name]).max()
+    matrix = np.diag(values) if name == "identity" else rotated([values])[0]
+    found = hf.spectra.eigenpairs(matrix, 4, tolerance=1e-4, max_bytes=FEW_VECTORS)
+    vectors = np.asarray(found.vectors)
+    assert found.status
+    np.testing.assert_allclose(found.values, np.sort(values)[:-5:-1], atol=1e-6 * size, rtol=0)
+    np.testing.assert_allclose(vectors @ vectors.T, np.eye(4), atol=1e-9)
+    misfit = vectors @ matrix - np.asarray(found.values)[:, None] * vectors
+    assert abs(misfit).max() <= 3e-4 * size
+
+
+def test_found_pairs_do_not_come_back_as_zeros():
+    values = np.r_[5.0, 6.0, 7.0, 8.0, np.linspace(9, 10, SIZE - 4)]
+    options = {"which": "smallest", "tolerance": 1e-10, "max_bytes": FEW_VECTORS}
+    found = hf.spectra.eigenpairs(rotated([values])[0], 4, **options)
+    np.testing.assert_allclose(found.values, values[:4])
+
+
+def test_a_small_negative_eigenvalue_under_large_ones_in_float32():
+    values = np.r_[-0.05, np.linspace(0.02, 0.2, 1059), np.geomspace(1, 900, 40)]
+    diagonal = lx.DiagonalLinearOperator(values.astype(np.float32))
+    found = hf.spectra.eigenpairs(diagonal, which="smallest")
+    assert found.status and found.values[0] == pytest.approx(-0.05, abs=1e-3)
 
 
 @pytest.mark.parametrize("name", SPECTRA)
@@ -42,6 +73,9 @@ def test_failures_are_reported():
     early = hf.spectra.eigenpairs(matrix, 4, max_steps=1)
     assert early.status.name == "out_of_steps" and early.residual_norms.max() > 1e-4
     assert hf.spectra.eigenpairs(np.triu(matrix), 4).status.name == "failed_probe"
+    small = {"tolerance": 1e-4, "max_bytes": FEW_VECTORS, "max_steps": 24}
+    assert hf.spectra.eigenpairs(matrix, 4, **small).status.name == "out_of_steps"
+    assert hf.spectra.eigenpairs(np.triu(matrix), 4, **small).status.name == "failed_probe"
     assert (
         hf.spectra.lanczos_density(np.triu(matrix), key=KEY, steps=20).status.name == "failed_probe"
     )

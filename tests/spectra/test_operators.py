@@ -87,6 +87,46 @@ def test_measurement_lowers_for_accelerators():
         lower(everything, np.ones((20, 3), np.float32), X.astype(np.float32))
 
 
+def test_every_curvature_takes_a_custom_vjp(dense):
+    @jax.custom_vjp
+    def link(h):
+        return jnp.tanh(h)
+
+    link.defvjp(lambda h: (link(h), h), lambda h, slope: (slope / jnp.cosh(h) ** 2,))
+    model, data = MODEL | {"link": link}, (X, LABELS)
+    np.testing.assert_allclose(
+        matrix(hf.spectra.hessian(example_loss, model, data)), dense[0], 1e-9
+    )
+    terms = hf.spectra.gauss_newton, hf.spectra.residual_curvature
+    parts = [matrix(term(logits, model, data, loss=cross_entropy)) for term in terms]
+    np.testing.assert_allclose(parts, [dense[1], dense[0] - dense[1]], atol=1e-13)
+    found = hf.spectra.hessian_blocks(lambda a, h, z: a * link(h[0]), 2.0, X[:, :1], X)
+    np.testing.assert_allclose(found.mixed.ravel(), np.cosh(X[:, 0]) ** -2)
+
+
+def test_no_example_is_normalised_by_itself():
+    nnx, linen = pytest.importorskip("flax.nnx"), pytest.importorskip("flax.linen")
+    loss = lambda model, x: jnp.sum(model(x[None]) ** 2) / 2
+    layer = nnx.BatchNorm(3, use_bias=False, epsilon=0.0, rngs=nnx.Rngs(0))
+    layer = jax.tree.map(lambda leaf: leaf.astype(float), layer)
+    with pytest.raises(ValueError, match="training mode.*model.eval"):
+        hf.spectra.hessian(loss, layer, X)
+    whole_batch = hf.spectra.hessian(lambda model: jnp.sum(model(X) ** 2) / 22, layer)
+    np.testing.assert_allclose(matrix(whole_batch), np.eye(3), atol=1e-6)
+    layer.eval()
+    stored = matrix(hf.spectra.hessian(loss, layer, X))
+    np.testing.assert_allclose(stored, np.diag(np.mean(X**2, axis=0)), atol=1e-6)
+
+    def linen_loss(variables, x):
+        layer = linen.BatchNorm(use_running_average=False)
+        return layer.apply(variables, x[None], mutable="batch_stats")[0].sum()
+
+    with pytest.raises(ValueError, match="use_running_average=True"):
+        hf.spectra.hessian(linen_loss, {"params": {"scale": np.ones(3), "bias": np.ones(3)}}, X)
+    with pytest.raises(ValueError, match="inference_mode"):
+        hf.spectra.hessian(loss, eqx.nn.BatchNorm(3, "batch", mode="batch"), X)
+
+
 def test_bad_input():
     with pytest.raises(ValueError, match="leading axis"):
         hf.spectra.hessian(example_loss, MODEL, (X, LABELS[:3]))

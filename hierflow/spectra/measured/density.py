@@ -1,4 +1,8 @@
-"""The spectral density of a symmetric operator, by stochastic Lanczos quadrature."""
+"""The spectral density of a symmetric operator, by stochastic Lanczos quadrature.
+
+For a vector `v` of random signs, `v . f(H) v` is an unbiased estimate of `tr f(H)`. Lanczos from
+`v` gives the Gauss quadrature rule of that quadratic form (Golub and Welsch, 1969).
+"""
 
 from collections.abc import Callable
 
@@ -9,9 +13,10 @@ import lineax as lx
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from ..._core.checks import MAX_BYTES, as_float, check_count, check_memory, check_positive
-from ..._core.linalg import symmetric
 from ..._core.results import AbstractResult, Estimate, Evidence, Status
-from .krylov import Operator, as_operator, basis_bytes, extend, flatten, is_asymmetric
+from .eigenvalues import WORKING_VECTORS
+from .krylov import Operator, as_operator, coarsest_eps, vector_bytes
+from .three_term import Recurrence, in_single_precision, random_signs
 
 
 class LanczosDensity(AbstractResult):
@@ -62,18 +67,19 @@ def lanczos_density(
     steps: int = 64,
     max_bytes: float = MAX_BYTES,
 ) -> LanczosDensity:
-    """Estimate the whole spectrum from `probes * steps` products, holding `steps` vectors.
+    """Estimate the whole spectrum from `probes * steps` products, holding only a few vectors.
 
     Args:
         operator: A symmetric Lineax operator, such as `hessian(...)`, or a matrix.
         key: For the probes, whose entries are random signs.
         probes: At least two. The standard error falls as `(probes * size)^(-1/2)`.
         steps: Nodes per probe, at most the operator's size. They set the resolution.
-        max_bytes: Refuse a basis that would need more memory.
+        max_bytes: Refuse an operator whose vectors would need more memory.
     """
     operator, probes = as_operator(operator), check_count("probes", probes, 2)
     steps = min(check_count("steps", steps), operator.in_size())
-    check_memory(basis_bytes(operator, steps + 1), max_bytes, "lower steps")
+    needed = WORKING_VECTORS * vector_bytes(operator.in_structure())
+    check_memory(needed, max_bytes, "take one block of the Hessian with parameters=")
     return _quadrature(operator, key, probes, steps)
 
 
@@ -81,20 +87,17 @@ def lanczos_density(
 def _quadrature(
     operator: lx.AbstractLinearOperator, key: PRNGKeyArray, probes: int, steps: int
 ) -> LanczosDensity:
-    flat = flatten(operator)
+    like = operator.in_structure()
+    product = in_single_precision(operator.mv, like)
 
-    def one_probe(index: Array) -> Array:
-        keys = jax.random.split(jax.random.fold_in(key, index), steps + 1)
-        signs = jax.random.rademacher(keys[0], (flat.size,), flat.dtype)
-        basis = jnp.zeros((steps + 1, flat.size), flat.dtype).at[0].set(signs / flat.size**0.5)
-        grow = lambda basis, row: extend(basis, row + 1, flat.product(basis[row]), keys[row + 1])
-        return jax.lax.scan(grow, basis, jnp.arange(steps))[1][:, :steps]
+    def one_probe(index: Array) -> tuple[Array, Array, Array]:
+        start = Recurrence.begin(random_signs(jax.random.fold_in(key, index), like), steps)
+        end = jax.lax.fori_loop(0, steps, lambda _, state: state.advance(product), start)
+        nodes, vectors = jnp.linalg.eigh(end.tridiagonal())
+        return nodes, vectors[0] ** 2, end.is_asymmetric(coarsest_eps(like), abs(nodes).max())
 
     with jax.default_matmul_precision("highest"):
-        projected = jax.lax.map(one_probe, jnp.arange(probes))
-    nodes, vectors = jax.lax.map(jnp.linalg.eigh, symmetric(projected))
-    asymmetric = jax.vmap(lambda matrix: is_asymmetric(matrix, flat.eps))(projected).any()
-    status = Status.of("non_finite", where=~jnp.isfinite(projected).all())
-    return LanczosDensity(
-        nodes, vectors[:, 0] ** 2, status.then(Status.of("failed_probe", where=asymmetric))
-    )
+        nodes, weights, asymmetric = jax.lax.map(one_probe, jnp.arange(probes))
+    status = Status.of("non_finite", where=~jnp.isfinite(nodes).all())
+    status = status.then(Status.of("failed_probe", where=asymmetric.any()))
+    return LanczosDensity(nodes, weights, status)

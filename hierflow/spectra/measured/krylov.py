@@ -1,4 +1,4 @@
-"""The Lanczos recurrence that eigenpairs and densities share."""
+"""Krylov bases: the steps that every Lanczos and Arnoldi iteration here shares."""
 
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
@@ -9,22 +9,26 @@ import lineax as lx
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 
-from ..._core.checks import HIGHEST
-from ..._core.linalg import norm
+from ..._core.linalg import dot, norm
 from ..inputs import as_working_float
 
 Operator: TypeAlias = lx.AbstractLinearOperator | ArrayLike
+Product: TypeAlias = Callable[[PyTree], PyTree]
 
 
-class Flat(NamedTuple):
-    """An operator on flat vectors of at least single precision."""
+class FlatOperator(NamedTuple):
+    """An operator on flat vectors of at least single precision.
+
+    Attributes:
+        unravel: Gives a flat vector the operator's own structure.
+        eps: Of the operator's coarsest dtype, which limits what a product can resolve.
+    """
 
     product: Callable[[Array], Array]
     unravel: Callable[[Array], PyTree]
     size: int
     dtype: jnp.dtype
     eps: float
-    """Of the operator's coarsest dtype, which limits what a product can resolve."""
 
 
 def as_operator(operator: Operator) -> lx.AbstractLinearOperator:
@@ -37,20 +41,34 @@ def as_operator(operator: Operator) -> lx.AbstractLinearOperator:
     return operator
 
 
-def flatten(operator: lx.AbstractLinearOperator) -> Flat:
-    zeros = jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), operator.in_structure())
-    flat, restore = ravel_pytree(zeros)
+def flatten(product: Product, like: PyTree) -> FlatOperator:
+    """`product` acts on trees with the shapes and dtypes of `like`."""
+    flat, restore = ravel_pytree(jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), like))
     dtype = jnp.promote_types(flat.dtype, "float32")
-    unravel = lambda vector: restore(vector.astype(flat.dtype))
-    product = lambda vector: ravel_pytree(operator.mv(unravel(vector)))[0].astype(dtype)
-    eps = max(float(jnp.finfo(leaf.dtype).eps) for leaf in jax.tree.leaves(zeros))
-    return Flat(product, unravel, flat.size, dtype, eps)
+
+    def unravel(vector: Array) -> PyTree:
+        return restore(vector.astype(flat.dtype))
+
+    def flat_product(vector: Array) -> Array:
+        return ravel_pytree(product(unravel(vector)))[0].astype(dtype)
+
+    return FlatOperator(flat_product, unravel, flat.size, dtype, coarsest_eps(like))
+
+
+def coarsest_eps(like: PyTree) -> float:
+    """The precision of the least precise leaf."""
+    return max(float(jnp.finfo(leaf.dtype).eps) for leaf in jax.tree.leaves(like))
+
+
+def vector_bytes(like: PyTree) -> int:
+    """The memory of one vector of an iteration, which is held in at least single precision."""
+    return sum(leaf.size * max(4, leaf.dtype.itemsize) for leaf in jax.tree.leaves(like))
 
 
 def extend(
     basis: Float[Array, "rows size"], row: Array, vector: Float[Array, " size"], key: PRNGKeyArray
 ) -> tuple[Float[Array, "rows size"], Float[Array, " rows"]]:
-    """Store the part of `vector` orthogonal to the earlier rows, and return its coordinates.
+    """Store in `row` the part of `vector` orthogonal to the earlier rows. Return its coordinates.
 
     If none is left, an invariant subspace has been found. A random direction then takes the row,
     with coordinate zero, so low-rank and repeated spectra give no NaN.
@@ -58,17 +76,23 @@ def extend(
     earlier = jnp.arange(len(basis)) < row
 
     def orthogonalise(vector: Array) -> tuple[Array, Array, Array]:
-        total, lengths = jnp.zeros(len(basis), basis.dtype), []
+        # One pass of Gram-Schmidt leaves rounding along the basis, and a second removes it. If the
+        # second still removes much, all that the first left was rounding (Kahan and Parlett's
+        # "twice is enough").
+        coordinates, lengths = jnp.zeros(len(basis), basis.dtype), []
         for _ in range(2):
-            parts = jnp.where(earlier, jnp.dot(basis, vector, precision=HIGHEST), 0)
-            vector, total = vector - jnp.dot(parts, basis, precision=HIGHEST), total + parts
+            parts = jnp.where(earlier, dot(basis, vector), 0)
+            vector = vector - dot(parts, basis)
+            coordinates += parts
             lengths.append(norm(vector))
-        # If the second pass still removes much, all that the first one left was rounding.
-        return vector / lengths[1], total, jnp.where(lengths[1] < lengths[0] / 2, 0, lengths[1])
+        is_new = lengths[1] >= lengths[0] / 2
+        return vector / lengths[1], coordinates, jnp.where(is_new, lengths[1], 0 * lengths[1])
+
+    def random_direction() -> Array:
+        return orthogonalise(jax.random.normal(key, vector.shape, vector.dtype))[0]
 
     unit, coordinates, length = orthogonalise(vector)
-    fresh = lambda: orthogonalise(jax.random.normal(key, vector.shape, vector.dtype))[0]
-    unit = jax.lax.cond(length == 0, fresh, lambda: unit)
+    unit = jax.lax.cond(length == 0, random_direction, lambda: unit)
     return basis.at[row].set(jnp.nan_to_num(unit)), coordinates.at[row].set(length)
 
 
@@ -77,7 +101,10 @@ def is_asymmetric(projected: Float[Array, "rows rows"], eps: float) -> Bool[Arra
     return jnp.abs(projected - projected.T).max() > 4 * eps**0.5 * jnp.abs(projected).max()
 
 
-def basis_bytes(operator: lx.AbstractLinearOperator, vectors: int) -> int:
-    """The memory of a Krylov basis of this many vectors."""
-    width = max(4, *(leaf.dtype.itemsize for leaf in jax.tree.leaves(operator.in_structure())))
-    return vectors * operator.in_size() * width
+def rounding(eps: float, operator_norm: ArrayLike) -> ArrayLike:
+    """The residual below which products cannot tell an eigenvector from its neighbours.
+
+    A product through a deep network is good to a few dozen units in the last place. Half
+    precision has no room for that many.
+    """
+    return min(32 * eps, eps**0.5) * operator_norm

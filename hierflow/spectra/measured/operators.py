@@ -1,4 +1,8 @@
-"""Curvature as matrix-free Lineax operators, summed over the data in chunks."""
+"""Curvature as matrix-free Lineax operators, summed over the data in chunks.
+
+Every product is made of reverse passes. Forward mode would cost about the same, but JAX refuses it
+for a function with a custom VJP.
+"""
 
 from collections.abc import Callable
 
@@ -18,6 +22,7 @@ from ..._core.patterns import Selection
 from ..._core.sharding import device_count
 from ...models.losses import half_squared_error
 from ..inputs import as_blocks, as_working_float
+from .training_mode import refuse_training_mode
 
 
 class CurvatureOperator(lx.AbstractLinearOperator):
@@ -57,7 +62,10 @@ class CurvatureOperator(lx.AbstractLinearOperator):
 
     def as_matrix(self) -> Array:
         flat, unravel = ravel_pytree(self.like)
-        column = lambda unit: ravel_pytree(self.mv(unravel(unit)))[0]
+
+        def column(unit: Array) -> Array:
+            return ravel_pytree(self.mv(unravel(unit)))[0]
+
         return jax.lax.map(column, jnp.eye(flat.size, dtype=flat.dtype))
 
     def transpose(self) -> "CurvatureOperator":
@@ -74,6 +82,7 @@ def _as_function(operator: CurvatureOperator) -> lx.FunctionLinearOperator:
     return lx.FunctionLinearOperator(operator.mv, operator.in_structure(), lx.symmetric_tag)
 
 
+# Lineax asks these questions of every operator class.
 for _same in (lx.linearise, lx.conj):
     _same.register(CurvatureOperator, lambda operator: operator)
 for _dense in (lx.materialise, lx.diagonal, lx.tridiagonal):
@@ -105,7 +114,10 @@ def hessian(
     The operator acts on the parameters that `hf.train` would move, in the tree of the model with
     `None` elsewhere. So batch statistics are left out, and a shared NNX variable counts once. A
     complex leaf is given as its real and imaginary parts, stacked on a new first axis. A product
-    costs about two gradients.
+    costs about three gradients.
+
+    With `data`, each example is scored alone, so a layer in training mode such as BatchNorm is
+    refused. For the curvature under the batch's own statistics, pass a `loss(model)` of the batch.
 
     Args:
         loss: Returns a scalar.
@@ -230,6 +242,10 @@ class _Context(eqx.Module):
     def point(self) -> PyTree:
         return as_real(self.parameters)
 
+    def on_example(self, model: PyTree, example: PyTree) -> PyTree:
+        """Call the user's function that runs the model."""
+        return self.function(model, example[0]) if self.function else self.loss(model, example)
+
     def model_at(self, point: PyTree) -> PyTree:
         return self.rebuild(from_real(point, self.parameters))
 
@@ -238,10 +254,17 @@ def _on_model(
     product: Callable, context: _Context, data: PyTree, chunk_size: int | None, mesh: Mesh | None
 ) -> CurvatureOperator:
     if data is not None:
-        is_rows = lambda x: isinstance(x, list) and not any(map(eqx.is_array, jax.tree.leaves(x)))
-        data = jax.tree.map(jnp.asarray, data, is_leaf=is_rows)
+        data = jax.tree.map(jnp.asarray, data, is_leaf=_is_list_of_numbers)
         leading_size("data", data)
+        example = jax.tree.map(lambda leaf: leaf[0], data)
+        refuse_training_mode(
+            lambda model: context.on_example(model, example), context.parameters, context.rebuild
+        )
     return CurvatureOperator(product, context, data, context.point, chunk_size, mesh)
+
+
+def _is_list_of_numbers(node: object) -> bool:
+    return isinstance(node, list) and not any(map(eqx.is_array, jax.tree.leaves(node)))
 
 
 def _pair(data: PyTree) -> tuple:
@@ -257,13 +280,18 @@ def _total(loss: Callable, *arguments: PyTree) -> Array:
     return values.sum()
 
 
+def _transposed_product(function: Callable, point: PyTree, vector: PyTree) -> PyTree:
+    """`J^T vector`, for the Jacobian `J` of `function`. That of a gradient is symmetric."""
+    return jax.vjp(function, point)[1](vector)[0]
+
+
 def _hessian_product(context: _Context, rows: PyTree, vector: PyTree) -> PyTree:
     def total(point: PyTree) -> Array:
         if rows is None:
             return context.loss(context.model_at(point))
         return _total(lambda row: context.loss(context.model_at(point), row), rows)
 
-    return jax.jvp(jax.grad(total), (context.point,), (vector,))[1]
+    return _transposed_product(jax.grad(total), context.point, vector)
 
 
 def _outputs_and_slope(context: _Context, rows: tuple) -> tuple[Callable, Callable]:
@@ -276,9 +304,10 @@ def _outputs_and_slope(context: _Context, rows: tuple) -> tuple[Callable, Callab
 
 
 def _gauss_newton_product(context: _Context, rows: tuple, vector: PyTree) -> PyTree:
-    (outputs, slope), point = _outputs_and_slope(context, rows), context.point
-    values, push = jax.linearize(outputs, point)
-    return jax.linear_transpose(push, point)(jax.jvp(slope, (values,), (push(vector),))[1])[0]
+    outputs, slope = _outputs_and_slope(context, rows)
+    values, pull = jax.vjp(outputs, context.point)
+    change = _transposed_product(pull, values, (vector,))  # `pull` is `J^T`, so this is `J vector`.
+    return pull(_transposed_product(slope, values, change))[0]
 
 
 def _residual_product(context: _Context, rows: tuple, vector: PyTree) -> PyTree:
@@ -288,7 +317,7 @@ def _residual_product(context: _Context, rows: tuple, vector: PyTree) -> PyTree:
         values, pull = jax.vjp(outputs, point)
         return pull(jax.lax.stop_gradient(slope(values)))[0]
 
-    return jax.jvp(gradient_at_fixed_slope, (context.point,), (vector,))[1]
+    return _transposed_product(gradient_at_fixed_slope, context.point, vector)
 
 
 def _kronecker_product(context: None, rows: tuple[Array, Array], vector: Array) -> Array:
