@@ -1,7 +1,7 @@
 """Optimizers that differ only in how they step a matrix."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 
 import equinox as eqx
 import jax
@@ -9,34 +9,39 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, PyTree
 
+from .. import optim
 from .._core.checks import check_count, check_positive
-from .._core.signatures import accepted
-from ..optim import muon
-
-Factory = Callable[..., optax.GradientTransformation]
+from ..optim.layout import Layout, MatrixView
+from ..optim.leaves import flatten, is_absent
+from ..optim.plan import plan_leaves
+from .factories import Factory
+from .wrappers import Optimizer, clipped, with_decaying_rate, with_decaying_steps, with_own_vectors
 
 
 class Aids(eqx.Module):
     """The helps that every optimizer in a fair comparison gets alike.
 
-    `sgd`, `adam` and `muon` map a rate to an Optax optimizer. Adam's steps are divided by the root
-    of a matrix's column count, and Muon's have the size of the polar factor. So for both, the rate
-    is about the length of a row's step, at any dimension.
+    `sgd`, `adam`, `muon`, `shampoo` and `soap` map a rate to an Optax optimizer. For all but `sgd`,
+    the rate is about the length of one row's step, whatever the shape of the matrix.
 
     Args:
-        momentum: Of all three. It is Adam's `b1`.
-        nesterov: Whether all three look ahead.
+        momentum: Of all of them. It is Adam's `b1`.
+        nesterov: Whether they look ahead. Shampoo and SOAP cannot.
         clip: The gradient's global norm is clipped to this. `None` leaves it.
         decay_steps: The rate falls to zero as a cosine over this many steps. `None` holds it.
         vectors: One optimizer for the leaves that are no matrices, whatever steps the matrices.
             `None` leaves them to each optimizer.
+        layout: Which leaves are matrices and along which axes, as in `hf.muon`.
+        exclude: Paths of matrices that count as vectors, such as embeddings, as in `hf.muon`.
     """
 
     momentum: float = eqx.field(static=True, default=0.9)
     nesterov: bool = eqx.field(static=True, default=False)
     clip: float | None = eqx.field(static=True, default=1.0)
     decay_steps: int | None = eqx.field(static=True, default=None)
-    vectors: optax.GradientTransformation | None = None
+    vectors: Optimizer | None = None
+    layout: Layout = eqx.field(default="equinox", kw_only=True)
+    exclude: Sequence[str] = eqx.field(default=(), kw_only=True)
 
     def __check_init__(self) -> None:
         if not 0 <= self.momentum < 1:
@@ -46,17 +51,25 @@ class Aids(eqx.Module):
         if self.decay_steps is not None:
             check_count("decay_steps", self.decay_steps)
 
-    def sgd(self, rate: ArrayLike) -> optax.GradientTransformation:
+    def sgd(self, rate: ArrayLike) -> Optimizer:
         """Gradient descent."""
-        return self.around(self._rules(rate, 0.0)[0])
+        return self.around(self._sgd(rate))
 
-    def adam(self, rate: ArrayLike) -> optax.GradientTransformation:
+    def adam(self, rate: ArrayLike) -> Optimizer:
         """Adam."""
-        return self.around(self._rules(rate, 0.0)[1])
+        return self.around(self._adam(rate))
 
-    def muon(self, rate: ArrayLike, power: ArrayLike = 0.0) -> optax.GradientTransformation:
+    def muon(self, rate: ArrayLike, power: ArrayLike = 0.0) -> Optimizer:
         """`hf.muon`."""
-        return self.around(self._rules(rate, power)[2])
+        return self.around(self._muon(rate, power))
+
+    def shampoo(self, rate: ArrayLike) -> Optimizer:
+        """`hf.optim.shampoo`."""
+        return self.around(self._preconditioned(optim.shampoo, rate))
+
+    def soap(self, rate: ArrayLike) -> Optimizer:
+        """`hf.optim.soap`."""
+        return self.around(self._preconditioned(optim.soap, rate))
 
     def standard(self, powers: Mapping[str, float]) -> dict[str, Factory]:
         """SGD, Adam, and Muon at the named powers, by name.
@@ -70,29 +83,82 @@ class Aids(eqx.Module):
         }
 
     def own(self, factory: Factory) -> Factory:
-        """`around` for a function of the rate, such as `optax.lion`."""
-        return eqx.Partial(_around_factory, self, factory)
+        """Your function of the rate, such as `optax.lion`, with the clipping, decay and vectors.
 
-    def around(self, optimizer: optax.GradientTransformation) -> optax.GradientTransformation:
-        """Any optimizer with the clipping, the decay and the vectors. Its momentum is its own."""
-        parts = [] if self.clip is None else [optax.clip_by_global_norm(self.clip)]
-        parts.append(_by_rank(optimizer, self.vectors))
+        Its momentum is its own. The decay lowers the rate that the factory is given, so SAM,
+        lookahead, line searches and schedule-free optimizers keep their meaning.
+        """
+        return eqx.Partial(self._own, factory)
+
+    def around(self, optimizer: Optimizer) -> Optimizer:
+        """As `own`, for an optimizer that is already built. The decay then scales its steps."""
         if self.decay_steps is not None:
-            parts.append(optax.scale_by_schedule(optax.cosine_decay_schedule(1, self.decay_steps)))
-        return optax.chain(*parts)
+            optimizer = with_decaying_steps(optimizer, self._decay)
+        return self._with_vectors_and_clipping(optimizer)
 
-    def _rules(self, rate: ArrayLike, power: ArrayLike) -> list[optax.GradientTransformation]:
-        momentum, ahead = self.momentum or None, self.nesterov and self.momentum > 0
-        per_row = lambda step: step / step.shape[-1] ** 0.5 if _is_matrix(step) else step
-        scale = optax.stateless(lambda steps, _: jax.tree.map(per_row, steps))
-        return [
-            optax.sgd(rate, momentum, ahead),
-            optax.chain(optax.adam(rate, self.momentum, nesterov=ahead), scale),
-            muon(rate, power, momentum=momentum, nesterov=ahead, scaling="orthogonal"),
-        ]
+    def _own(self, factory: Factory, rate: ArrayLike) -> Optimizer:
+        if self.decay_steps is None:
+            return self._with_vectors_and_clipping(factory(rate))
+        return self._with_vectors_and_clipping(with_decaying_rate(factory, rate, self._decay))
 
-    def _chosen(self, index: Array, power: Array, rate: ArrayLike) -> optax.GradientTransformation:
-        rules = self._rules(rate, power)
+    def _with_vectors_and_clipping(self, optimizer: Optimizer) -> Optimizer:
+        if (vectors := self.vectors) is not None:
+            if self.decay_steps is not None:
+                vectors = with_decaying_steps(vectors, self._decay)
+            optimizer = with_own_vectors(optimizer, vectors, self._is_matrix)
+        return optimizer if self.clip is None else clipped(optimizer, self.clip)
+
+    def _decay(self, count: ArrayLike) -> ArrayLike:
+        assert self.decay_steps is not None
+        return optax.cosine_decay_schedule(1, self.decay_steps)(count)
+
+    @property
+    def _looks_ahead(self) -> bool:
+        return self.nesterov and self.momentum > 0
+
+    def _sgd(self, rate: ArrayLike) -> Optimizer:
+        return optax.sgd(rate, self.momentum or None, self._looks_ahead)
+
+    def _adam(self, rate: ArrayLike) -> Optimizer:
+        return self._per_row(optax.adam(rate, self.momentum, nesterov=self._looks_ahead))
+
+    def _muon(self, rate: ArrayLike, power: ArrayLike) -> Optimizer:
+        # The rows of a tall polar factor are shorter than one, and "width" makes up for that.
+        return optim.muon(
+            rate,
+            power,
+            momentum=self.momentum or None,
+            nesterov=self._looks_ahead,
+            layout=self.layout,
+            exclude=self.exclude,
+            scaling="width",
+        )
+
+    def _preconditioned(self, factory: Factory, rate: ArrayLike) -> Optimizer:
+        if self._looks_ahead:
+            raise ValueError(
+                "Shampoo and SOAP have no Nesterov momentum, so an equal comparison with them "
+                "needs nesterov=False."
+            )
+        optimizer = factory(rate, momentum=self.momentum, layout=self.layout, exclude=self.exclude)
+        return self._per_row(optimizer)
+
+    def _per_row(self, optimizer: Optimizer) -> Optimizer:
+        """From entries of about the size of the rate to rows of that length."""
+
+        def shorten(steps: PyTree, params: PyTree) -> PyTree:
+            _, leaves, structure = flatten(steps)
+            pairs = zip(leaves, self._views(steps))
+            return structure.unflatten(x / view.inputs**0.5 if view else x for x, view in pairs)
+
+        return optax.chain(optimizer, optax.stateless(shorten))
+
+    def _chosen(self, index: Array, power: Array, rate: ArrayLike) -> Optimizer:
+        """One of three rules, picked by an array. The state has room for all of them."""
+        rules = [self._sgd(rate), self._adam(rate), self._muon(rate, power)]
+
+        def init(params: PyTree) -> list:
+            return [rule.init(params) for rule in rules]
 
         def update(gradient: PyTree, states: list, params: PyTree = None) -> tuple:
             def branch(i: int) -> tuple:
@@ -101,34 +167,24 @@ class Aids(eqx.Module):
 
             return jax.lax.switch(index, [functools.partial(branch, i) for i in range(len(rules))])
 
-        init = lambda params: [rule.init(params) for rule in rules]
         return self.around(optax.GradientTransformation(init, update))  # type: ignore[arg-type]
 
+    def _is_matrix(self, tree: PyTree) -> PyTree[bool]:
+        _, leaves, structure = flatten(tree)
+        pairs = zip(leaves, self._views(tree))
+        return structure.unflatten(x if is_absent(x) else view is not None for x, view in pairs)
 
-def _around_factory(aids: Aids, factory: Factory, rate: ArrayLike) -> optax.GradientTransformation:
-    return aids.around(factory(rate))
+    def _views(self, tree: PyTree) -> list[MatrixView | None]:
+        """How each leaf is a matrix, or `None` for a vector."""
 
+        def under(layout: Layout) -> list[MatrixView | None]:
+            return [leaf.view for leaf in plan_leaves(tree, layout, None, self.exclude)]
 
-def _is_matrix(leaf: ArrayLike) -> bool:
-    return jnp.ndim(leaf) > 1
-
-
-def _by_rank(
-    matrices: optax.GradientTransformation, vectors: optax.GradientTransformation | None
-) -> optax.GradientTransformationExtraArgs:
-    """Unlike in `optax.partition`, `matrices` sees all parameters, which a line search needs."""
-    others = lambda tree: [leaf for leaf in jax.tree.leaves(tree) if not _is_matrix(leaf)]
-
-    def init(params: PyTree) -> tuple:
-        return matrices.init(params), None if vectors is None else vectors.init(others(params))
-
-    def update(gradient: PyTree, state: tuple, params: PyTree = None, **extras: object) -> tuple:
-        wanted = accepted(matrices.update, extras, 3)
-        steps, first = matrices.update(gradient, state[0], params, **wanted)
-        if vectors is None:
-            return steps, (first, None)
-        own, second = vectors.update(others(gradient), state[1], others(params) or None)
-        rest = iter(jax.tree.leaves(own))
-        return jax.tree.map(lambda x: x if _is_matrix(x) else next(rest), steps), (first, second)
-
-    return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
+        try:
+            return under(self.layout)
+        except ValueError:
+            if self.layout != "equinox":
+                raise
+        # Muon refuses a leaf of three or more axes that is in no known layer. The other rules need
+        # no layout, and take it as a stack of matrices.
+        return under(optim.Axes(inputs=-1, outputs=-2))

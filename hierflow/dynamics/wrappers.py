@@ -1,0 +1,199 @@
+"""Clipping, decay and a rule for vectors, put around an optimizer without breaking it.
+
+Most optimizers only turn gradients into steps, which can then be scaled or replaced. Some also
+count on their steps being taken as they are: see `relies_on_its_steps`.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jax.extend.core import Literal
+from jaxtyping import Array, ArrayLike, PyTree
+
+from .._core.signatures import accepted
+from .._core.stepping import Stepper, skips_bad_batches
+from .._core.trees import all_finite, nodes_of, select
+from .factories import Factory
+
+Optimizer = optax.GradientTransformation
+
+_RELYING_STATES = {
+    "SAM": optax.contrib.SAMState,
+    "lookahead": optax.LookaheadState,
+    "a schedule-free optimizer": optax.contrib.ScheduleFreeState,
+    "a zoom line search": optax.ScaleByZoomLinesearchState,
+    "a backtracking line search": optax.ScaleByBacktrackingLinesearchState,
+}
+
+
+def relies_on_its_steps(state: PyTree) -> str | None:
+    """The name of a part that keeps weights of its own, or has tested where its step ends."""
+    return next((name for name, kind in _RELYING_STATES.items() if nodes_of(state, kind)), None)
+
+
+def clipped(optimizer: Optimizer, norm: float) -> Optimizer:
+    """The optimizer on gradients of at most this global norm, also those that it takes itself."""
+
+    def clip(gradient: PyTree) -> PyTree:
+        return optax.clip_by_global_norm(norm).update(gradient, optax.EmptyState())[0]
+
+    def update(gradient: PyTree, state: PyTree, params: PyTree = None, **extras: Any) -> tuple:
+        if grad_fn := extras.get("grad_fn"):
+            extras["grad_fn"] = lambda *arguments: clip(grad_fn(*arguments))
+        return _update(optimizer, clip(gradient), state, params, extras)
+
+    return _optimizer(optimizer.init, update)
+
+
+def with_decaying_steps(optimizer: Optimizer, share: optax.Schedule) -> Optimizer:
+    """Multiply each step by `share(count)`. For most optimizers that is a decay of the rate."""
+
+    def update(gradient: PyTree, state: tuple, params: PyTree = None, **extras: Any) -> tuple:
+        count, inner = state
+        if name := relies_on_its_steps(inner):
+            raise ValueError(
+                f"The steps of {name} cannot be scaled, so its rate must decay. Give Aids.own a "
+                "factory that passes on one traced rate, such as lambda rate: sam(optax.sgd(rate), "
+                "...), or set decay_steps=None."
+            )
+        steps, inner = _update(optimizer, gradient, inner, params, extras)
+        scaled = optax.tree.cast_like(optax.tree.scale(share(count), steps), steps)
+        return scaled, (optax.safe_increment(count), inner)
+
+    return _optimizer(functools.partial(_counted_init, optimizer), update)
+
+
+def with_decaying_rate(factory: Factory, rate: ArrayLike, share: optax.Schedule) -> Optimizer:
+    """Step with `factory(share(count) * rate)`, or scale the steps where that would not work."""
+    first = factory(rate)
+
+    def update(gradient: PyTree, state: tuple, params: PyTree = None, **extras: Any) -> tuple:
+        if not _reads_rate_at_each_step(factory, rate, gradient):
+            return _update(with_decaying_steps(first, share), gradient, state, params, extras)
+        count, inner = state
+        steps, inner = _update(factory(share(count) * rate), gradient, inner, params, extras)
+        return steps, (optax.safe_increment(count), inner)
+
+    return _optimizer(functools.partial(_counted_init, first), update)
+
+
+def with_own_vectors(
+    optimizer: Optimizer, vectors: Optimizer, is_matrix: Callable[[PyTree], PyTree[bool]]
+) -> Optimizer:
+    """`optimizer` steps the matrices, and `vectors` the other leaves.
+
+    `optimizer` still sees every leaf, unless it relies on its steps: then it must not believe that
+    it has moved the vectors, and so is shown only the matrices.
+    """
+
+    def init(params: PyTree) -> tuple:
+        params = _fast(params)
+        matrices, others = eqx.partition(params, is_matrix(params))
+        state, vector_state = optimizer.init(params), vectors.init(others)
+        if nodes_of(vector_state, optax.LookaheadState):
+            raise ValueError("lookahead must step all leaves, and cannot be the rule for vectors.")
+        return optimizer.init(matrices) if relies_on_its_steps(state) else state, vector_state
+
+    def update(gradient: PyTree, states: tuple, params: PyTree = None, **extras: Any) -> tuple:
+        state, vector_state = states
+        matrices = is_matrix(gradient)
+        others = jax.tree.map(lambda mark: not mark, matrices)
+        if relies_on_its_steps(state):
+            steps, state = _update_part(optimizer, matrices, gradient, state, params, extras)
+        else:
+            steps, state = _update(optimizer, gradient, state, params, extras)
+        moved = _update_part(vectors, others, gradient, vector_state, _fast(params), extras)
+        if skips_bad_batches(state):
+            held = optax.tree.zeros_like(moved[0]), vector_state
+            moved = select(all_finite(gradient), moved, held)
+        vector_steps, vector_state = moved
+        merged = _on_each_copy(lambda steps: eqx.combine(vector_steps, steps), steps)
+        return merged, (state, vector_state)
+
+    return _optimizer(init, update)
+
+
+def _optimizer(init: Callable, update: Callable) -> Optimizer:
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _counted_init(optimizer: Optimizer, params: PyTree) -> tuple[Array, PyTree]:
+    return jnp.zeros((), jnp.int32), optimizer.init(params)
+
+
+def _update(
+    optimizer: Optimizer, gradient: PyTree, state: PyTree, params: PyTree, extras: dict
+) -> tuple:
+    return optimizer.update(gradient, state, params, **accepted(optimizer.update, extras, 3))
+
+
+def _update_part(
+    optimizer: Optimizer,
+    part: PyTree[bool],
+    gradient: PyTree,
+    state: PyTree,
+    params: PyTree,
+    extras: dict,
+) -> tuple:
+    """An update of some leaves. The loss that the optimizer can evaluate holds the others fixed."""
+
+    def only_part(tree: PyTree) -> PyTree:
+        return None if tree is None else eqx.filter(tree, part)
+
+    def restricted(name: str) -> Callable:
+        @functools.wraps(extras[name])  # Line searches read the names of its arguments.
+        def of_part(leaves: PyTree, *arguments: Any, **keywords: Any) -> PyTree:
+            result = extras[name](eqx.combine(leaves, _fast(params)), *arguments, **keywords)
+            return only_part(result) if name == "grad_fn" else result
+
+        return of_part
+
+    own = {name: restricted(name) for name in ("value_fn", "obj_fn", "grad_fn") if name in extras}
+    if "grad" in extras:
+        own["grad"] = only_part(extras["grad"])
+    return _update(
+        optimizer, only_part(gradient), state, _on_each_copy(only_part, params), extras | own
+    )
+
+
+def _fast(params: PyTree) -> PyTree:
+    """Lookahead has fast and slow weights, and takes its gradients at the fast ones."""
+    return params.fast if isinstance(params, optax.LookaheadParams) else params
+
+
+def _on_each_copy(function: Callable[[PyTree], PyTree], tree: PyTree) -> PyTree:
+    if isinstance(tree, optax.LookaheadParams):
+        return optax.LookaheadParams(function(tree.fast), function(tree.slow))
+    return function(tree)
+
+
+def _reads_rate_at_each_step(factory: Factory, rate: ArrayLike, params: PyTree) -> bool:
+    """Whether building the optimizer anew at another rate changes its next step accordingly.
+
+    That fails for a row of settings or a schedule, for a factory that branches on its rate, and for
+    an optimizer that copies the rate into its first state, as `optax.inject_hyperparams` does.
+    """
+    if callable(rate) or jnp.ndim(rate):
+        return False
+
+    def first_state(rate: Array) -> PyTree:
+        return Stepper(factory(rate)).init(params)
+
+    try:
+        program = jax.make_jaxpr(first_state)(rate).jaxpr
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
+        return False
+    from_rate = set(program.invars)
+
+    def any_from_rate(atoms: list) -> bool:
+        return any(not isinstance(atom, Literal) and atom in from_rate for atom in atoms)
+
+    for equation in program.eqns:
+        if any_from_rate(equation.invars):
+            from_rate.update(equation.outvars)
+    return not any_from_rate(program.outvars)
