@@ -1,8 +1,7 @@
 """Training in discrete steps and in continuous time, for one model or an ensemble."""
 
 from .aids import Aids
-from .comparison import Comparison, PairedDifference, compare_optimizers
-from .crossings import SectorCrossings, crossing_steps, learning_times
+from .crossings import SectorCrossings, learning_times
 from .fields import GradientFlow, MuonFlow
 from .flows import Trajectory, flow
 from .objectives import FixedData, FreshBatches, sample, squared_error
@@ -12,11 +11,10 @@ from .resampling import Interval, fit_exponent, resample
 from .sweeps import Contrast, Sweep
 from .thresholds import SampleThreshold
 from .training import Run, train, train_ensemble
-from .trials import Trial
+from .transfer import Transfer
 
 __all__ = [
     "Aids",
-    "Comparison",
     "Contrast",
     "EffectiveRank",
     "FixedData",
@@ -26,7 +24,6 @@ __all__ = [
     "Interval",
     "MuonFlow",
     "Norms",
-    "PairedDifference",
     "Panel",
     "Run",
     "SampleThreshold",
@@ -34,9 +31,7 @@ __all__ = [
     "SingularValues",
     "Sweep",
     "Trajectory",
-    "Trial",
-    "compare_optimizers",
-    "crossing_steps",
+    "Transfer",
     "fit_exponent",
     "flow",
     "learning_times",

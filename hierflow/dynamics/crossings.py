@@ -1,5 +1,6 @@
 """When a sector counts as learned: its error falls below a fraction of the teacher's energy."""
 
+import functools
 from typing import Any
 
 import equinox as eqx
@@ -24,7 +25,7 @@ class SectorCrossings(eqx.Module):
     """
 
     risk: PopulationRisk
-    fraction: Any = eqx.field(default=0.1, converter=lambda x: as_float("fraction", x))
+    fraction: Any = eqx.field(default=0.1, converter=functools.partial(as_float, "fraction"))
 
     def __check_init__(self) -> None:
         check_positive("fraction", self.fraction)
@@ -83,25 +84,6 @@ def learning_times(
     if steps.shape != (count,):
         raise ValueError(f"There are {count} records in time, but steps has shape {steps.shape}.")
     above = ~(records <= (thresholds[..., None, :] if thresholds.ndim else thresholds))
+    # The index just after the last record that is above. Past the end, it picks the `inf` below.
     first = (above * xp.arange(1, count + 1)[:, None]).max(-2, initial=0)
     return xp.append(steps.astype(float), xp.inf)[first]
-
-
-@eqx.filter_jit
-def crossing_steps(
-    errors: ArrayLike, thresholds: ArrayLike, steps: ArrayLike
-) -> Float[Array, "*runs sectors"]:
-    """The first recorded step at which each error is below its threshold, or `inf` if none is.
-
-    Args:
-        errors: `(*runs, time, sectors)`, such as a record of `risk.sector_errors`.
-        thresholds: One per sector, such as `SectorCrossings(risk).thresholds`.
-        steps: The step of each record, `run.record_steps`.
-    """
-    errors, steps = as_float("errors", errors), as_float("steps", steps, 1)
-    if errors.ndim < 2 or errors.shape[-2] != len(steps):
-        raise ValueError(
-            f"errors must have shape (*runs, time, sectors) with {len(steps)} times, but it has "
-            f"shape {errors.shape}."
-        )
-    return jnp.where(errors < jnp.asarray(thresholds), steps[:, None], jnp.inf).min(-2)

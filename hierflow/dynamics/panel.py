@@ -6,15 +6,17 @@ import equinox as eqx
 import numpy as np
 
 from .._core.checks import check_choice
-from .sweeps import Sweep
+from .resampling import Interval, telling_format
+from .sweeps import Contrast, Sweep
 
 Row = dict[str, object]
 
 
 class Panel(eqx.Module):
-    """Sweeps on the same seeds, by name. Sector `r` is called "order r".
+    """Sweeps on the same seeds, by name.
 
-    Every sentence is computed from the sweeps, and carries their censoring and divergence.
+    Every sentence is computed from the sweeps, uses their names for the errors, and carries their
+    censoring and their statuses.
     """
 
     sweeps: dict[str, Sweep]
@@ -24,36 +26,59 @@ class Panel(eqx.Module):
             raise TypeError("A panel takes a dict from names to one or more Sweeps.")
 
     @property
+    def first(self) -> Sweep:
+        """The first sweep, whose thresholds and names stand for all."""
+        return next(iter(self.sweeps.values()))
+
+    @property
     def orders(self) -> list[int]:
-        """The sectors that have a threshold."""
-        return np.flatnonzero(np.isfinite(next(iter(self.sweeps.values())).thresholds)).tolist()
+        """The indices of the errors that have a threshold, and so a learning time."""
+        return np.flatnonzero(np.isfinite(self.first.thresholds)).tolist()
 
     @property
     def best(self) -> str:
-        """The name with the lowest score at its best rate."""
-        return min(self.sweeps, key=lambda name: self.sweeps[name].scores.mean(1).min())
+        """The name that comes closest to the goal. Whether it leads clearly is for `contrast`."""
+
+        def score(name: str) -> float:
+            sweep = self.sweeps[name]
+            if sweep.goal == "risk":
+                return float(np.median(sweep.held_out(sweep.risks)))
+            return float(sweep.held_out(sweep.scores).mean())
+
+        return min(self.sweeps, key=score)
 
     @property
     def warnings(self) -> list[str]:
-        """A sentence for each optimizer whose best rate may lie outside those that were tried."""
-        edges = [name for name, sweep in self.sweeps.items() if sweep.at_edge]
-        return [f"The best rate of {name} lies at the edge of those tried." for name in edges]
+        """A sentence for each optimizer whose best rate is at an edge, or that had trouble."""
+        sentences = []
+        for name, sweep in self.sweeps.items():
+            if sweep.at_edge:
+                sentences.append(f"The best rate of {name} lies at the edge of those tried.")
+            if not sweep.trouble:
+                sentences.append(f"The status of {name} is {sweep.trouble.message}.")
+        return sentences
 
     def describe(self, name: str) -> str:
-        """When one optimizer learns each order, and where it ends."""
-        sweep, parts = self._sweep(name), []
+        """When one optimizer gets each error below its threshold, and where it ends."""
+        sweep = self._sweep(name)
+        times, learned, parts = sweep.time, sweep.learned, []
         for r in self.orders:
-            count = f"{sweep.learned[r]} of {sweep.seeds} runs"
-            if np.isinf(sweep.time.value[r]):
-                parts.append(f"order {r} in only {count}")
+            count = f"{learned[r]} of {sweep.seeds} runs"
+            if np.isinf(times.value[r]):
+                parts.append(f"{self._target(r)} in only {count}")
             else:
-                censored = f" in {count}" if sweep.learned[r] < sweep.seeds else ""
-                parts.append(f"order {r} at step {sweep.time.at(r):.0f}{censored}")
-        lost = f" {sweep.diverged.sum()} of its runs diverged." if sweep.diverged.any() else ""
-        return f"{name} learns {', '.join(parts)}, and ends at risk {sweep.risk:.2g}.{lost}"
+                censored = f" in {count}" if learned[r] < sweep.seeds else ""
+                parts.append(f"{self._target(r)} at step {times.at(r):.0f}{censored}")
+        learning = f" {self._verb} {', '.join(parts)}, and" if parts else ""
+        text = f"{name}{learning} ends at {sweep.risk_name} {self._risk_text(sweep.risk)}."
+        if sweep.diverged.any():
+            text += f" {sweep.diverged.sum()} of its runs diverged."
+        if not sweep.trouble:
+            text += f" Its status is {sweep.trouble.message}."
+        return text
 
     def contrast(self, name: str, baseline: str) -> str:
-        """One optimizer against another, order by order and in final risk."""
+        """One optimizer against another, in each learning time and in the final risk."""
         ours, theirs = self._sweep(name), self._sweep(baseline)
         found, parts = ours.against(theirs), []
         for r in self.orders:
@@ -61,72 +86,138 @@ class Panel(eqx.Module):
                 reason = f"{ours.learned[r]} and {theirs.learned[r]} of {ours.seeds} runs learn it"
             else:
                 reason = f"{found.delay.at(r):+.0f} steps"
-            parts.append(f"order {r} {found.verdicts[r]} ({reason})")
-        reason = f"{found.risk_ratio:.2g} times"
-        if found.risk_verdict == "no verdict":
+            parts.append(f"{self._target(r)} {found.verdicts[r]} ({reason})")
+        if found.status:
+            reason = _risk_gap(found)
+        elif found.status.name == "diverged":
             reason = f"{ours.diverged.sum()} and {theirs.diverged.sum()} runs diverged"
-        return (
-            f"{name} against {baseline}: {'; '.join(parts)}; risk {found.risk_verdict} ({reason})."
-        )
+        else:
+            reason = f"the status is {found.status.name}"
+        parts.append(f"{ours.risk_name} {found.risk_verdict} ({reason})")
+        return f"{name} against {baseline}: {'; '.join(parts)}."
 
     def changes(self, name: str, baseline: str) -> str:
-        """Whether one optimizer moves any learning time away from another's: the short answer."""
-        verdicts = self._sweep(name).against(self._sweep(baseline)).verdicts
-        listed = lambda kind: _orders([r for r in self.orders if verdicts[r] == kind])
-        moved = [f"{listed(kind)} {kind}" for kind in ("earlier", "later") if listed(kind)]
+        """The short answer: whether one optimizer learns at other times than another.
+
+        Without thresholds, it says whether the optimizer ends at another risk.
+        """
+        found = self._sweep(name).against(self._sweep(baseline))
+        if not found.status:
+            return f"No verdict on {name} against {baseline}: {found.status.message}."
+        if not self.orders:
+            risk, gap = self.first.risk_name, _risk_gap(found)
+            if found.risk_verdict == "unresolved":
+                return f"These runs do not tell {name} from {baseline} in the final {risk} ({gap})."
+            return f"Yes: {name} ends at a {found.risk_verdict} {risk} than {baseline} ({gap})."
+        moved = []
+        for verdict in ("earlier", "later"):
+            if orders := [r for r in self.orders if found.verdicts[r] == verdict]:
+                moved.append(f"{self._targets(orders)} {verdict}")
         if moved:
-            return f"Yes: {name} learns {', and '.join(moved)} than tuned {baseline}."
-        if listed("unresolved"):
-            return f"These runs show no order that {name} learns earlier or later than {baseline}."
-        return f"No verdict: there is no order that most runs of both {name} and {baseline} learn."
+            return f"Yes: {name} {self._verb} {', and '.join(moved)} than tuned {baseline}."
+        noun = "order" if self._of_orders else "threshold"
+        if "unresolved" in found.verdicts:
+            return (
+                f"These runs show no {noun} that {name} {self._verb} earlier or later than "
+                f"{baseline}."
+            )
+        return f"No verdict: most runs of {name} or of {baseline} fall short at every {noun}."
 
     def times(self) -> list[Row]:
-        """A row for each optimizer and order."""
+        """A row for each optimizer and each error that has a threshold."""
         return [
-            {"optimizer": name, "order": r, **sweep.time.at(r).columns("step")}
+            {"optimizer": name, **self._sector_column(r), **sweep.time.at(r).columns("step")}
             | {"learned": sweep.learned[r], "diverged": sweep.diverged.sum(), "runs": sweep.seeds}
             for name, sweep in self.sweeps.items()
             for r in self.orders
         ]
 
     def differences(self, pairs: Iterable[tuple[str, str]]) -> list[Row]:
-        """A row for each order, and each pair of a name and its baseline."""
+        """A row for each learning time, and each pair of a name and its baseline."""
         rows: list[Row] = []
         for name, baseline in pairs:
             found = self._sweep(name).against(self._sweep(baseline))
             for r in self.orders:
-                row = {"optimizer": name, "against": baseline, "order": r}
+                row = {"optimizer": name, "against": baseline, **self._sector_column(r)}
                 delay = dict(zip(("mean", "low", "high"), found.delay.at(r)))
                 rows.append(row | delay | {"verdict": found.verdicts[r]})
+        return rows
+
+    def risks(self, pairs: Iterable[tuple[str, str]]) -> list[Row]:
+        """A row on the final risks for each pair of a name and its baseline."""
+        rows: list[Row] = []
+        for name, baseline in pairs:
+            found = self._sweep(name).against(self._sweep(baseline))
+            assert found.risk_difference is not None
+            rows.append(
+                {"optimizer": name, "against": baseline}
+                | found.risk_ratio.columns("ratio")
+                | found.risk_difference.columns("difference")
+                | {"verdict": found.risk_verdict}
+            )
         return rows
 
     def tuning(self) -> list[Row]:
         """A row for each optimizer, with its rate and its final risk."""
         return [
             {"optimizer": name, **_rate_columns(sweep.rate), "at edge": sweep.at_edge}
-            | {"tried": len(sweep.rates), **sweep.risk.columns("risk")}
+            | {"tried": len(sweep.tried), **sweep.risk.columns(sweep.risk_name)}
             for name, sweep in self.sweeps.items()
         ]
 
     def runs(self) -> list[Row]:
-        """A row for each seed of each optimizer, at its best rate."""
-        return [
-            {"optimizer": name, "seed": seed, "diverged": sweep.diverged[seed]}
-            | {f"order {r}": sweep.times[sweep.best, seed, r] for r in self.orders}
-            | {"risk": sweep.risks[sweep.best, seed]}
-            for name, sweep in self.sweeps.items()
-            for seed in range(sweep.seeds)
-        ]
+        """A row for each seed of each optimizer, at the rate that is best on the other seeds."""
+        rows: list[Row] = []
+        for name, sweep in self.sweeps.items():
+            for seed, index in enumerate(sweep.held_out(np.indices(sweep.scores.shape)[0])):
+                times, risk = sweep.times[index, seed], sweep.risks[index, seed]
+                rows.append(
+                    {"optimizer": name, "seed": seed, **_rate_columns(sweep.rates[index])}
+                    | {self._target(r): times[r] for r in self.orders}
+                    | {"diverged": np.isinf(risk), sweep.risk_name: risk}
+                )
+        return rows
 
     def _sweep(self, name: str) -> Sweep:
         check_choice("The optimizer", name, self.sweeps)
         return self.sweeps[name]
 
+    def _risk_text(self, risk: Interval) -> str:
+        """With enough digits to tell the risk from its ends, and from the other optimizers'."""
+        others = [np.median(sweep.held_out(sweep.risks)) for sweep in self.sweeps.values()]
+        return format(risk, telling_format([*risk, *others]))
 
-def _orders(orders: list[int]) -> str:
-    """Such as "order 2" or "orders 2, 3 and 4", and empty for none."""
-    *most, last = [str(r) for r in orders] or [""]
-    return f"orders {', '.join(most)} and {last}" if most else last and f"order {last}"
+    # An optimizer "learns order 2" of a Hermite expansion, but "reaches test_loss 0.1".
+
+    @property
+    def _of_orders(self) -> bool:
+        return self.first.names is None
+
+    @property
+    def _verb(self) -> str:
+        return "learns" if self._of_orders else "reaches"
+
+    def _target(self, r: int) -> str:
+        label = self.first.labels[r]
+        return label if self._of_orders else f"{label} {self.first.thresholds[r]:g}"
+
+    def _targets(self, orders: list[int]) -> str:
+        """Such as "order 2", "orders 2, 3 and 4" or "train_loss 0.1 and test_loss 0.2"."""
+        if len(orders) == 1:
+            return self._target(orders[0])
+        *most, last = [str(r) if self._of_orders else self._target(r) for r in orders]
+        return f"{'orders ' if self._of_orders else ''}{', '.join(most)} and {last}"
+
+    def _sector_column(self, r: int) -> Row:
+        return {"order": r} if self._of_orders else {"error": self.first.labels[r]}
+
+
+def _risk_gap(found: Contrast) -> str:
+    """The ratio of two risks, with enough digits to tell it from one; or else their difference."""
+    ratio = found.risk_ratio
+    if 0 < ratio.value < np.inf:
+        return f"{ratio:{telling_format([*ratio, 1])}} times"
+    return f"a difference of {found.risk_difference}"
 
 
 def _rate_columns(rate: np.ndarray) -> Row:

@@ -17,7 +17,11 @@ FEWEST_SEEDS = 4
 
 
 class Interval(NamedTuple):
-    """A value and its 95% interval. `f"{interval:.0f}"` gives `35 [20, 61]`. Index it by `at`."""
+    """A value and its 95% interval. Index it by `at`.
+
+    `f"{interval:.0f}"` gives `35 [20, 61]`. `f"{interval}"` takes as many digits as tell the three
+    numbers apart.
+    """
 
     value: np.ndarray
     low: np.ndarray
@@ -34,6 +38,7 @@ class Interval(NamedTuple):
         value, rest = draws[0], draws[1:]
         if seeds < FEWEST_SEEDS:
             return cls(value, *(np.full_like(value, end)[()] for end in (-np.inf, np.inf)))
+        # Resamples of few seeds spread too little, so the tails are those of Student's interval.
         tail = special.ndtr(special.stdtrit(seeds - 1, 0.025) * np.sqrt(seeds / (seeds - 1)))
         low = np.quantile(np.where(np.isnan(rest), -np.inf, rest), tail, 0, method="lower")
         high = np.quantile(np.where(np.isnan(rest), np.inf, rest), 1 - tail, 0, method="higher")
@@ -52,7 +57,19 @@ class Interval(NamedTuple):
         return dict(zip((name, f"{name}_low", f"{name}_high"), self))
 
     def __format__(self, spec: str) -> str:
+        if np.ndim(self.value):
+            return ", ".join(format(self.at(i), spec) for i in range(len(self.value)))
+        spec = spec or telling_format(self)
         return f"{self.value:{spec}} [{self.low:{spec}}, {self.high:{spec}}]"
+
+
+def telling_format(numbers: ArrayLike) -> str:
+    """The format with the fewest digits, from three to eight, that keeps unequal numbers apart."""
+    distinct = np.unique(numbers)
+    for digits in range(3, 8):
+        if len({f"{number:.{digits}g}" for number in distinct}) == len(distinct):
+            return f".{digits}g"
+    return ".8g"
 
 
 def picks(seeds: int, stream: int = 0) -> Int[np.ndarray, "draws seeds"]:

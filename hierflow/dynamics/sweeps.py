@@ -1,5 +1,7 @@
 """One optimizer's runs at several rates, and a comparison of two that allows for their tuning."""
 
+import functools
+from collections.abc import Sequence
 from typing import Literal
 
 import equinox as eqx
@@ -18,23 +20,33 @@ _TIE_BREAK = 1e-3
 """The weight of the log risk beside the log times. It decides where nothing is learned."""
 
 _WORST_LOG_RISK = 50.0
+"""A run that diverges counts as this, which rules its rate out."""
+
+_NO_TROUBLE = Status(np.int32(0), np.int32(-1))  # type: ignore[arg-type]
+"""`Status.of()`, without starting JAX's backend on import."""
 
 
 class Sweep(AbstractResult):
     """The runs of one optimizer on the same seeds at each of several rates.
 
-    Values are those at the best rate. Their intervals choose the rate again on one resample of the
-    seeds and read the result on another, so they include the luck of the tuning.
+    The best of several noisy results is better than its rate deserves. So `time`, `risk` and
+    `learned` read each seed at the rate that is best on the *other* seeds. Their intervals repeat
+    that choice on resamples of the seeds, and so include the luck of the tuning.
 
     Attributes:
         rates: One rate, or one row of settings, for each set of runs.
         scores: Lower is better. For the goal "time", the mean over the sectors of the log learning
-            time, where never counts as twice the steps. For "risk", the log of the final risk.
+            time, where never counts as twice the steps. For "risk", the log of the final risk, or
+            its rank among all runs if some risk is not positive.
         times: The step from which each sector stays learned, or `inf`.
         risks: The final risk, or `inf` for a run that diverged.
         final_errors: Likewise, the final error of each sector.
         errors: The records at the best rate.
-        thresholds: `-inf` for a sector that does not count.
+        thresholds: `-inf` for a sector that has no learning time.
+        names: Of the sectors. `None` stands for "order 0", "order 1" and so on.
+        risk_name: What reports call the risk.
+        statuses: For each rate, any trouble of its runs other than divergence.
+        pilot: The sweep on other seeds from which `rates` were picked, if there was one.
     """
 
     rates: Float[np.ndarray, " rates *settings"]
@@ -46,48 +58,55 @@ class Sweep(AbstractResult):
     thresholds: Float[np.ndarray, " sectors"]
     record_steps: Int[np.ndarray, " time"]
     evidence: Evidence = eqx.field(static=True, default=Evidence.MEASUREMENT)
+    goal: Goal = eqx.field(static=True, default="time")
+    names: tuple[str, ...] | None = eqx.field(static=True, default=None)
+    risk_name: str = eqx.field(static=True, default="risk")
+    statuses: tuple[Status, ...] = eqx.field(default=(), repr=False)
+    pilot: "Sweep | None" = eqx.field(default=None, repr=False)
 
     @classmethod
     def of(
         cls,
         rates: Float[ArrayLike, " rates *settings"],
         errors: Float[ArrayLike, "rates seeds time sectors"],
-        thresholds: Float[ArrayLike, " sectors"],
+        thresholds: Float[ArrayLike, " sectors"] | None,
         record_steps: Int[ArrayLike, " time"],
         *,
         risks: Float[ArrayLike, "rates seeds"] | None = None,
         goal: Goal = "time",
+        names: Sequence[str] | None = None,
     ) -> "Sweep":
         """From the records of any runs. The final `risks` are by default the sums of the errors."""
         check_choice("goal", goal, ("time", "risk"))
-        rates, errors, steps = (
-            np.asarray(rates),
-            np.asarray(errors, float),
-            np.asarray(record_steps),
-        )
+        rates, steps = np.asarray(rates), np.asarray(record_steps)
+        errors = np.asarray(errors, float)
         if errors.ndim != 4 or len(errors) != len(rates):
             raise ValueError(
                 f"errors must have shape (rates, seeds, time, sectors) with {len(rates)} rates, "
                 f"but it has shape {errors.shape}."
             )
-        times = learning_times(errors, np.asarray(thresholds), steps)
-        thresholds = np.broadcast_to(np.asarray(thresholds, float), errors.shape[-1:])
-        lost = lambda values: np.where(np.isnan(values), np.inf, values)
-        final = lost(errors[:, :, -1])
-        risks = final.sum(-1) if risks is None else lost(np.asarray(risks, float))
-        scores = np.log(risks.clip(np.exp(-_WORST_LOG_RISK), np.exp(_WORST_LOG_RISK)))
+        if names is not None and len(names) != errors.shape[-1]:
+            raise ValueError(f"There are {errors.shape[-1]} errors, but the names are {names}.")
+        thresholds = np.asarray(-np.inf if thresholds is None else thresholds, float)
+        times = learning_times(errors, thresholds, steps)
+        thresholds = np.broadcast_to(thresholds, errors.shape[-1:])
+        final = _inf_if_diverged(errors[:, :, -1])
+        risks = final.sum(-1) if risks is None else _inf_if_diverged(risks)
         if goal == "time":
-            if not np.isfinite(thresholds).any():
-                raise ValueError("No threshold is finite, so no sector can be learned.")
-            counted = times[..., np.isfinite(thresholds)].clip(1, 2 * max(steps[-1], 1))
-            scores = np.log(counted).mean(-1) + _TIE_BREAK * scores
+            scores = _time_scores(times[..., np.isfinite(thresholds)], risks, steps[-1])
+        else:
+            scores = _risk_scores(risks)
+        best_errors = errors[scores.mean(1).argmin()]
         return cls(
-            rates, scores, times, risks, final, errors[scores.mean(1).argmin()], thresholds, steps
+            *(rates, scores, times, risks, final, best_errors, thresholds, steps),
+            goal=goal,
+            names=None if names is None else tuple(names),
+            risk_name=names[0] if names is not None and len(names) == 1 else "risk",
         )
 
     @property
     def best(self) -> int:
-        """The index of the rate with the lowest mean score."""
+        """The index of the rate with the lowest mean score on all seeds."""
         return int(self.scores.mean(1).argmin())
 
     @property
@@ -96,9 +115,14 @@ class Sweep(AbstractResult):
         return self.rates[self.best]
 
     @property
+    def tried(self) -> Float[np.ndarray, " tried *settings"]:
+        """All rates that were run, in a pilot too."""
+        return self.rates if self.pilot is None else self.pilot.rates
+
+    @property
     def at_edge(self) -> bool:
         """Whether the best rate is the least or the greatest that was tried."""
-        low, high = self.rates.min(0), self.rates.max(0)
+        low, high = self.tried.min(0), self.tried.max(0)
         return bool(np.any((low < high) & ((self.rate == low) | (self.rate == high))))
 
     @property
@@ -107,19 +131,31 @@ class Sweep(AbstractResult):
         return self.scores.shape[1]
 
     @property
+    def labels(self) -> tuple[str, ...]:
+        """What reports call each sector."""
+        return self.names or tuple(f"order {r}" for r in range(len(self.thresholds)))
+
+    @property
     def diverged(self) -> Bool[np.ndarray, " seeds"]:
         """Which runs diverged at the best rate."""
         return np.isinf(self.risks[self.best])
 
     @property
-    def learned(self) -> Int[np.ndarray, " sectors"]:
-        """How many runs end with each sector learned, at the best rate."""
-        return np.isfinite(self.times[self.best]).sum(0)
+    def trouble(self) -> Status:
+        """The first of `statuses` among the rates at which a result is read."""
+        read = np.union1d(self.held_out(np.indices(self.scores.shape)[0]), self.best)
+        statuses = [self.statuses[index] for index in read] if self.statuses else []
+        return functools.reduce(Status.then, statuses, Status.of())
 
     @property
     def status(self) -> Status:
-        """One entry for each seed, at the best rate."""
-        return Status.of("diverged", where=self.diverged)
+        """One entry for each seed: whether it diverged at the best rate, or else `trouble`."""
+        return Status.of("diverged", where=self.diverged).then(self.trouble)
+
+    @property
+    def learned(self) -> Int[np.ndarray, " sectors"]:
+        """How many runs end with each sector learned."""
+        return np.isfinite(self.held_out(self.times)).sum(0)
 
     @property
     def time(self) -> Interval:
@@ -131,32 +167,68 @@ class Sweep(AbstractResult):
         """The median final risk."""
         return Interval.of(np.median(self.resample(self.risks), axis=1), self.seeds)
 
+    def held_out(
+        self, values: Float[ArrayLike, "rates seeds *shape"]
+    ) -> Float[np.ndarray, " seeds *shape"]:
+        """Each seed's value at the rate that is best on the other seeds."""
+        every_seed = np.arange(self.seeds)
+        return np.asarray(values)[self._best_without_each(every_seed[None])[0], every_seed]
+
     def resample(
         self, values: Float[ArrayLike, "rates seeds *shape"]
     ) -> Float[np.ndarray, "draws seeds *shape"]:
-        """As `dynamics.resample`, with each draw at the rate that its own resample chooses."""
-        chosen = self.scores[:, picks(self.seeds, stream=1)].mean(-1).argmin(0)
-        return np.asarray(values)[chosen[:, None], picks(self.seeds)]
+        """As `dynamics.resample` of `held_out`, with the rates chosen again for each draw."""
+        return np.asarray(values)[self.choices(), picks(self.seeds)]
+
+    def choices(self) -> Int[np.ndarray, "draws seeds"]:
+        """The index of the rate at which `resample` reads each entry."""
+        # One resample of the seeds chooses, and an independent one is read.
+        chosen = self._best_without_each(picks(self.seeds, stream=1))
+        return np.take_along_axis(chosen, picks(self.seeds), axis=1)
 
     def against(self, baseline: "Sweep") -> "Contrast":
         """This optimizer's times and risk relative to those of another, on the same seeds."""
-        horizon = self.record_steps[-1]
-        if self.times.shape[1:] != baseline.times.shape[1:] or horizon != baseline.record_steps[-1]:
+        last = self.record_steps[-1]
+        if self.times.shape[1:] != baseline.times.shape[1:] or last != baseline.record_steps[-1]:
             raise ValueError("A comparison needs equal numbers of seeds, sectors and steps.")
         both = self, baseline
-        ours, theirs = (each.resample(each.times).clip(max=horizon).mean(1) for each in both)
-        delay = Interval.of(ours - theirs, self.seeds)
+        our_times, their_times = (each.resample(each.times).clip(max=last).mean(1) for each in both)
+        delay = Interval.of(our_times - their_times, self.seeds)
+
+        ours, theirs = (np.median(each.resample(each.risks), axis=1) for each in both)
         with np.errstate(all="ignore"):
-            ours, theirs = (np.median(each.resample(each.risks), axis=1) for each in both)
-            ratio = Interval.of(ours / theirs, self.seeds)
-        stable = all(2 * each.diverged.sum() < self.seeds for each in both)
-        finished = stable & (2 * np.minimum(self.learned, baseline.learned) > self.seeds)
+            difference = Interval.of(ours - theirs, self.seeds)
+            ratios = np.where((ours >= 0) & (theirs >= 0), ours / theirs, np.nan)
+
+        status = Status.of()
+        for each in both:
+            mostly_diverged = 2 * each.diverged.sum() >= self.seeds
+            status = status.then(Status.of("diverged", where=mostly_diverged)).then(each.trouble)
+        mostly_learned = 2 * np.minimum(self.learned, baseline.learned) > self.seeds
         verdicts = tuple(
-            ("unresolved", "later", "earlier")[delay.at(r).side()] if finished[r] else "no verdict"
-            for r in range(len(finished))
+            _verdict(delay.at(r), "earlier", "later") if status and learned else "no verdict"
+            for r, learned in enumerate(mostly_learned)
         )
-        ends = ("unresolved", "higher", "lower")[ratio.side(1)] if stable else "no verdict"
-        return Contrast(delay, verdicts, ratio, ends)
+        return Contrast(
+            delay,
+            verdicts,
+            Interval.of(ratios, self.seeds),
+            _verdict(difference, "lower", "higher") if status else "no verdict",
+            risk_difference=difference,
+            status=status,
+        )
+
+    def _best_without_each(
+        self, drawn: Int[np.ndarray, "draws seeds"]
+    ) -> Int[np.ndarray, "draws seeds"]:
+        """Entry `(i, s)` is the best rate on the seeds of `drawn[i]` other than `s`."""
+        if self.seeds == 1:
+            return np.full(drawn.shape, self.best)
+        # Every seed keeps a slight weight, which decides where a resample holds only seed `s`.
+        weights = np.full(drawn.shape, 1e-3)
+        np.add.at(weights, (np.arange(len(drawn))[:, None], drawn), 1)
+        weighted = self.scores[:, None, :] * weights
+        return (weighted.sum(-1, keepdims=True) - weighted).argmin(0)
 
 
 class Contrast(AbstractResult):
@@ -167,9 +239,11 @@ class Contrast(AbstractResult):
             learns counts as learning at the last step.
         verdicts: By sector, "earlier", "later" or "unresolved". It is "no verdict" unless most runs
             of both optimizers learn the sector.
-        risk_ratio: Of the median final risks.
-        risk_verdict: "lower", "higher" or "unresolved". It is "no verdict" if half of the runs of
-            either optimizer diverged.
+        risk_ratio: Of the median final risks. It is NaN if one is negative.
+        risk_verdict: "lower", "higher" or "unresolved".
+        risk_difference: Of the median final risks.
+        status: "diverged" if half of the runs of either optimizer did, or else the `trouble` of
+            either. Unless it is ok, every verdict is "no verdict".
     """
 
     delay: Interval
@@ -177,3 +251,35 @@ class Contrast(AbstractResult):
     risk_ratio: Interval
     risk_verdict: str = eqx.field(static=True)
     evidence: Evidence = eqx.field(static=True, default=Evidence.MEASUREMENT)
+    risk_difference: Interval | None = None
+    status: Status = _NO_TROUBLE
+
+
+def _verdict(difference: Interval, if_negative: str, if_positive: str) -> str:
+    return {-1: if_negative, 0: "unresolved", 1: if_positive}[difference.side()]
+
+
+def _inf_if_diverged(values: ArrayLike) -> np.ndarray:
+    values = np.asarray(values, float)
+    return np.where(np.isfinite(values), values, np.inf)
+
+
+def _log_risks(risks: np.ndarray) -> np.ndarray:
+    return np.log(risks.clip(np.exp(-_WORST_LOG_RISK), np.exp(_WORST_LOG_RISK)))
+
+
+def _time_scores(
+    times: Float[np.ndarray, "rates seeds counted"], risks: np.ndarray, last_step: int
+) -> Float[np.ndarray, "rates seeds"]:
+    if not times.shape[-1]:
+        raise ValueError('The goal "time" needs a finite threshold. Give one, or goal="risk".')
+    never = 2 * max(last_step, 1)
+    return np.log(times.clip(1, never)).mean(-1) + _TIE_BREAK * _log_risks(risks)
+
+
+def _risk_scores(risks: Float[np.ndarray, "rates seeds"]) -> Float[np.ndarray, "rates seeds"]:
+    if (risks > 0).all():
+        return _log_risks(risks)
+    # An error rate can be zero and a log-likelihood negative, and neither has a logarithm.
+    ranks = np.searchsorted(np.sort(risks, axis=None), risks) / risks.size
+    return np.where(np.isinf(risks), _WORST_LOG_RISK, ranks)

@@ -1,10 +1,12 @@
 """How many samples a tuned optimizer needs to learn each sector."""
 
+import functools
+
 import equinox as eqx
 import numpy as np
 from jaxtyping import Float, Int
 
-from .._core.results import AbstractResult, Evidence
+from .._core.results import AbstractResult, Evidence, Status
 from .crossings import learning_times
 from .resampling import Interval
 from .sweeps import Sweep
@@ -32,6 +34,7 @@ class SampleThreshold(AbstractResult):
         medians = [np.median(each.resample(each.final_errors), axis=1) for each in self.sweeps]
         relative = np.where(np.isfinite(levels), np.stack(medians, axis=1) / levels, np.inf)
         logs = np.log(relative.clip(1 / _WORST_ERROR, _WORST_ERROR))
+        # With sizes in the role of steps, this is the first size from which the error stays low.
         first = learning_times(logs, 0.0)
         upper = first.clip(0, len(self.sizes) - 1).astype(int)
         lower = np.maximum(upper - 1, 0)
@@ -45,3 +48,8 @@ class SampleThreshold(AbstractResult):
     def samples(self) -> Interval:
         """The threshold of each sector. Its interval includes the choice of rates."""
         return Interval.of(self.draws, self.sweeps[0].seeds)
+
+    @property
+    def status(self) -> Status:
+        """The first `Sweep.trouble` at any size. Runs that diverge only count as not learning."""
+        return functools.reduce(Status.then, [sweep.trouble for sweep in self.sweeps])

@@ -8,7 +8,7 @@ from .lines import bands, legend
 from .ranges import ranges
 from .spectra import spectrum
 from .style import literal, series, subplots
-from .sweeps import crossings, deviations, scalings, sectors, tuning
+from .sweeps import crossings, deviations, scalings, sectors, transfer, tuning
 from .transitions import branches, outlier_region, trajectories
 
 __all__ = [
@@ -20,6 +20,7 @@ __all__ = [
     "deviations",
     "scalings",
     "sectors",
+    "transfer",
     "tuning",
     "diagnosis",
     "gate_budget",

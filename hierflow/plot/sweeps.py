@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
-from ..dynamics import Interval, Panel, fit_exponent
+from ..dynamics import Interval, Panel, Sweep, Transfer, fit_exponent
 from .lines import band, legend, panels, quartiles
 from .style import literal, series
 
@@ -18,28 +18,49 @@ if TYPE_CHECKING:
 _ERROR_RANGE = (3e-2, 40.0)
 """In units of the threshold."""
 
+_WORST_SHOWN = 10.0
+"""In units of the worst optimizer's best result."""
 
-def sectors(panel: Panel, *, ax: "Sequence[Axes] | None" = None) -> "Figure":
-    """Each order's error in units of its threshold: medians and quartiles at the best rates."""
-    figure, axes = panels(ax, len(panel.orders), sharey=True)
-    for axis, r in zip(axes, panel.orders):
-        axis.set(title=f"order {r}", xlabel="step", xscale="log", yscale="log", ylim=_ERROR_RANGE)
+_LIGHTEST = 0.3
+_RING: dict = {"marker": "o", "markersize": 10, "markerfacecolor": "none"}
+
+
+def sectors(panel: Panel, *, ax: "Axes | Sequence[Axes] | None" = None) -> "Figure":
+    """Each error along training at the best rates, as medians and quartiles.
+
+    Hermite sectors are shown in units of their thresholds, and other errors as they are.
+    """
+    first = panel.first
+    relative = first.names is None and bool(panel.orders)
+    shown = panel.orders or range(len(first.thresholds))
+    figure, axes = panels(ax, len(shown), sharey=relative)
+    for axis, r in zip(axes, shown):
+        unit = first.thresholds[r] if relative else 1.0
+        curves = [quartiles(sweep.errors[..., r] / unit) for sweep in panel.sweeps.values()]
+        if relative:
+            axis.set(title=first.labels[r], xscale="log", yscale="log", ylim=_ERROR_RANGE)
+        else:
+            axis.set(ylabel=literal(first.labels[r]), yscale=_scale_for(curves))
         for index, (name, sweep) in enumerate(panel.sweeps.items()):
-            relative = sweep.errors[..., r] / sweep.thresholds[r]
-            band(axis, sweep.record_steps, quartiles(relative), index, name)
-        axis.axhline(1, color="grey", linewidth=0.8)
-    axes[0].set_ylabel("sector error / threshold")
+            band(axis, sweep.record_steps, curves[index], index, name)
+        if panel.orders:
+            axis.axhline(first.thresholds[r] / unit, color="grey", linewidth=0.8)
+        axis.set_xlabel("step")
+    if relative:
+        axes[0].set_ylabel("sector error / threshold")
     legend(figure, axes, own=ax is None)
     return figure
 
 
-def crossings(panel: Panel, *, ax: "Sequence[Axes] | None" = None) -> "Figure":
+def crossings(panel: Panel, *, ax: "Axes | Sequence[Axes] | None" = None) -> "Figure":
     """Median learning times with their intervals, over the runs. Unfinished runs are counted."""
+    if not panel.orders:
+        raise ValueError("Learning times need thresholds. hf.plot.sectors draws the errors.")
     figure, axes = panels(ax, len(panel.orders), sharey=True)
     for axis, r in zip(axes, panel.orders):
         for row, sweep in enumerate(panel.sweeps.values()):
             last, style = sweep.record_steps[-1], series(row)
-            times, (median, *ends) = sweep.times[sweep.best, :, r], sweep.time.at(r)
+            times, (median, *ends) = sweep.held_out(sweep.times)[:, r], sweep.time.at(r)
             axis.plot(times, np.full(len(times), row + 0.25), "|", color="grey", markersize=4)
             if np.isfinite(median):
                 axis.plot(np.clip(ends, 0, last), [row, row], color=style["color"], linewidth=1.5)
@@ -47,28 +68,73 @@ def crossings(panel: Panel, *, ax: "Sequence[Axes] | None" = None) -> "Figure":
             if unfinished := sweep.seeds - sweep.learned[r]:
                 text = f"{unfinished} of {sweep.seeds} never"
                 axis.text(last, row - 0.15, text, ha="right", va="bottom", fontsize=7)
-        axis.set(title=f"order {r}", xlabel="step from which it stays learned")
+        axis.set(title=literal(panel.first.labels[r]), xlabel="step from which it stays learned")
         axis.set(xlim=(0, 1.02 * last), ylim=(len(panel.sweeps) - 0.4, -0.6))
     axes[0].set_yticks(range(len(panel.sweeps)), map(literal, panel.sweeps))
     return figure
 
 
 def tuning(panel: Panel, *, ax: "Axes | Sequence[Axes] | None" = None) -> "Figure":
-    """The score against each rate, with any other rates at their best. Rings mark the choice."""
-    as_rows = lambda sweep: sweep.rates.reshape(len(sweep.rates), -1)
-    count = as_rows(next(iter(panel.sweeps.values()))).shape[1]
+    """The goal against each rate, with any other rates at their best. Rings mark the choice.
+
+    After a pilot, the lines are those of its runs.
+    """
+    count = panel.first.rate.size
     figure, axes = panels(ax, count, sharey=True)
+    goals = [_goal_by_rate(sweep.pilot or sweep) for sweep in panel.sweeps.values()]
     for column, axis in enumerate(axes):
+        rates = [sweep.tried.reshape(-1, count)[:, column] for sweep in panel.sweeps.values()]
+        axis.set(xscale=_scale_for(rates), yscale=_scale_for(goals))
         for index, (name, sweep) in enumerate(panel.sweeps.items()):
-            rates, scores = as_rows(sweep)[:, column], np.exp(sweep.scores.mean(1))
-            tried = np.unique(rates)
-            profile = [scores[rates == rate].min() for rate in tried]
-            axis.loglog(tried, profile, label=literal(name), **series(index))
-            ring = {"color": series(index)["color"], "markersize": 10, "markerfacecolor": "none"}
-            axis.plot(rates[sweep.best], scores.min(), "o", **ring)
+            profile = {rate: goals[index][rates[index] == rate].min() for rate in rates[index]}
+            axis.plot(*zip(*sorted(profile.items())), label=literal(name), **series(index))
+            chosen = sweep.rate.ravel()[column]
+            axis.plot(chosen, profile[chosen], color=series(index)["color"], **_RING)
         axis.set_xlabel("rate" if count == 1 else f"rate {column + 1}")
-    axes[0].set_ylabel("geometric mean of the goal")
+    _show_the_lowest(axes[0], goals)
+    axes[0].set_ylabel(_goal_label(panel.first))
     legend(figure, axes, own=ax is None)
+    return figure
+
+
+def transfer(
+    transfers: Transfer | Mapping[str, Transfer],
+    *,
+    size: str = "size",
+    ax: "Axes | Sequence[Axes] | None" = None,
+) -> "Figure":
+    """The goal against the rate. Colour is the optimizer, and a darker shade a larger size.
+
+    Rings mark the best rates, with their intervals. Where they line up, the rate carries.
+
+    Args:
+        transfers: From `Tuning.over_sizes`, by name. Each gets a panel.
+        size: What the sizes are, such as "width", for the legend.
+        ax: One for each panel. On the user's axes, the legend is left to `legend`.
+    """
+    named = {"": transfers} if isinstance(transfers, Transfer) else transfers
+    figure, axes = panels(ax, len(named), sharey=True)
+    goals = {name: [*map(_goal_by_rate, each.sweeps)] for name, each in named.items()}
+    every_goal = [goal for each in goals.values() for goal in each]
+    for index, (axis, (name, each)) in enumerate(zip(axes, named.items())):
+        trouble = "" if each.status else f" ({each.status.name})"
+        axis.set(title=literal(name) + trouble, xlabel="rate")
+        axis.set(xscale="log", yscale=_scale_for(every_goal))
+        shades = np.linspace(_LIGHTEST, 1, len(each.sizes))
+        for i, (sweep, best) in enumerate(zip(each.sweeps, each.rates)):
+            style = {"color": series(index)["color"], "alpha": shades[i]}
+            marker, goal = series(i)["marker"], goals[name][i]
+            axis.plot(sweep.rates, goal, marker=marker, markersize=3, linewidth=1.2, **style)
+            value, *ends = np.clip(best, sweep.rates[0], sweep.rates[-1])
+            axis.plot(value, goal.min(), **_RING, **style)
+            axis.plot(ends, [goal.min()] * 2, linewidth=0.8, **style)
+            label = f"{literal(size)} {each.sizes[i]}"
+            axis.plot([], [], color="black", alpha=shades[i], marker=marker, label=label)
+    for axis in axes:
+        _show_the_lowest(axis, every_goal)
+    axes[0].set_ylabel(_goal_label(each.sweeps[0]))
+    if ax is None:
+        legend(figure)
     return figure
 
 
@@ -125,3 +191,26 @@ def deviations(gaps: Mapping[str, float], *, ax: "Axes | None" = None) -> "Figur
     axis.set_yticks(range(len(gaps)), map(literal, gaps))
     axis.set(xlabel="difference / tolerance", xlim=(-3.2, 3.2), ylim=(len(gaps) - 0.5, -0.5))
     return figure
+
+
+def _goal_by_rate(sweep: Sweep) -> Float[np.ndarray, " rates"]:
+    if sweep.goal == "risk":
+        return np.median(sweep.risks, axis=1)
+    return np.exp(sweep.scores.mean(1))
+
+
+def _goal_label(sweep: Sweep) -> str:
+    if sweep.goal == "risk":
+        return f"median final {literal(sweep.risk_name)}"
+    return "learning time, geometric mean"
+
+
+def _scale_for(values: Sequence[np.ndarray]) -> str:
+    return "linear" if any((each <= 0).any() for each in values) else "log"
+
+
+def _show_the_lowest(axis: "Axes", curves: Sequence[np.ndarray]) -> None:
+    """A rate that nearly diverges would flatten the differences between the good ones."""
+    best = [curve.min() for curve in curves if np.isfinite(curve.min())]
+    if best and axis.get_yscale() == "log" and axis.get_ylim()[1] > _WORST_SHOWN * max(best):
+        axis.set_ylim(0.8 * min(best), _WORST_SHOWN * max(best))

@@ -1,12 +1,12 @@
+import dataclasses
+
 import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from scipy import stats
 
 import hierflow as hf
-from hierflow.dynamics import Aids, Interval, Panel, Sweep, fit_exponent, learning_times, resample
+from hierflow.dynamics import Interval, Panel, Sweep, fit_exponent, learning_times, resample
 from tests.recipes.made_up import sweep
 
 
@@ -77,15 +77,77 @@ def test_a_sample_threshold_interpolates_a_known_power_law():
     np.testing.assert_allclose(found, [[50, 0, np.inf]] * 3)
 
 
-def test_aids_give_all_optimizers_one_clipping_decay_and_rule_for_vectors():
-    aids = Aids(0.0, clip=1.0, decay_steps=2, vectors=optax.sgd(0.5))
-    gradient = {"W": jnp.array([[3.0, 0, 0, 0], [0, 4, 0, 0]]), "b": jnp.array([12.0])}
-    diagonals = [[3 / 13, 4 / 13], [0.5, 0.5], [1, 1]]
-    cases = [*zip((aids.sgd, aids.adam, aids.muon), diagonals), (aids.own(optax.sign_sgd), [1, 1])]
-    for factory, diagonal in [*cases, *zip(aids.standard({"Muon": 0}).values(), diagonals)]:
-        optimizer = factory(0.1)
-        state = optimizer.init(gradient)
-        for share in (1, 0.5):
-            step, state = optimizer.update(gradient, state, gradient)
-            np.testing.assert_allclose(np.diag(step["W"]), -0.1 * share * np.array(diagonal), 1e-6)
-            np.testing.assert_allclose(step["b"], -0.5 * share * 12 / 13)
+def test_learning_times_skip_orders_that_the_teacher_lacks_and_runs_that_diverged():
+    thresholds = hf.dynamics.SectorCrossings(hf.PopulationRisk({(2,): 1.0, (4,): 0.5})).thresholds
+    errors = np.array([[0, 0, 1, 1, 1], [0, 0, 0.09, 0, 0.31], [np.nan] * 5])
+    assert learning_times(errors[:2], thresholds, [0, 10]).tolist() == [
+        *[np.inf] * 2,
+        10,
+        *[np.inf] * 2,
+    ]
+    assert np.isinf(learning_times(errors, thresholds)).all()
+
+
+def final_risks(risks, name="loss"):
+    """A sweep without thresholds, from `(rates, seeds)` final risks."""
+    rates = 2.0 ** np.arange(len(risks))
+    errors = np.asarray(risks, float)[..., None, None]
+    return Sweep.of(rates, errors, None, [9], goal="risk", names=[name])
+
+
+def test_a_delay_with_censoring_is_close_to_the_paired_t_test():
+    first, second = np.random.default_rng(0).exponential(60, (2, 40, 3)).round()
+    delay = sweep(first[None]).against(sweep(second[None])).delay
+    wanted = stats.ttest_rel(first.clip(0, 100), second.clip(0, 100)).confidence_interval()
+    np.testing.assert_allclose([delay.low, delay.high], wanted, atol=0.07 * np.ptp(wanted, 0).max())
+
+
+def test_the_best_of_many_equal_rates_is_not_flattered():
+    # Every rate has the median log risk 0. The best of 12 on its own seeds would be near -0.55.
+    rng = np.random.default_rng(0)
+    sweeps = [final_risks(np.exp(rng.normal(size=(12, 8)))) for _ in range(150)]
+    value, low, high = np.log([each.risk for each in sweeps]).T
+    assert np.mean([np.log(np.median(each.risks[each.best])) for each in sweeps]) < -0.45
+    assert abs(value.mean()) < 3 * stats.sem(value) < 0.15
+    assert ((low < 0) & (high > 0)).mean() > 0.93
+
+
+def test_each_seed_is_read_at_the_best_rate_of_the_others():
+    noise = np.random.default_rng(0).normal(size=(5, 6))
+    found = final_risks(np.exp(noise - 0.9 * noise.mean(1, keepdims=True)))
+    chosen = [np.delete(found.scores, seed, 1).mean(1).argmin() for seed in range(6)]
+    assert len(set(chosen)) > 1
+    np.testing.assert_array_equal(found.held_out(found.risks), found.risks[chosen, range(6)])
+    np.testing.assert_array_equal(found.resample(found.risks)[0], found.held_out(found.risks))
+
+
+def test_risks_may_be_zero_or_negative():
+    noise = np.linspace(0, 0.01, 8)
+    high, low = (final_risks(np.array([[-1], [best], [np.nan]]) + noise) for best in (-2, -3))
+    assert high.best == 1 and low.against(high).risk_verdict == "lower"
+    panel = Panel({"high": high, "low": low})
+    assert panel.best == "low" and "a difference of -1 " in panel.changes("low", "high")
+    # One run without a mistake does not make up for seven poor ones.
+    assert final_risks([[0] + [0.5] * 7, [0.1] * 8]).best == 1
+
+
+def test_reports_use_the_errors_name_and_enough_digits_to_show_a_gap():
+    noise = 1e-6 * np.arange(8)[None]
+    panel = Panel(
+        {"A": final_risks(0.69312 + noise, "$x"), "B": final_risks(0.69318 + noise, "$x")}
+    )
+    assert panel.describe("A").startswith("A ends at $x 0.69312")
+    assert "$x lower (0.99991" in panel.contrast("A", "B") and "$x" in panel.tuning()[0]
+    assert hf.plot.sectors(panel).axes[0].get_ylabel() == r"\$x"
+    assert hf.plot.tuning(panel).axes[0].get_ylabel() == r"median final \$x"
+    with pytest.raises(ValueError, match="need thresholds"):
+        hf.plot.crossings(panel)
+
+
+def test_trouble_in_the_runs_withholds_every_verdict():
+    early, late = (sweep(np.full((1, 8, 1), time)) for time in (10, 60))
+    early = dataclasses.replace(early, statuses=(hf.Status.of("unreliable", step=3),))
+    found, panel = early.against(late), Panel({"new": early, "old": late})
+    assert found.verdicts == ("no verdict",) and found.risk_verdict == "no verdict"
+    assert found.status.name == "unreliable" and (early.status.name == "unreliable").all()
+    assert "unreliable at step 3" in panel.changes("new", "old") and len(panel.warnings) == 1

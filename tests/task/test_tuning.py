@@ -1,3 +1,5 @@
+import dataclasses
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -48,3 +50,68 @@ def test_an_optimizer_that_cannot_train_the_task_is_named_before_any_work():
     broken = lambda rate: optax.stateless(lambda gradient, params: gradient.missing)
     with pytest.raises(ValueError, match="optimizer mine cannot train this task"):
         tuning([0.1]).check(TASK, {"sgd": optax.sgd, "mine": broken})
+
+
+def test_the_rate_is_chosen_by_the_record_that_is_named():
+    # Descent on hardly more noisy samples than weights fits the noise in the end.
+    task = TASK.with_data(hf.Gaussian(12, noise=2.0))
+    tune = hf.task.Tuning(60, [0.001, 0.3], key=KEY, method=hf.Simulate(4), stride=60)
+    by_default = tune(task, optax.sgd)
+    assert by_default.rate == 0.001 and by_default.risk_name == "test_loss"
+    sweep = dataclasses.replace(tune, errors="train_loss")(task, optax.sgd)
+    assert sweep.rate == 0.3 and sweep.labels == ("train_loss",)
+    again = tune.evolve(task, optax.sgd, sweep.rate)
+    np.testing.assert_array_equal(again.runs["train_loss"], sweep.errors[..., 0])
+
+
+def test_observables_keep_their_names():
+    def miss(model):
+        return jnp.abs(1 - model.weight[0, :2])
+
+    def named(errors):
+        return dataclasses.replace(tuning([0.5], 2, goal="risk"), errors=errors)(TASK, optax.sgd)
+
+    assert named(miss).labels == ("miss[0]", "miss[1]")
+    sweep = named({"gap": lambda model: miss(model)[0]})
+    assert sweep.labels == ("gap",) and sweep.risk.value == pytest.approx(0.25)
+    with pytest.raises(ValueError, match="but not 'loss'"):
+        named("loss")
+    with pytest.raises(TypeError, match="needs a key"):
+        hf.task.Tuning(2, [0.5], KEY)
+
+
+def test_all_rates_and_a_pilot_share_one_program_and_the_pilot_drops_poor_rates():
+    traces = []
+
+    def counted(rate):
+        def update(gradient, params):
+            traces.append(None)
+            return optax.tree.scale(-rate, gradient)
+
+        return optax.stateless(update)
+
+    tuning([0.5])(TASK, counted)
+    once, pilot = len(traces), hf.task.Pilot(tuning([1]).method, keep=2)
+    sweep = tuning([0.125, 0.25, 0.5], extend=5, pilot=pilot)(TASK, counted)
+    assert len(traces) == once and sweep.tried.tolist() == [0.125, 0.25, 0.5, 1, 2]
+    assert sweep.rates.tolist() == [0.5, 1] and sweep.rate == 1 and not sweep.at_edge
+
+
+def test_two_rates_find_the_known_learning_times():
+    # Only alpha has a gradient here, and its error shrinks by 1 - 2 rate at each step.
+    student = hf.ThreeLayer([[1.0]], [0.0], [[0.0]], [[0.0]], [0.0], 0.0, [0.0], [0.0])
+    teacher = hf.models.HermiteTable({(2,): 1.0})
+    task = hf.Task(student, teacher, hf.Gaussian(None), sector_weights=[0, 0, 1, 0, 0])
+    thresholds = hf.dynamics.SectorCrossings(hf.PopulationRisk(teacher)).thresholds
+    tune = hf.task.Tuning(20, [[0, 0.05], [0, 0.1]], thresholds, KEY, method=hf.Simulate(1))
+    sweep = tune(task, lambda row: hf.muon(row[1], clocks={"V": row[0]}))
+    assert sweep.times[:, 0, 2].tolist() == [11, 6] and sweep.at_edge
+
+
+def test_an_optimizers_own_status_reaches_the_sweep():
+    def troubled(rate):
+        status = hf.Status.of("not_converged", step=2)
+        keeping = optax.GradientTransformation(lambda _: status, lambda g, s, p=None: (g, s))
+        return optax.chain(keeping, optax.sgd(rate))
+
+    assert tuning([0.5])(TASK, troubled).trouble.name == "not_converged"
