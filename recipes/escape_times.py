@@ -79,9 +79,15 @@ class Unit(eqx.Module):
 
 def on_sphere(inner: optax.GradientTransformation) -> optax.GradientTransformation:
     """Step along the tangent part of the gradient, then return to unit norm."""
-    each = lambda f: optax.stateless(lambda tree, params: jax.tree.map(f, tree, params))
-    tangent = each(lambda g, w: g - jnp.vdot(g, w) * w)
-    return optax.chain(tangent, inner, each(lambda u, w: (w + u) / jnp.linalg.norm(w + u) - w))
+
+    def tangent(gradient: jax.Array, w: jax.Array) -> jax.Array:
+        return gradient - jnp.vdot(gradient, w) * w
+
+    def back_to_sphere(step: jax.Array, w: jax.Array) -> jax.Array:
+        return (w + step) / jnp.linalg.norm(w + step) - w
+
+    on_leaves = optax.stateless_with_tree_map
+    return optax.chain(on_leaves(tangent), inner, on_leaves(back_to_sphere))
 
 
 def twice(inner: optax.GradientTransformation) -> optax.GradientTransformation:
@@ -143,7 +149,10 @@ def escape(
     stride = np.ceil(min(5 * expected, options.max_steps) / RECORDS)
     while True:
         tune = hf.task.Tuning(
-            *(RECORDS * int(stride), rate * np.array([0.5, 1, 2]), [0.5], study.key),
+            RECORDS * int(stride),
+            rate * np.array([0.5, 1, 2]),
+            thresholds=[0.5],
+            key=study.key,
             method=hf.Simulate(options.seeds, test_samples=2),
             errors=miss,
             extend=3,
@@ -159,47 +168,51 @@ def escape(
 def report(study: hf.runner.Study, dimensions: list[int], batches: list[int], sweeps: dict) -> None:
     seeds = next(iter(sweeps.values()))[0].seeds
     interval = functools.partial(hf.dynamics.Interval.of, seeds=seeds)
-    medians = lambda sweep: np.median(sweep.resample(sweep.times)[..., 0], axis=1)
-    samples = {case: np.array([*map(medians, found)]).T * batches for case, found in sweeps.items()}
+    samples = {case: median_steps(found) * batches for case, found in sweeps.items()}
     slopes = {case: hf.dynamics.fit_exponent(dimensions, n.T) for case, n in samples.items()}
     panels: dict[str, dict] = {}
+    rows, comparisons = [], {-1: "flatter than", 0: "consistent with", 1: "steeper than"}
     for (k, name), draws in samples.items():
         panels.setdefault(f"information exponent {k}", {})[name] = interval(draws)
         slope, (law, growth) = interval(slopes[k, name]), LAWS[k]
+        change = interval(slopes[k, name] - slopes[k, BASELINE])
+        with np.errstate(invalid="ignore"):
+            ratio = interval(draws[:, -1] / samples[k, BASELINE][:, -1])
+        row = {"exponent": k, "optimizer": name} | slope.columns("slope")
+        rows.append(row | ratio.columns("over SGD"))
         if not np.isfinite(slope.value):
             study.answer(f"Exponent {k}: at some d, most runs of {name} never left the saddle.")
         elif name == BASELINE:
             known = hf.dynamics.fit_exponent(dimensions, growth(np.array(dimensions)))
-            verdict = ("consistent with", "steeper than", "flatter than")[slope.side(known)]
+            verdict = comparisons[slope.side(known)]
             verdict = verdict if np.isfinite(slope).all() else "too uncertain to test"
             study.answer(
                 f"Exponent {k}: the samples of online SGD grow as d to the {slope:.2f}, {verdict} "
                 f"the law {law}, whose slope over these dimensions is {known:.2f}."
             )
-        else:
-            change = interval(slopes[k, name] - slopes[k, BASELINE])
-            with np.errstate(invalid="ignore"):
-                ratio = interval(draws[:, -1] / samples[k, BASELINE][:, -1])
-            verdict = ("not clearly apart from", "steeper than", "flatter than")[change.side()]
-            study.answer(
-                f"{name}: d to the {slope:.2f}, {verdict} SGD, with {ratio:.2g} times its samples "
-                f"at d = {dimensions[-1]}."
-            )
-    study.answer(
-        "A run has left the saddle from the step after which its overlap stays above 1/2. These "
-        f"are medians of {seeds} runs, with 95% intervals that include the choice of rates."
+        elif change.side():
+            study.answer(f"{name}: d to the {slope:.2f}, {comparisons[change.side()]} SGD.")
+    study.answer(f"These are medians of {seeds} runs, with 95% intervals, for a single unit.")
+
+    caption = (
+        "Median samples after which the overlap stays above 1/2, with fitted power laws. Intervals "
+        "include the choice of rates."
     )
-    caption = "Median samples to leave the saddle, with 95% intervals and fitted power laws."
     study.figure("escape", hf.plot.scalings(dimensions, panels), caption=caption, evidence=MEASURED)
-    rows = [{"exponent": k, "optimizer": name} for k, name in sweeps]
-    fits = [row | interval(slope).columns("slope") for row, slope in zip(rows, slopes.values())]
-    study.table("slopes", fits, caption="Fitted powers of d.", evidence=MEASURED)
+    caption = f"Fitted powers of d, and the samples over those of SGD at d = {dimensions[-1]}."
+    study.table("slopes", rows, caption=caption, evidence=MEASURED)
     runs = [
-        row | {"d": d, "rate": sweep.rate, "at edge": sweep.at_edge, "seed": seed, "samples": n}
-        for row, found in zip(rows, sweeps.values())
+        {"exponent": k, "optimizer": name, "d": d, "rate": sweep.rate, "at edge": sweep.at_edge}
+        | {"seed": seed, "samples": n}
+        for (k, name), found in sweeps.items()
         for d, batch, sweep in zip(dimensions, batches, found)
         for seed, n in enumerate(batch * sweep.times[sweep.best, :, 0])
     ]
     study.table("runs", runs, report=False)
     if any(run["at edge"] for run in runs):
         study.note("Some best rates lie at the edge of those tried; see runs.csv.")
+
+
+def median_steps(sweeps: list[hf.dynamics.Sweep]) -> np.ndarray:
+    """Draws of the median time to escape, with one column for each dimension."""
+    return np.stack([np.median(each.resample(each.times)[..., 0], 1) for each in sweeps], axis=1)

@@ -7,8 +7,9 @@ question at high dimension.
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 import equinox as eqx
 import jax
@@ -21,8 +22,7 @@ BASELINE, MUON, CONTROL = "gradient descent", "Muon a=0", "Muon a=1"
 AIDED = "Muon a=0 with Adam's aids"
 POWERS = {MUON: 0.0, "Muon a=1/7": 1 / 7, "Muon a=1/3": 1 / 3, CONTROL: 1.0}
 FINALISTS = 3
-MOST_ENTRIES = 2**28
-"""In the samples of all seeds together."""
+"""So many pairs of rates go on from the tuning seeds to the paired seeds."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,57 +69,99 @@ class Options:
             )
 
 
-QUICK = {"steps": 300, "seeds": 16, "rate_range": (0.003, 0.1), "rates": 4}
+QUICK = {"steps": 300, "seeds": 8, "rate_range": (0.003, 0.05), "rates": 3}
 
 
 def run(options: Options, study: hf.runner.Study) -> None:
-    optimizers: dict[str, Any] = {BASELINE: optax.sgd, "Adam": optax.adam}
+    rules: dict[str, Callable] = {BASELINE: optax.sgd, "Adam": optax.adam}
     # As an array the power is traced, so that the four share one compiled program.
-    optimizers |= {name: eqx.Partial(hf.muon, power=np.asarray(a)) for name, a in POWERS.items()}
-    optimizers |= hf.runner.load_optimizers(options.optimizer)
-    risk, init, objective = build_problem(options)
+    rules |= {name: eqx.Partial(hf.muon, power=np.asarray(a)) for name, a in POWERS.items()}
+    rules |= hf.runner.load_optimizers(options.optimizer) | {AIDED: aided_muon}
+    optimizers = {name: eqx.Partial(at_two_rates, rule) for name, rule in rules.items()}
 
-    def trial(name: str) -> hf.dynamics.Trial:
-        return hf.dynamics.compare_optimizers(
-            {name: optimizers.get(name, aided_muon)},
-            risk,
-            init,
-            key=study.key,
-            steps=options.steps,
-            seeds=options.seeds,
-            tuning_seeds=options.tuning_seeds,
-            rates=np.geomspace(*options.rate_range, options.rates).tolist(),
-            objective=objective,
-            stride=1 if options.link == "he2" else 5,
-            mesh=study.mesh,
-            finalists=FINALISTS,
-        ).trials[name]
-
-    names = study.progress([*optimizers, AIDED], "Tuning and running")
-    trials = {n: study.stage(f"{n}, with finalists", functools.partial(trial, n)) for n in names}
-    panel = hf.dynamics.Panel({name: each.sweep for name, each in trials.items()})
+    task, is_exact = build_task(options, study.key), options.link == "he2"
+    risk = hf.PopulationRisk(task.teacher, points=None if is_exact else options.points)
+    grid = np.geomspace(*options.rate_range, options.rates)
+    simulate = functools.partial(hf.Simulate, points=options.points, test_samples=options.points)
+    tune = hf.task.Tuning(
+        options.steps,
+        list(itertools.product(grid, grid)),
+        hf.dynamics.SectorCrossings(risk).feature_thresholds,
+        key=study.key,
+        method=simulate(options.seeds),
+        errors="sector_errors" if is_exact else risk.sector_errors,
+        pilot=hf.task.Pilot(simulate(options.tuning_seeds), keep=FINALISTS),
+        stride=1 if is_exact else 5,
+        mesh=study.mesh,
+    )
+    tune.check(task, optimizers)
+    sweeps = {
+        name: study.stage(f"{name}, tuned", functools.partial(tune, task, optimizers[name]))
+        for name in study.progress(list(optimizers), "Tuning and running")
+    }
+    panel = hf.dynamics.Panel(sweeps)
     report(study, panel)
-    for name in (name for name, each in trials.items() if each.at_edge):
-        study.note(f"The best rates of {name} lie at the grid's edge; widen --rate-range.")
-    grid = [
-        {"optimizer": name, "matrix rate": each.rates[i], "vector rate": each.rates[j], "score": x}
-        for name, each in trials.items()
-        for (i, j), x in np.ndenumerate(each.scores)
-    ]
-    study.table("grid", grid, report=False)
 
-    # These arrays are first crossings, at the rates that make those earliest.
-    del trials[AIDED]
-    for field in ("crossings", "sector_errors", "scores"):
-        study.arrays(**{field: np.stack([getattr(each, field) for each in trials.values()])})
-    times = np.stack([panel.sweeps[name].times[panel.sweeps[name].best] for name in trials])
-    study.arrays(steps=trials[MUON].record_steps, thresholds=trials[MUON].thresholds)
-    study.arrays(learning_times=times)
-    best = hf.dynamics.Panel({name: panel.sweeps[name] for name in trials}).best
-    study.summary(best=best, optimizers=list(trials), orders=panel.orders)
-    student = jax.tree.map(lambda leaf: np.asarray(leaf)[0], trials[best].final_models)
-    study.save_model("student", student)
-    study.save_model("teacher", risk.teacher)
+    best = tune.evolve(task, optimizers[panel.best], sweeps[panel.best].rate)
+    if not best.diverged.all():
+        student = best.model(run=int(best.diverged.argmin()))
+        study.save_model("student", student)
+        report_teacher(study, risk, student)
+    study.save_model("teacher", task.teacher)
+
+
+def at_two_rates(rule: Callable, rates: jax.Array) -> optax.GradientTransformation:
+    """One instance of the rule steps the matrices, and another the vectors."""
+    matrix_rate, vector_rate = rates
+    return hf.dynamics.Aids(clip=None, vectors=rule(vector_rate)).around(rule(matrix_rate))
+
+
+def aided_muon(rate: float) -> optax.GradientTransformation:
+    """Adam brings momentum and a rule for vectors, so a comparison with it must give Muon both."""
+    return hf.muon(rate, momentum=0.9, nesterov=True, vector_optimizer=optax.adam(rate))
+
+
+def build_task(options: Options, key: jax.Array) -> hf.Task:
+    teacher = hf.runner.load_teacher(
+        options.teacher, k=options.k, coupling=options.coupling, link=options.link
+    )
+    init = functools.partial(
+        hf.ThreeLayer.init,
+        dimension=teacher.dimension if options.dimension is None else options.dimension,
+        widths=options.widths,
+        row_norm=0.1 * teacher.k**0.5,
+        links=hf.runner.load_link(options.link),
+    )
+    samples = None if options.data == "exact" else options.samples
+    data = hf.Gaussian(samples, reuse=options.data == "reused", noise=options.noise)
+    return hf.Task(init(key), teacher, data, init=init)
+
+
+def report(study: hf.runner.Study, panel: hf.dynamics.Panel) -> None:
+    sweeps = panel.sweeps
+    pairs = [(name, BASELINE) for name in sweeps if name not in (BASELINE, "Adam", AIDED)]
+    study.answer(panel.changes(MUON, BASELINE))
+    for name, baseline in pairs:
+        if name == MUON or name not in POWERS:
+            study.answer(panel.contrast(name, baseline))
+    study.answer(
+        f"Brackets are 95% intervals over {panel.first.seeds} paired seeds. This is one teacher, "
+        "with constant rates and no clipping."
+    )
+    for warning in panel.warnings:
+        study.note(warning)
+    pairs += [(MUON, CONTROL), (AIDED, "Adam")]
+    hf.runner.report_panel(study, panel, pairs, times="medians")
+    study.summary(best=panel.best, optimizers=list(sweeps), orders=panel.orders)
+    study.arrays(
+        steps=panel.first.record_steps,
+        thresholds=panel.first.thresholds,
+        sector_errors=np.stack([sweep.errors for sweep in sweeps.values()]),
+        learning_times=np.stack([sweep.held_out(sweep.times) for sweep in sweeps.values()]),
+    )
+
+
+def report_teacher(study: hf.runner.Study, risk: hf.PopulationRisk, student: hf.ThreeLayer) -> None:
     exactness = jax.device_get(risk.report(student))
     rows = [
         {"order": r, "teacher's energy": e, "quadrature error": exactness.sector_errors_error[r]}
@@ -128,52 +170,3 @@ def run(options: Options, study: hf.runner.Study) -> None:
     rows.append({"order": "above 4 (the floor)", "teacher's energy": risk.floor})
     caption = "The teacher, and the error of each sector's quadrature at one trained student."
     study.table("teacher", rows, caption=caption, evidence=exactness.evidence)
-
-
-def aided_muon(rate: float) -> optax.GradientTransformation:
-    """Adam brings momentum and a rule for vectors, so a comparison with it must give Muon both."""
-    return hf.muon(rate, momentum=0.9, nesterov=True, vector_optimizer=optax.adam(rate))
-
-
-def build_problem(options: Options) -> tuple[hf.PopulationRisk, Callable, Callable | None]:
-    link = hf.runner.load_link(options.link)
-    teacher = hf.runner.load_teacher(
-        options.teacher, k=options.k, coupling=options.coupling, link=options.link
-    )
-    dimension = teacher.dimension if options.dimension is None else options.dimension
-    size, noise = options.samples, options.noise
-    if options.data != "exact" and size * options.seeds * (dimension + 10) > MOST_ENTRIES:
-        raise ValueError(
-            f"--samples times --seeds times (d + 10) must stay below {MOST_ENTRIES:,}. "
-            "`hierflow run sector-times` needs no data matrix."
-        )
-
-    def init(key: jax.Array) -> hf.ThreeLayer:
-        norm = 0.1 * teacher.k**0.5
-        return hf.ThreeLayer.init(key, dimension, options.widths, row_norm=norm, links=link)
-
-    def objective(key: jax.Array) -> Callable:
-        if options.data == "fresh":
-            return hf.dynamics.FreshBatches(teacher, size, dimension, noise=noise)
-        return hf.dynamics.FixedData(hf.dynamics.sample(teacher, key, size, dimension, noise=noise))
-
-    risk = hf.PopulationRisk(teacher, points=None if options.link == "he2" else options.points)
-    return risk, init, None if options.data == "exact" else objective
-
-
-def report(study: hf.runner.Study, panel: hf.dynamics.Panel) -> None:
-    pairs = [(name, BASELINE) for name in panel.sweeps if name not in (BASELINE, "Adam", AIDED)]
-    pairs += [(MUON, CONTROL), (AIDED, "Adam")]
-    study.answer(panel.changes(MUON, BASELINE))
-    for name in panel.sweeps:
-        study.answer(panel.describe(name))
-    for name, baseline in pairs:
-        if name == MUON or name not in POWERS:
-            study.answer(panel.contrast(name, baseline))
-    study.answer(
-        "A sector is learned from the step after which its error stays below a tenth of the "
-        f"teacher's energy. Brackets are 95% intervals over {panel.sweeps[MUON].seeds} paired "
-        f"seeds, and include the choice among the {FINALISTS} best pairs of rates on other seeds. "
-        "These are measurements on one teacher, with constant rates and no clipping."
-    )
-    hf.runner.report_panel(study, panel, pairs, times="medians")

@@ -60,7 +60,10 @@ def run(options: Options, study: hf.runner.Study) -> None:
     optimizers = aids.standard({MUON: 0} | ({"Muon a=1": 1} if options.normalised else {}))
     thresholds = hf.dynamics.SectorCrossings(hf.PopulationRisk(teacher)).feature_thresholds
     tune = hf.task.Tuning(
-        *(options.steps, options.rates, thresholds, study.key),
+        options.steps,
+        options.rates,
+        thresholds,
+        key=study.key,
         method=hf.Simulate(options.seeds),
         goal="risk",
         extend=options.extend,
@@ -69,20 +72,25 @@ def run(options: Options, study: hf.runner.Study) -> None:
     )
     # With fresh batches, a number of samples is a whole number of batches.
     unit = options.steps if options.data == "fresh" else 1
+
+    def search(task: hf.Task, factory: Callable) -> hf.dynamics.SampleThreshold:
+        def task_of(samples: int) -> hf.Task:
+            return task.with_data(hf.Gaussian(samples // unit, reuse=options.data == "reused"))
+
+        sizes = [unit * max(1, round(ratio * task.dimension / unit)) for ratio in options.ratios]
+        return tune.over_samples(task_of, factory, sizes)
+
     dimensions = sorted(set(options.dimensions))
     found: dict[str, list] = {name: [] for name in optimizers}
     for d in study.progress(dimensions, "Searching"):
         init = functools.partial(
             hf.ThreeLayer.init, dimension=d, widths=options.widths, row_norm=0.3
         )
-        task = hf.Task(
-            jax.jit(init)(study.key), teacher, hf.Gaussian(1), init=init, random_frame=True
-        )
-        task_of = lambda n, task=task: task.with_data(hf.Gaussian(n // unit, reuse=unit == 1))
-        sizes = [unit * max(1, round(ratio * d / unit)) for ratio in options.ratios]
+        model = jax.jit(init)(study.key)
+        task = hf.Task(model, teacher, hf.Gaussian(1), init=init, random_frame=True)
         for name, factory in optimizers.items():
-            search = functools.partial(tune.over_samples, task_of, factory, sizes)
-            found[name].append(study.stage(f"{name}, d = {d}", search))
+            work = functools.partial(search, task, factory)
+            found[name].append(study.stage(f"{name}, d = {d}", work))
     report(study, dimensions, found)
 
 
@@ -92,34 +100,42 @@ def report(study: hf.runner.Study, dimensions: list[int], found: dict[str, list]
     interval = functools.partial(hf.dynamics.Interval.of, seeds=sweep.seeds)
     draws = {name: np.stack([each.draws for each in series]) for name, series in found.items()}
     slopes = {name: interval(hf.dynamics.fit_exponent(dimensions, n)) for name, n in draws.items()}
+    # Zero and inf stand for thresholds outside the search, which give no ratio.
     logs = {name: np.log(np.where((n > 0) & (n < np.inf), n, np.nan)) for name, n in draws.items()}
-    savings = {
+    ratios = {
         name: interval(np.exp((logs[MUON] - logs[name]).mean(0))) for name in found if name != MUON
     }
-    sides = {r: savings[BASELINE].at(r).side(1) for r in orders}
-    moved = [
-        f"{('', 'more', 'fewer')[side]} samples for order {r}" for r, side in sides.items() if side
-    ]
+    words = {1: "more", -1: "fewer"}
+    sides = {r: ratios[BASELINE].at(r).side(1) for r in orders}
+    moved = [f"{words[side]} samples for order {r}" for r, side in sides.items() if side]
     if moved:
         study.answer(f"It changes the data: {MUON} needs {' and '.join(moved)} than tuned SGD.")
-    elif np.isinf(savings[BASELINE].high[orders]).all():
+    elif np.isinf(ratios[BASELINE].high[orders]).all():
         study.answer("No verdict: the thresholds lie outside --ratios, or the runs are too short.")
     else:
         study.answer(f"These runs do not show that {MUON} needs another amount of data than SGD.")
-    for name, ratio in savings.items():
-        parts = ", ".join(f"order {r} {ratio.at(r):.2f}" for r in orders)
-        study.answer(f"Its samples over those of {name}, as a geometric mean over d: {parts}.")
-    for name, slope in slopes.items():
-        parts = ", ".join(f"order {r} {slope.at(r):.2f}" for r in orders)
-        study.answer(f"Under {name} the thresholds grow as these powers of d: {parts}.")
+    factors = ", ".join(f"order {r} {ratios[BASELINE].at(r):.2f}" for r in orders)
+    powers = ", ".join(f"order {r} {slopes[MUON].at(r):.2f}" for r in orders)
     study.answer(
-        "A sector is learned when its median error ends below a tenth of the teacher's energy. "
-        f"Brackets are 95% intervals over {sweep.seeds} paired seeds, and include the choice of "
-        "rates. A value is nan, and an end infinite, where a threshold left the range searched."
+        f"Its samples over SGD's: {factors}. They grow as these powers of d: {powers}. Brackets "
+        f"are 95% intervals over {sweep.seeds} paired seeds, on one teacher."
+    )
+    study.text(
+        "A sector is learned when its median error ends below a tenth of the teacher's energy. A "
+        "value is nan, and an end infinite, where a threshold left the range searched."
     )
 
-    at = lambda r: {name: interval(n[..., r].T) for name, n in draws.items()}
-    figure = hf.plot.scalings(dimensions, {f"order {r}": at(r) for r in orders})
+    rows = [
+        {"against": name, "order": r} | ratio.at(r).columns("ratio")
+        for name, ratio in ratios.items()
+        for r in orders
+    ]
+    caption = f"The samples of {MUON} over those of the others, as a geometric mean over d."
+    study.table("ratios", rows, caption=caption, evidence=MEASURED)
+    panels = {
+        f"order {r}": {name: interval(n[..., r].T) for name, n in draws.items()} for r in orders
+    }
+    figure = hf.plot.scalings(dimensions, panels)
     caption = "The samples from which each sector is learned, with 95% intervals and power laws."
     study.figure("thresholds", figure, caption=caption, evidence=MEASURED)
     rows = [

@@ -22,15 +22,14 @@ MAX_ENTRIES = MAX_SAMPLES = 2**28
 MAX_SEEDS = 1000
 LARGE_RATIO = 128
 TOLERANCE = 0.25
-# A control that every run includes: with so steep a spectrum the plain sum is expected to fail.
-STEEP = 1.5
+EVIDENCE = {"measured": hf.Evidence.MEASUREMENT, "predicted": hf.Evidence.CONJECTURE}
 
 dot = functools.partial(jnp.matmul, precision="highest")
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    exponents: tuple[float, ...] = (0.75, 1.0)
+    exponents: tuple[float, ...] = (0.75, 1.0, 1.5)
     """The exponents gamma of the feature strengths, each above 1/2."""
     features: int = 64
     """The number of planted directions."""
@@ -93,9 +92,9 @@ def theory(options: Options, ratios: np.ndarray) -> dict[str, np.ndarray]:
     constant = energy[..., 0] * (2 - 1 / (power + 1) + 1 / (power - 1))
     refined = np.maximum(0, 1 - (1 + 4 * energy) / (2 * energy * ratios[:, None]))
     return {
-        "sum": (energy * (1 - overlap**2)).sum(-1),
-        "refined": (energy * (1 - refined**2)).sum(-1),
-        "law": constant * recovered ** (1 - power),
+        "finite sum": (energy * (1 - overlap**2)).sum(-1),
+        "refined sum": (energy * (1 - refined**2)).sum(-1),
+        "power law": constant * recovered ** (1 - power),
     }
 
 
@@ -135,6 +134,7 @@ def sum_blocks(moment: Callable[..., jax.Array], options: Options, mesh: Mesh, *
             y = dot(jnp.asarray(strengths(options)), square(dot(directions, F.T)))
             return moment(F, y, vectors)
 
+        # The bounds are traced, so every span of blocks shares one compiled program.
         first = start + jax.lax.axis_index(mesh.axis_names)
         _, total = jax.lax.while_loop(
             lambda carry: carry[0] < stop,
@@ -144,9 +144,8 @@ def sum_blocks(moment: Callable[..., jax.Array], options: Options, mesh: Mesh, *
         return jax.lax.psum(total, mesh.axis_names)
 
     whole = PartitionSpec()
-    return jax.shard_map(share, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)(
-        *inputs
-    )
+    shared = jax.shard_map(share, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
+    return shared(*inputs)
 
 
 def estimate(options: Options, key: jax.Array, mesh: Mesh) -> dict[str, np.ndarray]:
@@ -183,188 +182,71 @@ def estimate(options: Options, key: jax.Array, mesh: Mesh) -> dict[str, np.ndarr
     return {"error": error, "held_out": held_out, "overlap": (overlaps * outlier).sum(-2)}
 
 
-def half_ratio(ratios: np.ndarray, overlap: np.ndarray) -> float:
-    """Where an overlap last rises through 1/2, interpolated in 1/r; NaN outside the grid."""
-    below = np.flatnonzero(overlap < 0.5)
-    if not below.size or below[-1] == len(ratios) - 1:
-        return np.nan
-    around = slice(below[-1], below[-1] + 2)
-    return float(1 / np.interp(0.5, overlap[around], 1 / ratios[around]))
-
-
 def run(options: Options, study: hf.runner.Study) -> None:
-    def measure(options: Options, label: str) -> dict[str, np.ndarray]:
-        def one_seed(seed: int) -> dict[str, np.ndarray]:
-            key = jax.random.fold_in(study.key, seed)
-            return study.stage(f"{label}-{seed}", lambda: estimate(options, key, study.mesh))
-
-        seeds = [one_seed(seed) for seed in study.progress(range(options.seeds), f"{label}s")]
-        return {name: np.stack([seed[name] for seed in seeds]) for name in seeds[0]}
-
-    found = measure(options, "seed")
-    tested = [(options, found["error"])]
-    if max(options.exponents) < STEEP:
-        steep = dataclasses.replace(options, exponents=(STEEP,))
-        tested.append((steep, measure(steep, "steep-seed")["error"]))
-    ratios = np.array(options.ratios, float)
-    found["half_ratio"] = np.apply_along_axis(lambda c: half_ratio(ratios, c), 2, found["overlap"])
-    predicted = theory(options, ratios)
-    study.arrays(**found, ratios=ratios, exponents=options.exponents, strengths=strengths(options))
-    study.arrays(
-        finite_sum=predicted["sum"], refined_sum=predicted["refined"], power_law=predicted["law"]
-    )
+    seeds = []
+    for seed in study.progress(range(options.seeds), "Seeds"):
+        key = jax.random.fold_in(study.key, seed)
+        work = functools.partial(estimate, options, key, study.mesh)
+        seeds.append(study.stage(f"seed-{seed}", work))
+    found = {name: np.stack([seed[name] for seed in seeds]) for name in seeds[0]}
+    study.arrays(**found, ratios=options.ratios, strengths=strengths(options))
     if options.degree > 1:
         study.note("The predictions assume a Gaussian F, which degree 2 nears only at large d.")
-    conclude(options, study, found, predicted)
-    state_failures(study, tested)
+    report(options, study, found["error"])
     plot(options, study, found)
-    tabulate(options, study, found, predicted)
 
 
-def conclude(options: Options, study: hf.runner.Study, found: dict, predicted: dict) -> None:
-    ratios = np.array(options.ratios, float)
+def report(options: Options, study: hf.runner.Study, errors: np.ndarray) -> None:
+    ratios, measured = np.array(options.ratios), hf.Estimate.of(errors)
+    predicted = theory(options, ratios)
     large = ratios >= min(LARGE_RATIO, ratios[-2])
-    gaps, gap_errors = hf.Estimate.of(found["error"][..., large] / predicted["sum"][:, large] - 1)
-    worst = np.unravel_index(np.abs(gaps).argmax(), gaps.shape)
-    refined_gap = np.abs((found["error"].mean(0) / predicted["refined"])[:, large] - 1).max()
-    agrees = bool(abs(gaps[worst]) <= TOLERANCE)
-    listed = ", ".join(f"{gamma:g}" for gamma in options.exponents)
+    sentences, holds = [], {}
+    for name, curves in predicted.items():
+        gaps = np.abs(measured.mean / curves - 1)[:, large].max(1)
+        holds[name] = [gamma for gamma, gap in zip(options.exponents, gaps) if gap <= TOLERANCE]
+        parts = [
+            f"{'holds' if gamma in holds[name] else 'fails'} at γ = {gamma:g} ({gap:.0%})"
+            for gamma, gap in zip(options.exponents, gaps)
+        ]
+        sentences.append(f"The {name} {', '.join(parts)}.")
+    study.answer(" ".join(sentences))
     study.answer(
-        f"{'Yes' if agrees else 'No'}: for r ≥ {ratios[large][0]:.0f} and γ = {listed} the "
-        f"measured error is {'within' if agrees else 'not within'} {TOLERANCE:.0%} of the sum "
-        "over the features' thresholds. "
-        f"The largest gap is {gaps[worst]:+.1%} ± {gap_errors[worst]:.1%} "
-        f"(standard error over {options.seeds} seeds, at D = {options.size}). A refined sum, which "
-        f"counts the label's correlation with each feature, is within {refined_gap:.1%}."
+        f"Brackets give the largest gap of the measured error, over {options.seeds} seeds at D = "
+        f"{options.size}. A prediction holds within {TOLERANCE:.0%}, and only r ≥ "
+        f"{ratios[large][0]} is judged: the table has the smaller ratios."
     )
-
-    def slope(errors: np.ndarray) -> np.ndarray:
-        return np.polyfit(np.log(ratios[large]), np.log(errors[..., large]).T, 1)[0]
-
-    rows = []
-    for e, gamma in enumerate(options.exponents):
-        measured, error = hf.Estimate.of(slope(found["error"][:, e]))
-        finite, limit = slope(predicted["sum"][e]), 1 / (2 * gamma) - 1
-        delays = found["half_ratio"][:, e].mean(0) * strengths(options)[e] ** 2
-        delays = delays[np.isfinite(delays)]
-        delay = np.median(delays) if delays.size else np.nan
-        study.answer(
-            f"At γ = {gamma:g} the error falls with slope {measured:.3f} ± {error:.3f} in log r; "
-            f"the finite sum gives {finite:.3f}. The asymptotic power law's {limit:.3f} is "
-            f"{'' if abs(measured - limit) <= 2 * error else 'not '}within two standard errors. "
-            + (
-                f"The {delays.size} features whose overlap passes 1/2 in this range of r do so at "
-                f"a median of {delay:.2f} times the predicted r = 1/λ²."
-                if delays.size
-                else "No feature's overlap passes 1/2 in this range of r."
-            )
-        )
-        slopes = {"slope": measured, "slope_error": error, "sum_slope": finite, "law_slope": limit}
-        rows.append({"exponent": gamma, **slopes, "threshold_delay": delay})
-    study.summary(agrees=agrees, largest_gap=gaps[worst], largest_gap_error=gap_errors[worst])
-    study.summary(largest_refined_gap=refined_gap, exponents=rows)
-    study.text(
-        f"The label is y = Σ λᵢ ((aᵢ·F)² − 1)/√2 over {options.features} orthonormal directions, "
-        "with |λᵢ| ∝ i^−γ and unit variance. The estimator keeps the leading eigenvectors of the "
-        "mean of y (F Fᵀ − I) over n = r D samples, and fits their weights by least squares on "
-        f"{options.fit_ratio} D further samples. Treating the noise in that matrix as a Wigner "
-        "matrix predicts the squared overlap cᵢ = max(0, 1 − 1/(2 λᵢ² r)) and the error "
-        "Σ λᵢ² (1 − cᵢ²), which tends to a multiple of r^(−1 + 1/(2γ)) as the features grow many. "
-        "That power law counts features beyond the last one too, so it lies above the sum, the "
-        "more so for γ near 1/2. The refined sum has 1 + 4 λᵢ² in place of 1 in the numerator of "
-        "cᵢ. It adds about 4/r, which matters most for large γ and does not shrink with D."
-    )
-
-
-def state_failures(study: hf.runner.Study, tested: list[tuple[Options, np.ndarray]]) -> None:
-    """Say at which exponents and ratios each prediction misses the measured error."""
-    names = {"sum": "The sum", "refined": "The refined sum", "law": "The power law"}
-    sentences, rows = [], []
-    for curve, name in names.items():
-        misses = []
-        for options, errors in tested:
-            ratios = np.array(options.ratios)
-            gaps = hf.Estimate.of(errors / theory(options, ratios)[curve] - 1)
-            for gamma, gap, error in zip(options.exponents, *gaps):
-                fails, worst = ratios[np.abs(gap) > TOLERANCE], np.abs(gap).argmax()
-                rows.append({"prediction": curve, "exponent": gamma, "fails_at": fails.tolist()})
-                where = (
-                    "every r" if len(fails) == len(ratios) else f"r = {', '.join(map(str, fails))}"
-                )
-                size = f"{gap[worst]:+.0%} ± {error[worst]:.0%} at r = {ratios[worst]}"
-                misses += [f"γ = {gamma:g} for {where} (worst {size})"] if fails.size else []
-        sentences.append(f"{name} fails at {'; '.join(misses)}." if misses else f"{name} holds.")
-    exponents = ", ".join(f"{gamma:g}" for options, _ in tested for gamma in options.exponents)
-    study.answer(
-        f"Over all the ratios and γ = {exponents}, a prediction fails where the measured error is "
-        f"more than {TOLERANCE:.0%} above (+) or below (-) it. {' '.join(sentences)}"
-    )
-    study.summary(failures=rows)
+    study.summary(holds=holds)
+    rows = [
+        {"exponent": gamma, "r": ratio}
+        | {"measured": measured.mean[e, i], "standard error": measured.error[e, i]}
+        | {name: curves[e, i] for name, curves in predicted.items()}
+        for e, gamma in enumerate(options.exponents)
+        for i, ratio in enumerate(options.ratios)
+    ]
+    study.table("errors", rows, caption="The mean squared error at each ratio.", evidence=EVIDENCE)
 
 
 def plot(options: Options, study: hf.runner.Study, found: dict) -> None:
-    ratios, index = np.array(options.ratios), np.arange(1, options.features + 1)
+    ratios = np.array(options.ratios)
     fine = np.geomspace(ratios[0], ratios[-1], 200)
     curves, energy = theory(options, fine), strengths(options) ** 2
-    figure, (errors, thresholds, overlaps) = hf.plot.subplots(1, 3)
+    figure, (errors, overlaps) = hf.plot.subplots(1, 2)
     for e, gamma in enumerate(options.exponents):
-        style = {"color": f"C{e}", "fmt": hf.plot.series(e)["marker"], "label": f"γ = {gamma:g}"}
-        errors.errorbar(ratios, *hf.Estimate.of(found["error"][:, e]), **style)
-        errors.plot(fine, curves["sum"][e], f"C{e}-", fine, curves["law"][e], f"C{e}:")
-        errors.plot(fine, curves["refined"][e], f"C{e}--", lw=1)
-        thresholds.errorbar(index, *hf.Estimate.of(found["half_ratio"][:, e]), **style)
-        thresholds.plot(index, 1 / energy[e], f"C{e}-", index, 0.5 / energy[e], f"C{e}--", lw=1)
-        scaled = energy[e] * ratios[:, None]
-        seen = found["overlap"][:, e].mean(0).ravel()
-        overlaps.plot(scaled.ravel(), seen, f"C{e}{style['fmt']}", alpha=0.5, markersize=2)
-    scaled = np.geomspace(1e-2, 1e2, 200)
-    overlaps.plot(scaled, np.maximum(0, 1 - 0.5 / scaled), "k", lw=1)
+        colour, marker = f"C{e}", hf.plot.series(e)["marker"]
+        measured = hf.Estimate.of(found["error"][:, e])
+        errors.errorbar(ratios, *measured, color=colour, fmt=marker, label=f"γ = {gamma:g}")
+        for curve, dashes in zip(curves.values(), ("-", "--", ":")):
+            errors.plot(fine, curve[e], dashes, color=colour, linewidth=1)
+        signal, seen = energy[e] * ratios[:, None], found["overlap"][:, e].mean(0)
+        overlaps.plot(signal.ravel(), seen.ravel(), marker, color=colour, alpha=0.5, markersize=2)
+    signal = np.geomspace(1e-2, 1e2, 200)
+    overlaps.plot(signal, np.maximum(0, 1 - 0.5 / signal), "k", linewidth=1)
     errors.set(xscale="log", yscale="log", xlabel="r = n / D", ylabel="mean squared error")
-    thresholds.set(xscale="log", yscale="log", xlabel="feature i", ylabel="r at overlap 1/2")
-    thresholds.set_ylim(0.5, 4 * ratios[-1])
     overlaps.set(xscale="log", xlim=(1e-2, 1e2), xlabel="λ² r", ylabel="squared overlap")
     hf.plot.legend(figure)
-    study.figure(
-        "scaling",
-        figure,
-        caption="Points are means over seeds, with standard errors. Left: the error, the finite "
-        "sum (solid), the refined sum (dashed) and the power law (dotted). Middle: where each "
-        "feature's squared overlap with the eigenvectors beyond the noise edge 2/√r passes 1/2, "
-        "the prediction 1/λ² (solid), and the threshold 1/(2λ²) at which it leaves zero "
-        "(dashed). Right: every feature's squared overlap at every r, and the predicted curve.",
-        evidence={"points": hf.Evidence.MEASUREMENT, "lines": hf.Evidence.CONJECTURE},
+    caption = (
+        "Left: the error, the finite sum (solid), the refined sum (dashed) and the power law "
+        "(dotted). Right: every feature's squared overlap with the eigenvectors beyond the noise "
+        "edge at every r, and the predicted curve. Points are means over seeds."
     )
-
-
-def tabulate(options: Options, study: hf.runner.Study, found: dict, predicted: dict) -> None:
-    def rows(axis: str, labels: Any, columns: dict[str, np.ndarray]) -> list[dict[str, Any]]:
-        return [
-            {"exponent": gamma, axis: label} | {name: c[e, i] for name, c in columns.items()}
-            for e, gamma in enumerate(options.exponents)
-            for i, label in enumerate(labels)
-        ]
-
-    evidence = {"measured": hf.Evidence.MEASUREMENT, "predicted": hf.Evidence.CONJECTURE}
-    mean, error = hf.Estimate.of(found["error"])
-    columns = {"measured": mean, "standard error": error, "finite sum": predicted["sum"]}
-    columns |= {"measured / sum": mean / predicted["sum"], "refined sum": predicted["refined"]}
-    columns["power law"] = predicted["law"]
-    caption = "The mean squared error at each sample ratio."
-    study.table("errors", rows("r", options.ratios, columns), caption=caption, evidence=evidence)
-
-    (mean, error), strength = hf.Estimate.of(found["half_ratio"]), strengths(options)
-    columns = {"strength": strength, "threshold": 0.5 / strength**2, "half": 1 / strength**2}
-    columns |= {"measured half": mean, "standard error": error}
-    study.table(
-        "thresholds",
-        rows("feature", range(1, options.features + 1), columns),
-        caption="The ratio r at which each feature is predicted to appear, and to reach a squared "
-        "overlap of 1/2. The measurement is NaN where some seed crosses outside the range of r.",
-        evidence=evidence,
-    )
-    per_seed = [
-        {"seed": seed, **row}
-        for seed, errors in enumerate(found["error"])
-        for row in rows("r", options.ratios, {"error": errors})
-    ]
-    study.table("seeds", per_seed, report=False)
+    study.figure("scaling", figure, caption=caption, evidence=EVIDENCE)

@@ -42,8 +42,10 @@ class Options:
     """The student's two hidden widths."""
     steps: int = 700
     """The length of every run."""
-    seeds: int = 8
-    """Paired runs at each rate."""
+    seeds: int = 20
+    """Paired runs at each of an optimizer's two best rates."""
+    pilot_seeds: int = 4
+    """Other runs at every rate, which pick those two."""
     rates: tuple[float, ...] = (0.025, 0.04, 0.064)
     """The rates that every optimizer tries. Spaced more widely, they can decide the ranking."""
     extend: int = 4
@@ -51,7 +53,7 @@ class Options:
 
 
 QUICK: dict = {"dimension": 100, "samples": 300, "steps": 400, "seeds": 4, "extend": 1}
-QUICK |= {"rates": (0.015, 0.04, 0.1)}
+QUICK |= {"pilot_seeds": 2, "rates": (0.015, 0.04, 0.1)}
 
 
 def run(options: Options, study: hf.runner.Study) -> None:
@@ -71,15 +73,19 @@ def run(options: Options, study: hf.runner.Study) -> None:
 
     thresholds = hf.dynamics.SectorCrossings(hf.PopulationRisk(teacher)).feature_thresholds
     tune = hf.task.Tuning(
-        *(options.steps, options.rates, thresholds, study.key),
+        options.steps,
+        options.rates,
+        thresholds,
+        key=study.key,
         method=hf.Simulate(options.seeds),
+        pilot=hf.task.Pilot(hf.Simulate(options.pilot_seeds), keep=2),
         extend=options.extend,
         stride=max(1, options.steps // 200),
         mesh=study.mesh,
     )
     tune.check(task, optimizers)
     sweeps = {
-        name: study.stage(name, functools.partial(tune, task, optimizers[name]))
+        name: study.stage(f"{name}, tuned", functools.partial(tune, task, optimizers[name]))
         for name in study.progress(list(optimizers), "Tuning and running")
     }
     batches = f"fresh batches of {samples:,}" if fresh else f"{samples:,} reused samples"
@@ -91,16 +97,20 @@ def report(study: hf.runner.Study, panel: hf.dynamics.Panel, setting: str) -> No
     pairs = [(name, BASELINE) for name in sweeps if name != BASELINE]
     pairs += [(MUON, "Adam"), (MUON, CONTROL)]
     study.answer(f"Does Muon change when sectors are learned? {panel.changes(MUON, BASELINE)}")
-    for name in sweeps:
-        study.answer(panel.describe(name))
-    told = [pair for pair in pairs if pair[0] == MUON or pair[0] not in ("Adam", *POWERS)]
-    study.answer(" ".join(panel.contrast(*pair) for pair in told))
+    for name, baseline in pairs:
+        if name == MUON or name not in ("Adam", *POWERS):
+            study.answer(panel.contrast(name, baseline))
     study.answer(
-        f"Measured on one teacher in a random frame, at {setting}. A sector is learned from the "
-        "step after which its error stays below a tenth of the teacher's energy. Brackets are "
-        f"95% intervals over {sweeps[MUON].seeds} paired seeds, and include the choice of rates. "
-        "All optimizers share the clipping, a cosine decay and Adam on the vectors."
+        f"Brackets are 95% intervals over {panel.first.seeds} paired seeds. This is one teacher, "
+        f"at {setting}."
     )
+    study.text(
+        "A sector is learned from the step after which its error stays below a tenth of the "
+        "teacher's energy. All optimizers share the clipping, a cosine decay and Adam on the "
+        "vectors. Intervals include the choice between each optimizer's two best rates."
+    )
+    for name in sweeps:
+        study.text(panel.describe(name))
     for warning in panel.warnings:
         study.note(warning)
 
@@ -110,5 +120,5 @@ def report(study: hf.runner.Study, panel: hf.dynamics.Panel, setting: str) -> No
         steps=sweeps[MUON].record_steps,
         thresholds=sweeps[MUON].thresholds,
         sector_errors=np.stack([sweep.errors for sweep in sweeps.values()]),
-        learning_times=np.stack([sweep.times[sweep.best] for sweep in sweeps.values()]),
+        learning_times=np.stack([sweep.held_out(sweep.times) for sweep in sweeps.values()]),
     )

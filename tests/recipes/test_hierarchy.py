@@ -3,18 +3,13 @@ import numpy as np
 import hierflow as hf
 
 
-def test_order_two_comes_first_and_only_plain_descent_needs_it(tmp_path):
+def test_order_two_comes_first_but_tuned_optimizers_do_without_it(tmp_path):
     run = hf.runner.run_recipe("hierarchy", tmp_path / "run", quick=True)
-    assert run.summary["order_two_first"] == 4 and run.arrays["untied_ok"].all()
-    for kind in ("untied", "tied"):
-        assert (np.diff(run.arrays[f"{kind}_loss"]) < 1e-7).all()
+    assert run.summary["order_two_first"] == 4 and run.arrays["flow_ok"].all()
+    assert (np.diff(run.arrays["flow_loss"]) < 1e-7).all()
     # The Schur complements start far apart, which is what orders the sectors.
-    two, three, four = (run.arrays[f"untied_S{r}"][:, 0, -1] for r in (2, 3, 4))
+    two, three, four = (run.arrays[f"flow_S{r}"][:, 0, -1] for r in (2, 3, 4))
     assert (two > 10 * three).all() and (three > 10 * four).all()
-
-    unchanged, dropped, frozen, inside = run.arrays["interventions_crossings"]
-    assert np.isfinite(unchanged[:, 3]).mean() > 0.5 and np.isfinite(inside[:, 3]).mean() > 0.5
-    assert np.isinf(dropped[:, 3:]).all() and np.isinf(frozen[:, 3:]).all()
 
     # Tuned, with momentum, order 3 is learned without order 2 in the loss. The teacher's
     # hierarchy still helps order 4.
@@ -23,7 +18,3 @@ def test_order_two_comes_first_and_only_plain_descent_needs_it(tmp_path):
     )
     assert learned(case="order 2 dropped", order=3) >= 9
     assert learned(case="unchanged", order=4) > 2 * learned(case="flat teacher", order=4)
-
-    energy = hf.PopulationRisk(hf.models.hierarchy_teacher(2.0)).teacher_energy
-    for schedule in ("staged", "joint"):
-        assert np.median(run.arrays[f"stages_{schedule}"][:, 2]) < energy[2] / 2

@@ -42,21 +42,19 @@ def rows_of(run, table, **wanted):
 
 
 def test_order_two_comes_first_and_the_answer_rests_on_learning_times(tmp_path):
-    run = hf.runner.run_recipe("muon-panel", tmp_path / "run", quick=True)
+    run = hf.runner.run_recipe("muon-panel", tmp_path / "run", quick=True, seeds=4)
     assert run.summary["orders"] == [2, 3, 4]
-    medians = np.median(run.arrays["crossings"], axis=1)
+    medians = np.median(run.arrays["learning_times"], axis=1)
     assert (medians[:, 2] < medians[:, 3]).all() and (medians[:, 2] < medians[:, 4]).all()
-    # Crossings of a fixed step do not last, so staying below comes later.
-    assert (np.median(run.arrays["learning_times"], axis=1)[2:, 2] > medians[2:, 2]).all()
     for gap in run.tables["differences"]:
         pair = [rows_of(run, "medians", optimizer=gap[n], order=gap["order"]) for n in SIDES]
-        assert (gap["verdict"] == "no verdict") == any(2 * r["learned"] <= 16 for (r,) in pair)
+        assert (gap["verdict"] == "no verdict") == any(2 * r["learned"] <= 4 for (r,) in pair)
     assert not rows_of(run, "differences", optimizer="Muon a=0", against="Adam")
 
     best = run.summary["optimizers"].index(run.summary["best"])
     errors = hf.PopulationRisk(hf.models.hierarchy_teacher(2.0)).sector_errors(run.model("student"))
     np.testing.assert_allclose(errors, run.arrays["sector_errors"][best, 0, -1], atol=1e-12)
-    assert run.arrays["crossings"].shape == (6, 16, 5) and (run.path / "crossings.pdf").exists()
+    assert run.arrays["learning_times"].shape == (7, 4, 5) and (run.path / "crossings.pdf").exists()
 
 
 def test_outside_optimizers_teacher_and_link_run_on_noisy_reused_data(tmp_path):
@@ -72,7 +70,7 @@ def test_outside_optimizers_teacher_and_link_run_on_noisy_reused_data(tmp_path):
         **{"steps": 150, "seeds": 4, "rates": 2, "rate_range": (0.02, 0.06)},
     )
     assert run.summary["orders"] == [2]
-    crossings = dict(zip(run.summary["optimizers"], run.arrays["crossings"][..., 2]))
+    crossings = dict(zip(run.summary["optimizers"], run.arrays["learning_times"][..., 2]))
     # Momentum is faster at these small rates, and a step that always helps is never refused.
     assert (crossings["mine.py:heavy_ball"] < crossings["gradient descent"]).all()
     np.testing.assert_array_equal(crossings["mine.py:cautious"], crossings["gradient descent"])
@@ -81,7 +79,7 @@ def test_outside_optimizers_teacher_and_link_run_on_noisy_reused_data(tmp_path):
 
 
 def test_noise_without_samples_and_absurd_sizes_are_refused(tmp_path):
-    with pytest.raises(ValueError, match="must stay below"):
+    with pytest.raises(ValueError, match="max_bytes allows"):
         hf.runner.run_recipe("muon-panel", tmp_path / "big", data="fresh", samples=10**9)
     with pytest.raises(ValueError, match="Label noise needs samples"):
         hf.runner.run_recipe("muon-panel", tmp_path / "run", noise=0.1)

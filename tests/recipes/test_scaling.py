@@ -17,7 +17,7 @@ def run(tmp_path_factory):
 
 def test_the_error_follows_the_finite_sum(run):
     assert run.config["options"]["features"] >= 32
-    rows = [row for row in run.tables["errors"] if row["r"] >= 128]
+    rows = [row for row in run.tables["errors"] if row["r"] >= 128 and row["exponent"] <= 1]
     assert {row["exponent"] for row in rows} == {0.75, 1.0}
     for row in rows:
         energy = np.arange(1, 33) ** (-2.0 * row["exponent"])
@@ -25,19 +25,16 @@ def test_the_error_follows_the_finite_sum(run):
         expected = sum(e * (1 - max(0, 1 - 1 / (2 * e * row["r"])) ** 2) for e in energy)
         assert row["finite sum"] == pytest.approx(expected)
         assert row["measured"] == pytest.approx(expected, rel=0.25)
-    assert run.summary["agrees"] and run.answer.startswith("Yes")
+    assert run.summary["holds"]["finite sum"] == [0.75, 1.0]
 
 
-def test_the_answer_says_where_each_prediction_fails(run):
-    fails = {
-        (row["prediction"], row["exponent"]): row["fails_at"] for row in run.summary["failures"]
-    }
-    for name, column in {"sum": "finite sum", "law": "power law"}.items():
-        rows = [row for row in run.tables["errors"] if row["exponent"] == 1.0]
-        wanted = [row["r"] for row in rows if abs(row["measured"] / row[column] - 1) > 0.25]
-        assert fails[name, 1.0] == wanted
-    assert {128, 256} <= set(fails["sum", 1.5]) - set(fails["refined", 1.5])
-    assert "γ = 1.5 for" in run.answer.split("The sum fails at")[1].split("The refined")[0]
+def test_a_steep_spectrum_needs_the_refined_sum(run):
+    assert 1.5 in set(run.summary["holds"]["refined sum"]) - set(run.summary["holds"]["finite sum"])
+    assert "fails at γ = 1.5" in run.answer.split("The refined")[0]
+    for row in run.tables["errors"]:
+        if row["exponent"] == 1.5 and row["r"] >= 128:
+            assert row["measured"] > 1.3 * row["finite sum"]
+            assert row["measured"] == pytest.approx(row["refined sum"], rel=0.15)
 
 
 def test_features_appear_at_their_thresholds(run):
@@ -45,7 +42,8 @@ def test_features_appear_at_their_thresholds(run):
     scaled = arrays["strengths"][:, None] ** 2 * arrays["ratios"][:, None]
     overlap = arrays["overlap"].mean(0)
     assert overlap[scaled < 0.1].mean() < 0.1 and overlap[scaled > 10].min() > 0.85
-    assert all(0.7 < row["threshold_delay"] < 1.5 for row in run.summary["exponents"])
+    # Half of a feature is found at about r = 1 / lambda^2.
+    assert overlap[abs(scaled - 0.7) < 0.2].mean() < 0.5 < overlap[abs(scaled - 1.7) < 0.3].mean()
 
 
 def test_the_closed_form_error_is_the_held_out_one(run):
@@ -57,18 +55,8 @@ def test_the_sum_tends_to_the_power_law():
         exponents, features = (1.0, 1.5), 1_000_000
 
     curves = scaling.theory(Many, np.array([1e6, 1e7]))
-    assert_allclose(curves["sum"], curves["law"], rtol=0.01)
-    assert_allclose(np.diff(np.log10(curves["law"]))[:, 0], [-1 / 2, -2 / 3])
-
-
-def test_a_steep_spectrum_needs_the_refined_sum():
-    options = scaling.Options((1.5,), features=8, dimension=64, ratios=(128, 256))
-    with jax.enable_x64(False):
-        keys = [jax.random.key(seed) for seed in range(4)]
-        error = np.mean([scaling.estimate(options, k, hf.device_mesh())["error"] for k in keys], 0)
-    curves = scaling.theory(options, np.array(options.ratios))
-    assert (error > 1.35 * curves["sum"]).all()
-    assert_allclose(error, curves["refined"], rtol=0.15)
+    assert_allclose(curves["finite sum"], curves["power law"], rtol=0.01)
+    assert_allclose(np.diff(np.log10(curves["power law"]))[:, 0], [-1 / 2, -2 / 3])
 
 
 def test_the_sharded_estimator_is_the_dense_one():

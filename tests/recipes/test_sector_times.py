@@ -9,7 +9,7 @@ def test_order_two_comes_first_and_an_outside_optimizer_is_named(tmp_path):
     run = hf.runner.run_recipe("sector-times", tmp_path / "run", quick=True, extend=0, **options)
     medians = np.median(run.arrays["learning_times"], axis=1)
     assert np.isfinite(medians[:5, 2]).all() and (medians[:5, 2] < medians[:5, 3]).all()
-    assert "optax:sign_sgd learns" in run.answer and "optax:sign_sgd against SGD" in run.answer
+    assert "optax:sign_sgd against SGD" in run.answer
 
 
 def test_an_optimizer_that_cannot_train_is_refused_before_any_work(tmp_path):

@@ -41,8 +41,9 @@ def test_hierarchy():
 
     assert "in time for Adam, and in samples for none" in answer(np.inf, 50)
     assert "in time for none of the optimizers, and in samples for Adam" in answer(20, 80)
-    assert "order 3 hastened" in answer(20, 80)
-    assert "order 3 no verdict" in answer(np.nan, 50) and "no verdict" in answer(80, 80, np.inf)
+    assert hierarchy.effect(orders(20), orders(50), 3) == "hastened"
+    assert "2 controls get no verdict" in answer(np.nan, 50)
+    assert "8 controls get no verdict" in answer(80, 80, np.inf)
 
 
 def test_sample_threshold():
@@ -74,14 +75,14 @@ def test_escape_times():
 
 
 def test_tune_muon():
-    risks = lambda *finals: [sweep(np.ones((1, 8, 1)), final=final) for final in finals]
-    answer = lambda *finals: said(
-        tune_muon.report_rules,
-        {
-            name: hf.dynamics.Sweep.of(np.zeros((1, 18)), each.errors[None], 1, each.record_steps)
-            for name, each in zip(("constant", "schedule", "rule on the rank"), risks(*finals))
-        },
-    )
+    def answer(*finals):
+        errors = np.reshape(finals, (3, 1, 1, 1, 1)) * np.ones((1, 8, 2, 1))
+        sweeps = [
+            hf.dynamics.Sweep.of(np.zeros((1, 18)), each, None, [0, 9], goal="risk")
+            for each in errors
+        ]
+        return said(tune_muon.report, hf.dynamics.Panel(dict(zip(tune_muon.FAMILIES, sweeps))))
+
     assert "beats the best constant" in answer(0.5, 0.1, 0.2)
     assert "loses to the best schedule" in answer(0.5, 0.1, 0.2)
     assert "loses to the best constant" in answer(0.1, 0.5, 0.2)
