@@ -1,7 +1,8 @@
 """Does hierflow give the numbers that the field already knows?
 
-Each check recomputes one result of other people through the public calls. Its tolerance was fixed
-before it was run, and a row that fails stays in the table.
+Each check recomputes a result of other people through the public calls. The reference is either a
+number that the authors gave, or their formula as we evaluated it. A row that fails stays in the
+table.
 """
 
 import functools
@@ -17,19 +18,24 @@ import optax
 import hierflow as hf
 
 
+AUTHORS, FORMULA = "the authors' number", "their formula, evaluated by us"
+
+
 class Check(NamedTuple):
     name: str
     source: str
     published: float
     computed: float | np.ndarray
     tolerance: float
+    reference: str = FORMULA
+    method: str = "Simulate"
 
 
 class Committee(eqx.Module):
     """`f(x) = readout . link(W x)`, with a fixed readout."""
 
     W: jax.Array
-    link: Callable = lambda h: h
+    link: Callable = jax.nn.identity
     readout: tuple[float, ...] = (1.0,)
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -40,36 +46,49 @@ Task = functools.partial(hf.Task, first_layer=lambda model: model.W)
 
 
 def run(options: object, study: hf.runner.Study) -> None:
-    parts = (soft_committee, reused_batch, regression, power_law, phase_retrieval)
-    found = []
+    parts = (committee, reused_data, least_squares, power_law, real_phase_retrieval)
+    checks = []
     for part in study.progress(parts, "Recomputing"):
-        rows = lambda part=part: [tuple(check) for check in part(study.key)]
-        found += [Check(*row) for row in study.stage(part.__name__, rows)]
-    report(study, found)
+        rows = study.stage(part.__name__, functools.partial(as_rows, part, study.key))
+        checks += [Check(*row) for row in rows]
+    report(study, checks)
+
+
+def as_rows(part: Callable[[jax.Array], list[Check]], key: jax.Array) -> list[tuple]:
+    return [tuple(check) for check in part(key)]
 
 
 def report(study: hf.runner.Study, checks: list[Check]) -> None:
     failed = [c for c in checks if not abs(c.computed - c.published) <= c.tolerance]
-    papers = len({check.source for check in checks})
+    references = list({check.name: check.reference for check in checks}.values())
     study.answer(
-        f"{len(checks) - len(failed)} of {len(checks)} results, from {papers} papers, come out "
-        "within their tolerance."
+        f"{len(checks) - len(failed)} of {len(checks)} checks come out within their tolerance. "
+        f"They test {len(references)} results: {references.count(AUTHORS)} are the authors' own "
+        f"numbers, and {references.count(FORMULA)} are their formulas as we evaluated them."
     )
     for check in failed:
         study.answer(
-            f"Not reproduced: {check.name} ({check.source}) is {check.computed:.4g}, against "
+            f"Not reproduced: {label(check)}, after {check.source}, is {check.computed:.4g}, against "
             f"{check.published:.4g} ± {check.tolerance:.2g}."
         )
     caption = "Each difference from the published value, in units of its tolerance."
-    gaps = {check.name: (check.computed - check.published) / check.tolerance for check in checks}
+    gaps = {label(check): (check.computed - check.published) / check.tolerance for check in checks}
     study.figure("checks", hf.plot.deviations(gaps), caption=caption)
     study.table("checks", [check._asdict() for check in checks], caption="Tolerances are absolute.")
-    study.summary(failed=[check.name for check in failed])
+    study.summary(failed=[label(check) for check in failed])
 
 
-def soft_committee(key: jax.Array) -> list[Check]:
+def label(check: Check) -> str:
+    return f"{check.name} ({check.method})"
+
+
+def committee(key: jax.Array) -> list[Check]:
     """Two erf units first share the teacher's two directions, and then take one each."""
-    source, link = "Saad and Solla (1995)", lambda h: jax.scipy.special.erf(h / 2**0.5)
+
+    def link(h: jax.Array) -> jax.Array:
+        return jax.scipy.special.erf(h / 2**0.5)
+
+    source = "Saad and Solla (1995)"
     model = Committee(jnp.array([[0.101, 0.1], [0.1, 0.101]]), link, (1.0, 1.0))
     task = Task(model, hf.Teacher(lambda z: link(z).sum(), k=2), hf.Gaussian(None))
     method = hf.Simulate(1, points=2**12, test_samples=2**16)
@@ -83,20 +102,29 @@ def soft_committee(key: jax.Array) -> list[Check]:
     ]
 
 
-def reused_batch(key: jax.Array) -> list[Check]:
+def reused_data(key: jax.Array) -> list[Check]:
     """Six steps on one batch at d = 5,000, against the means of the authors' 32 simulations."""
     source = "Dandi, Troiani, Arnaboldi, Pesce, Zdeborova and Krzakala (2024)"
     model = Committee(jnp.eye(2, 5000, 2), jax.nn.relu, (0.5**0.5, -(0.5**0.5)))
     teacher = hf.Teacher(lambda z: jnp.tanh(z[0] + z[1] ** 3 - 3 * z[1]), k=2)
     task = Task(model, teacher, hf.Gaussian(15_000))
-    overlap = hf.evolve(task, optax.sgd(0.6), 6, key=key, method=hf.Simulate(32)).overlap.mean[6, 0]
-    return [
-        Check("reused batch: overlap with z1", source, 0.2147, overlap[0], 0.005),
-        Check("reused batch: overlap with z2", source, -0.1722, overlap[1], 0.007),
-    ]
+    methods = (
+        hf.Simulate(32),
+        hf.Limit(solves=8, probes=0),
+        hf.dmft.Closure(solves=8, kernels=False),
+    )
+    checks = []
+    for method in methods:
+        first, second = hf.evolve(task, optax.sgd(0.6), 6, key=key, method=method).overlap.mean[
+            6, 0
+        ]
+        how = AUTHORS, type(method).__name__
+        checks.append(Check("reused batch: overlap with z1", source, 0.2147, first, 0.005, *how))
+        checks.append(Check("reused batch: overlap with z2", source, -0.1722, second, 0.007, *how))
+    return checks
 
 
-def regression(key: jax.Array) -> list[Check]:
+def least_squares(key: jax.Array) -> list[Check]:
     """Linear regression to convergence, with d = 2n, a teacher of norm 1 and noise 0.5."""
     gamma, noise = 2.0, 0.5
     teacher, data = hf.Teacher(lambda z: z[0], k=1), hf.Gaussian(200, noise=noise)
@@ -138,26 +166,31 @@ def power_law(key: jax.Array) -> list[Check]:
     return [Check("power law: exponent of the loss in time", source, (a - 1) / b, exponent, 0.02)]
 
 
-def phase_retrieval(key: jax.Array) -> list[Check]:
-    """The Hessian of one untrained unit that is orthogonal to the teacher y = z^2."""
+def real_phase_retrieval(key: jax.Array) -> list[Check]:
+    """The Hessian of one untrained unit that is orthogonal to a real signal, with y = z^2."""
+
+    def normalised(a: jax.Array, h: jax.Array, y: jax.Array) -> jax.Array:
+        return (y - h * h) ** 2 / (a + y)
+
+    def spectral(c: jax.Array, h: jax.Array, y: jax.Array) -> jax.Array:
+        # Its Hessian is the matrix of a spectral method with Mondelli and Montanari's preprocessing
+        # (y - 1) / (y + c). For real signals they take c = sqrt(2 ratio) - 1.
+        return h * h / 2 * (y - 1) / (y + c)
 
     def untrained(loss: Callable, offset: float) -> hf.task.Evolution:
         teacher, model = hf.Teacher(lambda z: z[0] ** 2, k=1), Committee(jnp.eye(1, 2, 1))
         task = Task(model, teacher, hf.Gaussian(4), eqx.Partial(loss, jnp.asarray(offset)))
         return hf.evolve(task, still, 0, key=key, method=hf.Limit(probes=0))
 
-    still = optax.set_to_zero()
-    normalised = lambda a, h, y: (y - h * h) ** 2 / (a + y)
-    spectral = lambda c, h, y: h * h / 2 * (y - 1) / (y + c)
-    source, checks = "Bonnaire, Biroli and Cammarota (2024)", []
+    still, checks = optax.set_to_zero(), []
+    check = functools.partial(Check, method="Hessian theory")
+    source = "Bonnaire, Biroli and Cammarota (2024)"
     for a, ratio in ((0.01, 2.851), (0.1, 2.167), (1.0, 1.135)):
         found = hf.spectra.critical_ratio(untrained(normalised, a), key=key).value.mean
-        checks.append(
-            Check(f"Hessian: critical ratio at a = {a:g}", source, ratio, found, ratio / 50)
-        )
+        checks.append(check(f"critical ratio at a = {a:g}", source, ratio, found, ratio / 50))
     found = hf.spectra.critical_ratio(untrained(spectral, 1e-3), key=key, side="right").value.mean
     source = "Mondelli and Montanari (2019)"
-    checks.append(Check("spectral method: best threshold", source, 0.5, found, 0.01))
+    checks.append(check("spectral method: threshold for real signals", source, 0.5, found, 0.01))
     found = hf.hessian_spectrum(untrained(spectral, 1.0), key=key).alignments.mean[-1]
-    source = "Lu and Li (2020)"
-    return [*checks, Check("spectral method: overlap at ratio 2", source, 0.4858, found, 0.02)]
+    source = "Lu and Li (2020), with the preprocessing of Mondelli and Montanari"
+    return [*checks, check("spectral method: overlap at ratio 2", source, 0.4858, found, 0.02)]

@@ -4,7 +4,8 @@ From the repository root: python -m tests.benchmarks.muon_large [--cpu] [--figur
 
 The matrix is float32, with singular values log-spaced from 1 to 1e-3. Each time is the median of
 rounds in which the contenders take turns. Errors are relative, in the Frobenius norm, at unit RMS.
-The peers' coefficients are tuned on the true singular values, which our routes do not know.
+Except in the row "as published", the peers' coefficients are tuned on the true singular values,
+which our routes do not know.
 """
 
 import argparse
@@ -27,7 +28,7 @@ TARGETS = (1e-1, 1e-2, 1e-3, 1e-4, 2e-5, 1e-5)
 OURS = "hierflow"
 
 # Steps, and the step before which to restart. That restart gave the least error of those tried.
-GRAM_SCHEDULES = [(5, ()), (6, ()), (7, ()), (8, ()), (8, (4,))]
+GRAM_SCHEDULES = [(6, ()), (7, ()), (8, (4,))]
 
 
 def in_float64(function):
@@ -40,7 +41,7 @@ def contenders():
     ours = lambda method: functools.partial(hf.spectral_power, power=0.0, method=method)
     theirs = optax.contrib.scale_by_muon()
     found = {("Optax", "5 steps"): lambda matrix: theirs.update(matrix, theirs.init(matrix))[0]}
-    for steps in range(5, 9):
+    for steps in range(6, 9):
         express = functools.partial(peers.polar_express, schedule=schedule(steps))
         found["Polar Express", f"{steps} steps"] = express
     gram = lambda steps, restarts: functools.partial(
@@ -49,6 +50,17 @@ def contenders():
     for steps, restarts in GRAM_SCHEDULES:
         name = f"{steps} steps" + ", one restart" * len(restarts)
         found["Gram Newton-Schulz", name] = gram(steps, restarts)
+    found["Gram Newton-Schulz", "as published"] = functools.partial(
+        peers.gram_newton_schulz, schedule=peers.published_gram_schedule(), restarts=(2,)
+    )
+    for steps, restarts in [(5, ()), (6, ()), (7, (3,))]:
+        name = f"{steps} steps" + ", one restart" * len(restarts) + ", our scaling"
+        found["Gram Newton-Schulz", name] = functools.partial(
+            peers.gram_newton_schulz,
+            schedule=peers.tuned_quintics(steps, VALUES, norm=8),
+            restarts=restarts,
+            tight=True,
+        )
     found["Gram Newton-Schulz", "8 steps, float64"] = in_float64(gram(8, ()))
     for method in ("fast", "refined", "accurate", "polynomial", "polynomial_bfloat16"):
         found[OURS, method] = ours(method)
@@ -75,10 +87,10 @@ def draw(results, unit):
     figure, axis = hf.plot.subplots(figsize=(6, 3.8))
     for index, family in enumerate(dict.fromkeys(family for family, _ in reversed(results))):
         own = {name: point for (each, name), point in results.items() if each == family}
-        style = hf.plot.series(index) | ({"linestyle": "", "markersize": 6} if not index else {})
+        style = hf.plot.series(index) | {"linestyle": "", "markersize": 6}
         axis.semilogy(*zip(*own.values()), label=family, **style)
         for name, point in own.items():
-            if family == OURS or "float64" in name:
+            if family == OURS or name.endswith(("float64", "published")):
                 place = {"xytext": (0, -11), "textcoords": "offset points", "ha": "center"}
                 place |= {} if family == OURS else {"xytext": (6, -2), "ha": "left"}
                 axis.annotate(name, point, fontsize=7, **place)

@@ -49,11 +49,16 @@ def quintics(steps, low, safety=SAFETY):
     return np.array(found)
 
 
-def tuned_quintics(steps, values):
+def published_gram_schedule():
+    """Five steps of Polar Express from 1e-3, each with the authors' safety factor of 1.05."""
+    return quintics(5, 1e-3, safety=1.0) / 1.05 ** np.array([1, 3, 5])
+
+
+def tuned_quintics(steps, values, norm=2):
     """With the lower bound and the safety factor that suit these singular values best."""
 
     def error(schedule):
-        x = values / np.linalg.norm(values) / SAFETY
+        x = values / np.linalg.norm(values, norm) / SAFETY
         for quintic in schedule:
             x = apply(quintic, x)
         return np.std(x) / np.mean(x)
@@ -70,14 +75,22 @@ def polar_express(matrix, schedule):
     return x
 
 
-def gram_newton_schulz(matrix, schedule, restarts=()):
-    """With `Z = a + b R + c R^2`, a step is `Q <- Q Z` and `R <- Z R Z`. All of these commute."""
+def gram_newton_schulz(matrix, schedule, restarts=(), tight=False):
+    """With `Z = a + b R + c R^2`, a step is `Q <- Q Z` and `R <- Z R Z`. All of these commute.
+
+    `tight` scales by the Schatten 8-norm, as hierflow's polynomial route does. The first step's
+    products give it for nothing, and it starts the small singular values higher.
+    """
     x = matrix / (SAFETY * jnp.linalg.norm(matrix))
     identity = jnp.eye(len(x), dtype=x.dtype)
     for stretch in np.split(schedule, restarts):
         gram, total = symmetric_product(x, x), None
         for index, (a, b, c) in enumerate(stretch.tolist()):
-            factor = a * identity + b * gram + c * symmetric_product(gram, gram)
+            square = symmetric_product(gram, gram)
+            if tight:
+                scale, tight = jnp.sum(square**2) ** (-1 / 8) / SAFETY, False
+                x, gram, square = scale * x, scale**2 * gram, scale**4 * square
+            factor = a * identity + b * gram + c * square
             total = factor if total is None else symmetric_product(total, factor)
             if index < len(stretch) - 1:
                 gram = symmetric_product(factor, symmetric_product(gram, factor))

@@ -8,14 +8,20 @@ import hierflow as hf
 
 
 @pytest.fixture(scope="module")
-def checks(tmp_path_factory):
-    run = hf.runner.run_recipe("published", tmp_path_factory.mktemp("run"), quick=True)
+def run(tmp_path_factory):
+    return hf.runner.run_recipe("published", tmp_path_factory.mktemp("run"), quick=True)
+
+
+@pytest.fixture
+def checks(run):
     return {row["name"]: row for row in run.tables["checks"]}
 
 
-def test_every_published_result_comes_out_within_a_tenth(checks):
+def test_every_published_result_comes_out_within_a_tenth(run, checks):
     assert len(checks) >= 8 and len({row["source"] for row in checks.values()}) >= 6
-    for row in checks.values():
+    of_authors = [row for row in run.tables["checks"] if row["reference"] == "the authors' number"]
+    assert {row["method"] for row in of_authors} == {"Simulate", "Limit", "Closure"}
+    for row in run.tables["checks"]:
         assert abs(row["computed"] - row["published"]) <= row["tolerance"], row
         assert row["tolerance"] <= 0.1 * abs(row["published"])
 
@@ -55,7 +61,7 @@ def test_the_spectral_values_solve_the_scalar_equations(checks):
     for a in (0.01, 0.1, 1):
         blocks = (3 * h**2 - z**2) / (a + z**2)
         s = optimize.brentq(lambda s, blocks=blocks: np.subtract(*parts(blocks, s)), 1e-3, 0.99)
-        published = checks[f"Hessian: critical ratio at a = {a:g}"]["published"]
+        published = checks[f"critical ratio at a = {a:g}"]["published"]
         assert published == pytest.approx(1 / parts(blocks, s)[1], abs=2e-3)
 
     blocks = (z**2 - 1) / (z**2 + 1)
