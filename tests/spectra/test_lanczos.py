@@ -99,10 +99,11 @@ def test_an_equinox_network_in_float32():
     assert found.values[0] == pytest.approx(np.linalg.eigvalsh(x.T @ x / 50)[-1], rel=1e-5)
 
 
+@pytest.mark.parametrize("max_bytes", [1e9, FEW_VECTORS])
 @pytest.mark.parametrize("name", ["clustered", "low rank", "identity"])
-def test_density_is_a_quadrature_with_honest_errors(name):
+def test_density_is_a_quadrature_with_honest_errors(name, max_bytes):
     values = SPECTRA[name]
-    found = hf.spectra.lanczos_density(rotated([values])[0], key=KEY, steps=20)
+    found = hf.spectra.lanczos_density(rotated([values])[0], key=KEY, steps=20, max_bytes=max_bytes)
     assert found.status and found.nodes.shape == (16, 20) and found.weights.min() >= 0
     np.testing.assert_allclose(np.sum(found.weights, axis=1), 1)
     x = np.array([-1.0, 0.0, 0.9])

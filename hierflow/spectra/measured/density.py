@@ -4,19 +4,21 @@ For a vector `v` of random signs, `v . f(H) v` is an unbiased estimate of `tr f(
 `v` gives the Gauss quadrature rule of that quadratic form (Golub and Welsch, 1969).
 """
 
+import itertools
 from collections.abc import Callable
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import lineax as lx
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from ..._core.checks import MAX_BYTES, as_float, check_count, check_memory, check_positive
+from ..._core.checks import MAX_BYTES, as_float, check_count, check_positive
+from ..._core.linalg import symmetric
 from ..._core.results import AbstractResult, Estimate, Evidence, Status
-from .eigenvalues import WORKING_VECTORS
-from .krylov import Operator, as_operator, coarsest_eps, vector_bytes
-from .three_term import Recurrence, in_single_precision, random_signs
+from .krylov import Operator, as_operator, coarsest_eps, extend, flatten, is_asymmetric
+from .three_term import has_room_for, tridiagonals
 
 
 class LanczosDensity(AbstractResult):
@@ -67,7 +69,9 @@ def lanczos_density(
     steps: int = 64,
     max_bytes: float = MAX_BYTES,
 ) -> LanczosDensity:
-    """Estimate the whole spectrum from `probes * steps` products, holding only a few vectors.
+    """Estimate the whole spectrum from `probes * steps` products.
+
+    It holds `steps` vectors, or only three if those would take over a quarter of `max_bytes`.
 
     Args:
         operator: A symmetric Lineax operator, such as `hessian(...)`, or a matrix.
@@ -78,26 +82,50 @@ def lanczos_density(
     """
     operator, probes = as_operator(operator), check_count("probes", probes, 2)
     steps = min(check_count("steps", steps), operator.in_size())
-    needed = WORKING_VECTORS * vector_bytes(operator.in_structure())
-    check_memory(needed, max_bytes, "take one block of the Hessian with parameters=")
-    return _quadrature(operator, key, probes, steps)
+    if has_room_for(steps + 1, operator, 0, max_bytes):
+        return _with_basis(operator, key, probes, steps)
+    return _without_basis(operator, key, probes, steps)
 
 
 @eqx.filter_jit
-def _quadrature(
+def _with_basis(
+    operator: lx.AbstractLinearOperator, key: PRNGKeyArray, probes: int, steps: int
+) -> LanczosDensity:
+    flat = flatten(operator.mv, operator.in_structure())
+
+    def one_probe(index: Array) -> tuple[Array, Array, Array]:
+        keys = jax.random.split(jax.random.fold_in(key, index), steps + 1)
+
+        def grow(basis: Array, row: Array) -> tuple[Array, Array]:
+            return extend(basis, row + 1, flat.product(basis[row]), keys[row + 1])
+
+        signs = jax.random.rademacher(keys[0], (flat.size,), flat.dtype)
+        basis = jnp.zeros((steps + 1, flat.size), flat.dtype).at[0].set(signs / flat.size**0.5)
+        projected = jax.lax.scan(grow, basis, jnp.arange(steps))[1][:, :steps]
+        nodes, vectors = jnp.linalg.eigh(symmetric(projected))
+        return nodes, vectors[0] ** 2, is_asymmetric(projected, flat.eps)
+
+    with jax.default_matmul_precision("highest"):
+        return _rules(*jax.lax.map(one_probe, jnp.arange(probes)))
+
+
+def _without_basis(
     operator: lx.AbstractLinearOperator, key: PRNGKeyArray, probes: int, steps: int
 ) -> LanczosDensity:
     like = operator.in_structure()
-    product = in_single_precision(operator.mv, like)
+    (nodes, weights), asymmetric = np.zeros((2, probes, steps)), np.zeros(probes, bool)
+    for probe, own_key in enumerate(jax.random.split(key, probes)):
+        *_, matrix = itertools.islice(tridiagonals(operator, own_key), steps)
+        values, vectors = matrix.ritz()
+        # A rule that ended early is exact. It is filled up with nodes of weight zero.
+        nodes[probe] = np.pad(values, (0, steps - len(values)), "edge")
+        weights[probe, : len(values)] = vectors[0] ** 2
+        asymmetric[probe] = matrix.is_asymmetric(coarsest_eps(like), np.abs(values).max())
+    dtype = jnp.result_type(jnp.float32, *jax.tree.leaves(like))
+    return _rules(jnp.asarray(nodes, dtype), jnp.asarray(weights, dtype), jnp.asarray(asymmetric))
 
-    def one_probe(index: Array) -> tuple[Array, Array, Array]:
-        start = Recurrence.begin(random_signs(jax.random.fold_in(key, index), like), steps)
-        end = jax.lax.fori_loop(0, steps, lambda _, state: state.advance(product), start)
-        nodes, vectors = jnp.linalg.eigh(end.tridiagonal())
-        return nodes, vectors[0] ** 2, end.is_asymmetric(coarsest_eps(like), abs(nodes).max())
 
-    with jax.default_matmul_precision("highest"):
-        nodes, weights, asymmetric = jax.lax.map(one_probe, jnp.arange(probes))
+def _rules(nodes: Array, weights: Array, asymmetric: Array) -> LanczosDensity:
     status = Status.of("non_finite", where=~jnp.isfinite(nodes).all())
     status = status.then(Status.of("failed_probe", where=asymmetric.any()))
     return LanczosDensity(nodes, weights, status)

@@ -1,40 +1,47 @@
 """Extreme eigenpairs of a symmetric operator: densely, with restarts, or one at a time."""
 
-from typing import Literal, NamedTuple
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import lineax as lx
-from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
-from ..._core.checks import MAX_BYTES, check_choice, check_count, check_memory, check_positive
+from ..._core.checks import MAX_BYTES, check_choice, check_count, check_positive
 from ..._core.linalg import dot, in_turn, norm, symmetric
 from ..._core.results import AbstractResult, Evidence, Status
 from .krylov import (
     FlatOperator,
     Operator,
-    Product,
     as_operator,
     coarsest_eps,
     extend,
     flatten,
     is_asymmetric,
     rounding,
-    vector_bytes,
 )
-from .three_term import Recurrence, add_multiple, in_single_precision, random_signs, tree_dot
+from .three_term import (
+    Tridiagonal,
+    Vector,
+    add_multiple,
+    has_room_for,
+    lanczos_steps,
+    normalised,
+    residual_norm,
+    tridiagonals,
+)
 
 Which = Literal["largest", "smallest", "magnitude"]
 
 _DENSE_SIZE = 1024
 """The low end of a Hessian is crowded, and takes Lanczos thousands of products. Up to this size it
 is cheaper to take one product for each column."""
-WORKING_VECTORS = 7
-"""Without a basis: three for the recurrence, and four for a model and a product's own work."""
-_LEAST_STEPS, _MOST_STEPS = 6, 256
-"""Without a basis, for each eigenpair. A random start overlaps so little with one direction of a
-huge operator that the first residuals can be small before that direction has shown."""
+_LEAST_STEPS = 6
+"""A random start overlaps so little with one direction of a huge operator that the first residuals
+can be small before that direction has shown."""
 
 
 class Eigenpairs(AbstractResult):
@@ -64,7 +71,7 @@ class Goal(NamedTuple):
     max_steps: Array
     eps: float
 
-    def allowed(self, values: Array, operator_norm: Array) -> Array:
+    def allowed(self, values: Array, operator_norm: ArrayLike) -> Array:
         """The residual at which each eigenvalue has converged."""
         return jnp.maximum(self.tolerance * jnp.abs(values), rounding(self.eps, operator_norm))
 
@@ -73,7 +80,12 @@ class Goal(NamedTuple):
         return jnp.maximum(self.tolerance * jnp.abs(values) / 2, self.eps * operator_norm)
 
     def status(
-        self, values: Array, residuals: Array, operator_norm: Array, asymmetric: Array, spent: Array
+        self,
+        values: Array,
+        residuals: Array,
+        operator_norm: ArrayLike,
+        asymmetric: ArrayLike,
+        spent: ArrayLike,
     ) -> Status:
         """`spent` says whether the iteration stopped for lack of steps."""
         missed = ~(residuals <= self.allowed(values, operator_norm)).all()
@@ -84,10 +96,9 @@ class Goal(NamedTuple):
             .then(Status.of("not_converged", where=missed))
         )
 
-    def order(self, values: Array) -> Array:
-        """The positions of `values`, the most wanted first."""
-        keys = {"largest": -values, "smallest": values, "magnitude": -jnp.abs(values)}
-        return jnp.argsort(keys[self.which])
+    def rank(self, values: Any) -> Any:
+        """Numbers that ascend from the most wanted of `values`."""
+        return {"largest": -values, "smallest": values, "magnitude": -abs(values)}[self.which]
 
 
 def eigenpairs(
@@ -103,8 +114,8 @@ def eigenpairs(
     """The `count` extreme eigenpairs of a symmetric operator, from products alone.
 
     Band Lanczos with thick restarts holds about `10 count + 30` vectors. If those would take over
-    half of `max_bytes`, as for a pretrained model, the pairs are found one at a time in `count + 7`
-    vectors. Both routes find every copy of a repeated eigenvalue.
+    a quarter of `max_bytes`, as for a pretrained model, the pairs are found one at a time with no
+    basis, by a loop on the host. Both routes find every copy of a repeated eigenvalue.
 
     Args:
         operator: A symmetric Lineax operator, such as `hessian(...)`, or a matrix.
@@ -127,20 +138,17 @@ def eigenpairs(
     eps = coarsest_eps(like)
     tolerance = eps**0.5 if tolerance is None else tolerance
     check_positive("tolerance", tolerance)
-    check_memory((count + WORKING_VECTORS) * vector_bytes(like), max_bytes, "lower count")
-    has_room = min(10 * count + 30, 4 * size) * vector_bytes(like) <= max_bytes / 2
     goal = Goal(count, which, tolerance, jnp.asarray(max_steps), eps)
-    return _eigenpairs(operator, goal, jax.random.key(0) if key is None else key, has_room)
+    key = jax.random.key(0) if key is None else key
+    if has_room_for(min(10 * count + 30, 4 * size), operator, count, max_bytes):
+        return _compiled(operator, goal, key)
+    return _one_at_a_time(operator, goal, key)
 
 
 @eqx.filter_jit
-def _eigenpairs(
-    operator: lx.AbstractLinearOperator, goal: Goal, key: PRNGKeyArray, has_room: bool
-) -> Eigenpairs:
+def _compiled(operator: lx.AbstractLinearOperator, goal: Goal, key: PRNGKeyArray) -> Eigenpairs:
     with jax.default_matmul_precision("highest"):
-        if has_room:
-            return with_basis(flatten(operator.mv, operator.in_structure()), goal, key)
-        return _one_at_a_time(operator.mv, operator.in_structure(), goal, key)
+        return with_basis(flatten(operator.mv, operator.in_structure()), goal, key)
 
 
 class _Search(NamedTuple):
@@ -180,7 +188,7 @@ def with_basis(flat: FlatOperator, goal: Goal, key: PRNGKeyArray) -> Eigenpairs:
 def _ritz(matrix: Array, goal: Goal) -> tuple[Array, Array]:
     """Eigenvalues and eigenvectors as rows, the wanted ones first."""
     values, vectors = in_turn(jnp.linalg.eigh, symmetric(matrix))
-    order = goal.order(values)
+    order = jnp.argsort(goal.rank(values))
     return values[order], vectors.T[order]
 
 
@@ -245,125 +253,51 @@ def _restarted(flat: FlatOperator, goal: Goal, active: int, key: PRNGKeyArray) -
     return jax.lax.while_loop(unfinished, cycle, start)
 
 
-class _Locked(NamedTuple):
-    """The pairs found so far by `_one_at_a_time`.
-
-    Attributes:
-        vectors: Stacked on axis 0. Rows that have not been found are zero.
-        mixture: The coordinates, in the Lanczos vectors, of the eigenvector that is being built.
-        length: The number of steps of the next pass, unless that is a first one.
-    """
-
-    vectors: PyTree
-    values: Array
-    residuals: Array
-    mixture: Array
-    length: Array
-    steps: Array
-    operator_norm: Array
-    asymmetric: Array
-    spent: Array
-
-
-def _one_at_a_time(product: Product, like: PyTree, goal: Goal, key: PRNGKeyArray) -> Eigenpairs:
-    """Each pair from three passes of Lanczos without a basis, orthogonal to the earlier pairs.
+def _one_at_a_time(
+    operator: lx.AbstractLinearOperator, goal: Goal, key: PRNGKeyArray
+) -> Eigenpairs:
+    """Each pair from two passes of Lanczos without a basis, orthogonal to the earlier pairs.
 
     The first pass converges the eigenvalue. The second repeats it, and adds up the eigenvector
-    from the Lanczos vectors as they go by. The third is one step from that eigenvector, which gives
-    its residual. All passes are one loop, so that the product is compiled once.
+    from the Lanczos vectors as they go by.
     """
-    product = in_single_precision(product, like)
-    signs = jax.eval_shape(random_signs, key, like)
-    dtype = jnp.result_type(*jax.tree.leaves(signs))
-    zeros = jnp.zeros(goal.number, dtype)
-    start = _Locked(
-        vectors=jax.tree.map(lambda x: jnp.zeros((goal.number, *x.shape), x.dtype), signs),
-        values=zeros,
-        residuals=zeros,
-        mixture=jnp.zeros(_MOST_STEPS, dtype),
-        length=jnp.asarray(0, jnp.int32),
-        steps=jnp.asarray(0, jnp.int32),
-        operator_norm=jnp.zeros((), dtype),
-        asymmetric=jnp.asarray(False),
-        spent=jnp.asarray(False),
-    )
+    vectors: list[Vector] = []
+    values, residuals, steps = [], [], 0
+    operator_norm, asymmetric, spent = 0.0, False, False
+    budget = max(int(goal.max_steps) // (2 * goal.number), 1)
+    for own_key in jax.random.split(key, goal.number):
+        for matrix in tridiagonals(operator, own_key, vectors):
+            ritz_values, ritz_vectors = matrix.ritz()
+            best = np.argmin(goal.rank(ritz_values))
+            value, mixture = ritz_values[best], ritz_vectors[:, best]
+            operator_norm = max(operator_norm, float(np.abs(ritz_values).max()))
+            asymmetric |= matrix.is_asymmetric(goal.eps, operator_norm)
+            residual = abs(matrix.couplings[-1] * mixture[-1])
+            # A step beyond rounding would only begin a second copy of the eigenvalue.
+            is_exact = residual <= rounding(goal.eps, operator_norm) / 2
+            is_close = residual <= goal.tolerance * abs(value) / 2 and len(mixture) >= _LEAST_STEPS
+            if is_exact or is_close or asymmetric or len(mixture) >= budget:
+                break
+        spent |= len(mixture) >= budget
+        vectors.append(_ritz_vector(lanczos_steps(operator, own_key, vectors), mixture, vectors))
+        values.append(value)
+        residuals.append(residual_norm(operator, value, vectors[-1]))
+        steps += 2 * len(mixture) + 1
 
-    def one_pass(number: Array, locked: _Locked) -> _Locked:
-        index, stage = jnp.divmod(number, 3)
-        first = jax.lax.cond(
-            stage == 2,
-            lambda: _row(locked.vectors, index),
-            lambda: random_signs(jax.random.fold_in(key, index), like),
-        )
-        return _pass(product, first, locked, goal, index, stage)
-
-    end = jax.lax.fori_loop(0, 3 * goal.number, one_pass, start)
-    status = goal.status(end.values, end.residuals, end.operator_norm, end.asymmetric, end.spent)
-    vectors = jax.tree.map(lambda x, own: x.astype(own.dtype), end.vectors, like)
-    return Eigenpairs(end.values, vectors, end.residuals, end.steps, status)
-
-
-def _pass(
-    product: Product, first: PyTree, locked: _Locked, goal: Goal, index: Array, stage: Array
-) -> _Locked:
-    """Pass `stage` of pair `index`, from the vector `first`."""
-    budget = jnp.clip(goal.max_steps // (2 * goal.number), 1, _MOST_STEPS)
-
-    def outside_earlier(vector: PyTree, vectors: PyTree) -> PyTree:
-        def remove(row: Array, vector: PyTree) -> PyTree:
-            return add_multiple(vector, -tree_dot(_row(vectors, row), vector), _row(vectors, row))
-
-        return jax.lax.fori_loop(0, index, remove, vector)
-
-    def step(state: tuple[Recurrence, _Locked, Array]) -> tuple[Recurrence, _Locked, Array]:
-        recurrence, now, _ = state
-        # The last pass starts from the normalised eigenvector, which replaces the sum.
-        factor = jnp.where(stage == 2, 1, locked.mixture[recurrence.steps] * (stage == 1))
-
-        def add_to_row(rows: Array, vector: Array) -> Array:
-            return rows.at[index].set(
-                (jnp.where(stage == 2, 0, rows[index]) + factor * vector).astype(rows.dtype)
-            )
-
-        vectors = jax.tree.map(add_to_row, now.vectors, recurrence.current)
-        recurrence = recurrence.advance(product, lambda vector: outside_earlier(vector, vectors))
-        value, mixture, largest = _best_ritz_pair(recurrence, goal)
-        coupling = recurrence.off_diagonal[recurrence.steps - 1]
-        residual = jnp.abs(coupling * mixture[recurrence.steps - 1])
-        # A step beyond rounding would only begin a second copy of the eigenvalue.
-        operator_norm = jnp.maximum(now.operator_norm, largest)
-        is_exact = residual <= rounding(goal.eps, operator_norm) / 2
-        is_close = residual <= goal.aim(value, operator_norm)
-        converged = is_exact | (is_close & (recurrence.steps >= _LEAST_STEPS))
-        spent = ~converged & (recurrence.steps >= budget) & (stage == 0)
-        # The second pass takes as many steps as the first, and the third one.
-        is_last = jnp.where(stage == 0, converged | spent, recurrence.steps >= locked.length)
-        now = _Locked(
-            vectors=vectors,
-            values=now.values.at[index].set(value),
-            residuals=now.residuals.at[index].set(residual),
-            mixture=mixture,
-            length=jnp.where(stage == 0, recurrence.steps, 1),
-            steps=now.steps + 1,
-            operator_norm=operator_norm,
-            asymmetric=now.asymmetric | recurrence.is_asymmetric(goal.eps, operator_norm),
-            spent=now.spent | spent,
-        )
-        return recurrence, now, is_last | ~jnp.isfinite(residual)
-
-    recurrence = Recurrence.begin(outside_earlier(first, locked.vectors), _MOST_STEPS)
-    start = recurrence, locked, jnp.asarray(False)
-    return jax.lax.while_loop(lambda state: ~state[2], step, start)[1]
+    like, structure = jax.tree.flatten(operator.in_structure())
+    dtype = jnp.result_type(jnp.float32, *like)
+    # Each leaf is let go once it is stacked, so the eigenvectors are never held twice.
+    stacked = [jnp.stack([each.pop(0) for each in vectors]).astype(leaf.dtype) for leaf in like]
+    found, misfits = jnp.asarray(values, dtype), jnp.asarray(residuals, dtype)
+    status = goal.status(found, misfits, operator_norm, asymmetric, spent)
+    return Eigenpairs(found, structure.unflatten(stacked), misfits, jnp.asarray(steps), status)
 
 
-def _best_ritz_pair(recurrence: Recurrence, goal: Goal) -> tuple[Array, Array, Array]:
-    """The wanted Ritz value, its coordinates, and the largest absolute Ritz value."""
-    values, vectors = _ritz(recurrence.tridiagonal(), goal)
-    # The rows of zeros have eigenvectors of their own, which lie outside the steps taken.
-    taken = jnp.arange(len(values)) < recurrence.steps
-    best = jnp.argmax(jnp.sum(vectors**2 * taken, axis=1) > 0.5)
-    return values[best], vectors[best], jnp.abs(values).max()
-
-
-def _row(vectors: PyTree, index: Array) -> PyTree:
-    return jax.tree.map(lambda rows: rows[index], vectors)
+def _ritz_vector(
+    steps: Iterator[tuple[Vector, Tridiagonal]], mixture: np.ndarray, avoid: list[Vector]
+) -> Vector:
+    """The unit vector with these coordinates in the Lanczos vectors."""
+    total = [float(mixture[0]) * leaf for leaf in next(steps)[0]]
+    for factor in mixture[1:]:
+        total = add_multiple(total, factor, next(steps)[0])
+    return normalised(total, avoid)[0]

@@ -60,11 +60,6 @@ def coarsest_eps(like: PyTree) -> float:
     return max(float(jnp.finfo(leaf.dtype).eps) for leaf in jax.tree.leaves(like))
 
 
-def vector_bytes(like: PyTree) -> int:
-    """The memory of one vector of an iteration, which is held in at least single precision."""
-    return sum(leaf.size * max(4, leaf.dtype.itemsize) for leaf in jax.tree.leaves(like))
-
-
 def extend(
     basis: Float[Array, "rows size"], row: Array, vector: Float[Array, " size"], key: PRNGKeyArray
 ) -> tuple[Float[Array, "rows size"], Float[Array, " rows"]]:

@@ -5,113 +5,172 @@ two of them give the next. In floating point they lose their orthogonality once 
 converged, and that eigenvalue then reappears (Paige, 1980). A quadrature rule does not mind, as the
 copies share their weight. A search for an eigenvalue stops before that.
 
-Vectors stay in the operator's own structure, since flattening one would copy it.
+The loop runs on the host, and vectors are updated in place, leaf by leaf. For distilgpt2, one
+compiled loop took five times as long to compile, and two more vectors.
 """
 
+import functools
+import math
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
+import lineax as lx
+import numpy as np
+import scipy.linalg
+from jaxtyping import Array, PRNGKeyArray
 
+from ..._core.checks import check_memory, is_traced
 from ..._core.linalg import norm
-from .krylov import Product
+
+Vector = list[Array]
+"""The leaves of a vector, in at least single precision."""
+
+_WORKING_VECTORS = 7
+"""Three for the recurrence, and four for a model, a product's own work and the compiler."""
 
 
-class Recurrence(NamedTuple):
-    """The last two Lanczos vectors, and the tridiagonal matrix so far.
+def has_room_for(
+    basis: int, operator: lx.AbstractLinearOperator, results: int, max_bytes: float
+) -> bool:
+    """Whether to hold a basis of that many vectors. Refuse an operator that fits in neither way.
+
+    Args:
+        results: The number of vectors that are returned.
+    """
+    leaves = jax.tree.leaves(operator.in_structure())
+    each = sum(leaf.size * max(4, leaf.dtype.itemsize) for leaf in leaves)
+    if is_traced(operator):
+        check_memory(basis * each, max_bytes, "call this outside jit, where it needs no basis")
+        return True
+    remedy = "ask for fewer eigenpairs, or for one block of the Hessian with parameters="
+    check_memory(min(basis, results + _WORKING_VECTORS) * each, max_bytes, remedy)
+    return basis * each <= max_bytes / 4
+
+
+class Tridiagonal(NamedTuple):
+    """The operator in the Lanczos vectors so far.
 
     Attributes:
-        expected: `q[k] . H q[k-1]`. For a symmetric operator it is `q[k-1] . H q[k]` too.
-        asymmetry: The largest gap between those two so far.
+        couplings: `b`. The last leads out of the matrix.
+        asymmetry: The largest gap between `q[k] . H q[k-1]` and `q[k-1] . H q[k]`.
     """
 
-    previous: PyTree
-    current: PyTree
-    diagonal: Float[Array, " room"]
-    off_diagonal: Float[Array, " room"]
-    steps: Array
-    expected: Array
-    asymmetry: Array
+    diagonal: list[float]
+    couplings: list[float]
+    asymmetry: float
 
-    @classmethod
-    def begin(cls, start: PyTree, room: int) -> "Recurrence":
-        """From any vector but zero, with room for that many steps."""
-        length = tree_norm(start)
-        current = jax.tree.map(lambda x: (x / length).astype(x.dtype), start)
-        zeros, zero = jnp.zeros(room, length.dtype), jnp.zeros_like(length)
-        previous = jax.tree.map(jnp.zeros_like, start)
-        return cls(previous, current, zeros, zeros, jnp.zeros((), jnp.int32), zero, zero)
+    def ritz(self) -> tuple[np.ndarray, np.ndarray]:
+        """Eigenvalues, ascending, and eigenvectors as columns. NaN if a product was not finite."""
+        size = len(self.diagonal)
+        if not np.isfinite(self.diagonal + self.couplings).all():
+            return np.full(size, np.nan), np.full((size, size), np.nan)
+        return scipy.linalg.eigh_tridiagonal(self.diagonal, self.couplings[:-1])
 
-    def advance(self, product: Product, project: Product | None = None) -> "Recurrence":
-        """One step, which takes one product. `project` keeps the next vector in a subspace."""
-        image = product(self.current)
-        a, b = tree_dot(self.current, image), tree_dot(self.previous, image)
-        rest = add_multiple(add_multiple(image, -a, self.current), -b, self.previous)
-        if project is not None:
-            rest = project(rest)
-        length = tree_norm(rest)
-
-        def normalised(rest: Array, current: Array) -> Array:
-            # If nothing is left, the matrix has ended, and any unit vector may follow.
-            return jnp.where(length > 0, rest / length, current).astype(current.dtype)
-
-        following = jax.tree.map(normalised, rest, self.current)
-        return Recurrence(
-            self.current,
-            following,
-            self.diagonal.at[self.steps].set(a),
-            self.off_diagonal.at[self.steps].set(length),
-            self.steps + 1,
-            tree_dot(following, image),
-            jnp.maximum(self.asymmetry, jnp.abs(b - self.expected)),
-        )
-
-    def tridiagonal(self) -> Float[Array, "room room"]:
-        """The operator in the Lanczos vectors. Steps that were not taken give rows of zeros."""
-        couplings = jnp.where(jnp.arange(len(self.diagonal)) < self.steps - 1, self.off_diagonal, 0)
-        above = jnp.diag(couplings[:-1], 1)
-        return jnp.diag(self.diagonal) + above + above.T
-
-    def is_asymmetric(self, eps: float, operator_norm: Array) -> Bool[Array, ""]:
+    def is_asymmetric(self, eps: float, operator_norm: float) -> bool:
         """Whether the products were asymmetric beyond rounding."""
         return self.asymmetry > 4 * eps**0.5 * operator_norm
 
 
-def in_single_precision(product: Product, like: PyTree) -> Product:
-    """`product` on vectors whose half-precision leaves are held in float32."""
+def lanczos_steps(
+    operator: lx.AbstractLinearOperator, key: PRNGKeyArray, avoid: Sequence[Vector] = ()
+) -> Iterator[tuple[Vector, Tridiagonal]]:
+    """Each Lanczos vector from a start of random signs, with the matrix up to and including it.
 
-    def widened(vector: PyTree) -> PyTree:
-        image = product(jax.tree.map(lambda x, own: x.astype(own.dtype), vector, like))
-        return jax.tree.map(lambda x, held: x.astype(held.dtype), image, vector)
+    All vectors are kept orthogonal to the orthonormal ones in `avoid`. The steps end only if an
+    invariant subspace is found.
+    """
+    following = [
+        jax.random.rademacher(jax.random.fold_in(key, index), leaf.shape, _widened(leaf.dtype))
+        for index, leaf in enumerate(jax.tree.leaves(operator.in_structure()))
+    ]
+    following = normalised(following, avoid)[0]
+    current, matrix, expected = None, Tridiagonal([], [], 0.0), 0.0
+    while True:
+        previous, current = current, following
+        following, b = multiply(operator, current), 0.0
+        if previous is not None:
+            b = inner(previous, following)
+            following = add_multiple(following, -b, previous)
+        a = inner(current, following)
+        following, length = normalised(add_multiple(following, -a, current), avoid)
+        asymmetry = max(matrix.asymmetry, abs(b - expected))
+        matrix = Tridiagonal([*matrix.diagonal, a], [*matrix.couplings, length], asymmetry)
+        # Rounding leaves `following` not quite orthogonal to the two others, so this is not `b`.
+        expected = length + a * inner(following, current)
+        expected += 0.0 if previous is None else b * inner(following, previous)
+        del previous
+        yield current, matrix
+        if not length > 0:
+            return
 
-    return widened
+
+def tridiagonals(
+    operator: lx.AbstractLinearOperator, key: PRNGKeyArray, avoid: Sequence[Vector] = ()
+) -> Iterator[Tridiagonal]:
+    """`lanczos_steps` without the vectors, so that a caller holds on to none."""
+    return (matrix for _, matrix in lanczos_steps(operator, key, avoid))
 
 
-def random_signs(key: PRNGKeyArray, like: PyTree) -> PyTree:
-    """A vector of random signs, in at least single precision."""
-    leaves, structure = jax.tree.flatten(like)
-    ends = [0]
-    for leaf in leaves:
-        ends.append(ends[-1] + leaf.size)
-    # One draw for all leaves compiles far faster than one for each, and bytes take little room.
-    signs = jax.random.rademacher(key, (ends[-1],), jnp.int8)
-    return structure.unflatten(
-        signs[low:high].reshape(leaf.shape).astype(jnp.promote_types(leaf.dtype, "float32"))
-        for leaf, low, high in zip(leaves, ends, ends[1:])
-    )
+def residual_norm(operator: lx.AbstractLinearOperator, value: float, vector: Vector) -> float:
+    """`|H vector - value vector|`."""
+    return length_of(add_multiple(multiply(operator, vector), -value, vector))
 
 
-def tree_dot(left: PyTree, right: PyTree) -> Array:
-    """The inner product. XLA sums in a tree, which unlike its `dot` stays accurate at any size."""
-    return jnp.stack(jax.tree.leaves(jax.tree.map(lambda a, b: jnp.sum(a * b), left, right))).sum()
+@eqx.filter_jit
+def multiply(operator: lx.AbstractLinearOperator, vector: Vector) -> Vector:
+    """`H vector`."""
+    own, structure = jax.tree.flatten(operator.in_structure())
+    given = structure.unflatten([x.astype(leaf.dtype) for x, leaf in zip(vector, own)])
+    with jax.default_matmul_precision("highest"):
+        return [x.astype(_widened(x.dtype)) for x in jax.tree.leaves(operator.mv(given))]
 
 
-def tree_norm(vector: PyTree) -> Array:
+def inner(left: Vector, right: Vector) -> float:
+    """The inner product."""
+    return sum(map(float, map(_leaf_inner, left, right)))
+
+
+def length_of(vector: Vector) -> float:
     """The two-norm, free of overflow and underflow."""
-    return norm(jnp.stack([norm(leaf.ravel()) for leaf in jax.tree.leaves(vector) if leaf.size]))
+    return math.hypot(*(float(_leaf_norm(leaf)) for leaf in vector if leaf.size))
 
 
-def add_multiple(vector: PyTree, factor: Array, other: PyTree) -> PyTree:
-    """`vector + factor * other`."""
-    return jax.tree.map(lambda x, y: (x + factor * y).astype(x.dtype), vector, other)
+def add_multiple(vector: Vector, factor: float, other: Vector) -> Vector:
+    """`vector + factor * other`, in the memory of `vector`, which must not be used again."""
+    return [_leaf_add(x, float(factor), y) for x, y in zip(vector, other)]
+
+
+def normalised(vector: Vector, avoid: Sequence[Vector] = ()) -> tuple[Vector, float]:
+    """The direction and length of the part outside `avoid`, in the memory of `vector`."""
+    for other in avoid:
+        vector = add_multiple(vector, -inner(other, vector), other)
+    length = length_of(vector)
+    return [_leaf_divide(x, length or 1.0) for x in vector], length
+
+
+def _widened(dtype: jnp.dtype) -> jnp.dtype:
+    return jnp.promote_types(dtype, "float32")
+
+
+@jax.jit
+def _leaf_inner(left: Array, right: Array) -> Array:
+    # XLA sums in a tree, which unlike its `dot` stays accurate over tens of millions of entries.
+    return jnp.sum(left * right)
+
+
+@jax.jit
+def _leaf_norm(leaf: Array) -> Array:
+    return norm(leaf.ravel())
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _leaf_add(leaf: Array, factor: float, other: Array) -> Array:
+    return leaf + factor * other
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _leaf_divide(leaf: Array, divisor: float) -> Array:
+    return leaf / divisor

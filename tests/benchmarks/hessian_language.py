@@ -1,0 +1,78 @@
+"""The curvature of distilgpt2 on four examples, against PyTorch, with the peak of memory.
+
+python -m tests.benchmarks.hessian_language hierflow
+python -m tests.benchmarks.hessian_language torch
+
+PyTorch's eigenvalues come from its own model and loss, double backpropagation and SciPy's `eigsh`.
+"""
+
+import resource
+import sys
+import time
+
+import equinox as eqx
+import jax
+import numpy as np
+
+import hierflow as hf
+
+NAME, COUNT, BLOCKS = "distilbert/distilgpt2", 3, (0, 5)
+EXAMPLES = hf.language.sample_examples()[:4]
+
+
+def show(label, values):
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6  # Linux counts kilobytes.
+    print(f"{label}: {values}; {time.process_time():.0f} CPU s, {peak:.2f} GB so far", flush=True)
+
+
+def with_hierflow():
+    model = hf.language.load(NAME)
+    loss = eqx.Partial(hf.language.completion_loss, batch=hf.language.pack(model, EXAMPLES)[0])
+
+    def top(label, count, parameters=None):
+        found = hf.spectra.eigenpairs(hf.spectra.hessian(loss, model, parameters=parameters), count)
+        show(label, f"{found.values} in {found.steps} products, {found.status.name}")
+
+    top("whole", COUNT)
+    for block in BLOCKS:
+        top(f"block {block}", 1, f"decoder.blocks.{block}")
+    whole = hf.spectra.hessian(loss, model)
+    density = hf.spectra.lanczos_density(whole, key=jax.random.key(0), probes=2, steps=12)
+    show("trace of the square", f"{whole.in_size() * np.array(density.mean(np.square))}")
+
+
+def with_torch():
+    import torch
+    import transformers
+    from scipy.sparse.linalg import LinearOperator, eigsh
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(NAME, attn_implementation="eager")
+    tokenizer, total, tokens = transformers.AutoTokenizer.from_pretrained(NAME), 0, 0
+    for example in EXAMPLES:
+        prompt, completion = tokenizer.encode(example.prompt), tokenizer.encode(example.completion)
+        logits = model.eval()(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
+        total += torch.nn.functional.cross_entropy(
+            logits, torch.tensor(completion), reduction="sum"
+        )
+        tokens += len(completion)
+
+    def top(label, count, module):
+        leaves = list(module.parameters())
+        flat = torch.nn.utils.parameters_to_vector
+        gradient = flat(torch.autograd.grad(total / tokens, leaves, create_graph=True))
+
+        def product(vector):
+            image = torch.autograd.grad(gradient, leaves, torch.tensor(vector), retain_graph=True)
+            return torch.cat([leaf.reshape(-1) for leaf in image]).numpy()
+
+        operator = LinearOperator((len(gradient),) * 2, product, dtype=np.float32)
+        values = eigsh(operator, count, which="LA", ncv=12, tol=1e-3, return_eigenvectors=False)
+        show(label, np.sort(values)[::-1])
+
+    top("whole", COUNT, model)
+    for block in BLOCKS:
+        top(f"block {block}", 1, model.transformer.h[block])
+
+
+if __name__ == "__main__":
+    {"hierflow": with_hierflow, "torch": with_torch}[sys.argv[1]]()
