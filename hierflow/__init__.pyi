@@ -19,18 +19,21 @@ from .hermite import PopulationRisk
 from .models import Teacher, ThreeLayer
 from .optim import muon, spectral_power
 from .spectra import BlockWishart, hessian_spectrum
-from .task import Gaussian, Limit, Simulate, Task, compare, evolve
+from .task import Dataset, Gaussian, Limit, Mixture, Sampler, Simulate, Task, compare, evolve
 
 __version__: str
 
 __all__ = [
     "BlockWishart",
     "Controller",
+    "Dataset",
     "Estimate",
     "Evidence",
     "Gaussian",
     "Limit",
+    "Mixture",
     "PopulationRisk",
+    "Sampler",
     "Simulate",
     "Status",
     "Task",

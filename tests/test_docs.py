@@ -26,7 +26,7 @@ def test_examples_run(page, downloads, tmp_path, monkeypatch):
     if downloads:
         try:
             hf.language.load("distilbert/distilgpt2")
-        except (ConnectionError, FileNotFoundError) as error:
+        except OSError as error:
             pytest.skip(str(error))
     namespace = {"__name__": "__main__"}
     for block in blocks(page):

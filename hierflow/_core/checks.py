@@ -38,6 +38,26 @@ def as_float(name: str, value: Any, ndim: int | None = None) -> Array:
     return array if jnp.issubdtype(array.dtype, jnp.floating) else array.astype(float)
 
 
+def as_examples(name: str, tree: Any) -> PyTree:
+    """Finite JAX arrays that share axis 0. A list is one array, and not a pytree of numbers."""
+
+    def convert(part: Any) -> Array:
+        try:
+            return jnp.asarray(
+                part if is_traced(part) or isinstance(part, jax.Array) else np.asarray(part)
+            )
+        except (TypeError, ValueError) as error:
+            raise TypeError(
+                f"{name} must hold rectangular arrays of numbers, with text as class numbers or "
+                f"token ids: {error}"
+            ) from None
+
+    arrays = jax.tree.map(convert, tree, is_leaf=lambda node: isinstance(node, list))
+    leading_size(name, arrays)
+    check_finite(name, arrays)
+    return arrays
+
+
 def check_finite(name: str, tree: PyTree) -> None:
     """Refuse a NaN or an infinity in any floating leaf."""
     for path, leaf in jax.tree.leaves_with_path(tree):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
 from .checks import check_count, leading_size
 from .sharding import AXIS, device_count, map_shards, per_device
@@ -47,10 +47,11 @@ def chunked_map(
     """`function(data)` for a function that maps rows to rows, on `chunk_size` rows at a time."""
 
     def on_one_device(share: PyTree) -> PyTree:
-        chunks, rest = _split(share, chunk_size)
-        if chunks is None:
+        starts, rest = _split(share, chunk_size)
+        if starts is None:
             return function(rest)
-        mapped = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), jax.lax.map(function, chunks))
+        stacked = jax.lax.map(lambda start: function(_chunk(share, start, chunk_size)), starts)
+        mapped = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), stacked)
         if rest is None:
             return mapped
         return jax.tree.map(lambda *parts: jnp.concatenate(parts), mapped, function(rest))
@@ -59,25 +60,32 @@ def chunked_map(
 
 
 def _sum_on_one_device(function: OnChunk, data: PyTree, chunk_size: int | None) -> PyTree:
-    chunks, rest = _split(data, chunk_size)
-    if chunks is None:
+    starts, rest = _split(data, chunk_size)
+    if starts is None:
         return function(rest)
+
+    def add_chunk(total: PyTree, start: Array) -> tuple[PyTree, None]:
+        return _add(total, function(_chunk(data, start, chunk_size))), None
+
     if rest is None:
-        start = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, _rows(chunks, 0)))
-    else:
-        start = function(rest)
-    return jax.lax.scan(lambda total, chunk: (_add(total, function(chunk)), None), start, chunks)[0]
+        first = jax.eval_shape(lambda: function(_chunk(data, starts[0], chunk_size)))
+        return jax.lax.scan(add_chunk, jax.tree.map(jnp.zeros_like, first), starts)[0]
+    return jax.lax.scan(add_chunk, function(rest), starts)[0]
 
 
-def _split(data: PyTree, chunk_size: int | None) -> tuple[PyTree | None, PyTree | None]:
-    """Whole chunks stacked on a new axis, and the leftover rows. Either can be `None`."""
+def _split(data: PyTree, chunk_size: int | None) -> tuple[Array | None, PyTree | None]:
+    """The first row of each whole chunk, and the leftover rows. Either can be `None`."""
     rows = leading_size("the data", data)
     if chunk_size is None or check_count("chunk_size", chunk_size) >= rows:
         return None, data
-    count, left = divmod(rows, chunk_size)
-    whole = rows - left
-    chunks = jax.tree.map(lambda x: x[:whole].reshape(count, chunk_size, *x.shape[1:]), data)
-    return chunks, _rows(data, slice(whole, None)) if left else None
+    whole = rows - rows % chunk_size
+    rest = _rows(data, slice(whole, None)) if whole < rows else None
+    return jnp.arange(0, whole, chunk_size), rest
+
+
+def _chunk(data: PyTree, start: Array, size: int | None) -> PyTree:
+    """Slicing in place, unlike stacking the chunks, makes no second copy of the data."""
+    return jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, size or len(x)), data)
 
 
 def _rows(data: PyTree, index: slice | int) -> PyTree:

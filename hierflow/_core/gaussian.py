@@ -8,12 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, UInt32
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree, UInt32
 
 from .checks import check_count, is_traced
+from .linalg import dot
 
 MAX_GRID = 2**24
 _MAX_NODES = 256
+_STRETCH = 3.0
+_LEAST_WEIGHT = 1e-16  # That of a point nine standard deviations out.
+_OVERFLOW_WEIGHT = 1e-3  # About 4.5 out, beyond all plain points.
 _THREEFRY_PARITY = 0x1BD11BDA
 _THREEFRY_ROTATIONS = ((17, 29, 16, 24), (13, 15, 26, 6))
 
@@ -64,6 +68,56 @@ def shifted_normals(grid: ArrayLike, key: PRNGKeyArray, sets: int, dtype: DTypeL
     # The top bit is the sign, so that float32 resolves both tails equally well.
     tail = ((bits & 0x7FFFFFFF).astype(dtype) + 0.5) / 2.0**32
     return jnp.where(bits >> 31 == 1, -1, 1).astype(dtype) * jax.scipy.special.ndtri(tail)
+
+
+def with_tails(
+    points: Float[Array, "axes n"],
+    subspace: Float[Array, "k axes"],
+    directions: Float[Array, "count axes"],
+) -> tuple[Float[Array, "axes n"], Float[Array, " n"]]:
+    """Standard normal `points` moved into the tails, and their weights, of mean one.
+
+    Half of the mean of `He_8(z)^2` lies beyond `|z| = 3.7`, where 4,096 plain points have one. So
+    half of the points stay, a quarter is stretched in the span of the orthonormal rows `subspace`,
+    and the rest along one of the `directions` each. Every point is weighted by the normal density
+    over that of this whole mixture, which is at most two (defensive importance sampling).
+    """
+    (axes, n), k = points.shape, len(subspace)
+    directions = jax.lax.stop_gradient(directions)
+    lengths = jnp.linalg.norm(directions, axis=1, keepdims=True)
+    units = jnp.where(lengths > 0, directions / lengths, jnp.eye(1, axes, dtype=points.dtype))
+    # A polynomial of degree 16 has its mean near the squared radius `k + 16`.
+    joint_scale = min(math.sqrt(1 + 16 / k), _STRETCH)
+    # Consecutive Sobol points cover the space evenly, so each part takes a run of them.
+    plain, jointly, singly = jnp.split(points, [n - 2 * (n // 4), n - n // 4], axis=1)
+    jointly += (joint_scale - 1) * dot(subspace.T, dot(subspace, jointly))
+    owners = np.arange(n // 4) * len(units) // max(n // 4, 1)
+    own = units[owners].T
+    singly += (_STRETCH - 1) * own * jnp.sum(own * singly, axis=0)
+    points = jnp.hstack([plain, jointly, singly])
+
+    def density_ratio(squares: Array, scale: float, rank: int) -> Array:
+        return jnp.exp(jnp.minimum(squares * (1 - scale**-2) / 2 - rank * math.log(scale), 60))
+
+    counts = jnp.asarray(np.bincount(owners, minlength=len(units)), points.dtype)
+    in_subspace = jnp.sum(dot(subspace, points) ** 2, axis=0)
+    mixture = plain.shape[1] + jointly.shape[1] * density_ratio(in_subspace, joint_scale, k)
+    mixture += dot(counts, density_ratio(dot(units, points) ** 2, _STRETCH, 1))
+    # Points so far out that they cannot matter are dropped, before they overflow a loss.
+    matters = n / mixture > _LEAST_WEIGHT
+    weights = jnp.where(matters, n / mixture, 0)
+    return jnp.where(matters, points, 0), weights / weights.mean()
+
+
+def weighted_mean(values: PyTree, weights: Float[Array, " n"] | None) -> PyTree:
+    """The mean over the last axis of each array, with weights of mean one."""
+    if weights is None:
+        return jax.tree.map(lambda x: x.mean(-1), values)
+    # A loss such as `-log(sigmoid)` overflows far out in a tail, where its true value is harmless.
+    is_far_out = weights < _OVERFLOW_WEIGHT
+    return jax.tree.map(
+        lambda x: jnp.mean(weights * jnp.where(is_far_out & ~jnp.isfinite(x), 0, x), -1), values
+    )
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

@@ -25,6 +25,47 @@ def _hold_basis_fixed(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tu
     return (coordinates, basis), (inner(tangents[0], basis), jnp.zeros_like(basis))
 
 
+@jax.custom_jvp
+def turning_row_basis(rows: Float[Array, "m d"]) -> tuple[Float[Array, "m r"], Float[Array, "r d"]]:
+    """`row_basis` with its true derivative, in which the basis turns to follow the rows."""
+    return row_basis(rows)
+
+
+@turning_row_basis.defjvp
+def _let_basis_turn(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple, tuple]:
+    (rows,), (change,) = primals, tangents
+    coordinates, basis = turning_row_basis(rows)
+    # A dependent row has no direction of its own to follow, and a pivot of one keeps this finite.
+    triangle = coordinates[: len(basis)]
+    is_dependent = jnp.diag(triangle) <= jnp.finfo(rows.dtype).eps * jnp.abs(triangle).max(1)
+    triangle += jnp.diag(is_dependent.astype(rows.dtype))
+    inverse = in_turn(jnp.linalg.inv, triangle)
+    moved = dot(inverse, change[: len(basis)])
+    within = inner(moved, basis)
+    # Within the span, the basis rotates so that the coordinates stay triangular.
+    rotation = jnp.triu(within, 1) - jnp.triu(within, 1).T
+    turned = moved + dot(rotation - within, basis)
+    return (coordinates, basis), (inner(change, basis) + inner(rows, turned), turned)
+
+
+@jax.custom_jvp
+def symmetric_factor(factor: Float[Array, "m r"]) -> Float[Array, "m m"]:
+    """The symmetric root of `F F^T`, in which a short row is as accurate as a long one.
+
+    It is `F` times an orthogonal matrix, so `F F^T` is never formed.
+    """
+    if factor.shape[1] < len(factor):
+        factor = jnp.pad(factor, ((0, 0), (0, len(factor) - factor.shape[1])))
+    left, _, right = in_turn(lambda x: jnp.linalg.svd(x, full_matrices=False), factor)
+    return inner(factor, dot(left, right))
+
+
+@symmetric_factor.defjvp
+def _root_of_gram(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    change = jax.jvp(lambda factor: psd_power(inner(factor, factor), 0.5), primals, tangents)[1]
+    return symmetric_factor(*primals), change
+
+
 def gram_factor(gram: Float[Array, "m m"]) -> Float[Array, "m m"]:
     """`F` with `F F^T = gram`, in which a short row is as accurate as a long one."""
     squares = jnp.diag(gram)

@@ -35,8 +35,15 @@ _MESSAGES = {
     "them; the dynamics amplify the error of the averages, as at a saddle or under chaos",
     "not_concentrated": "single runs at this dimension scatter widely around the limit, which "
     "then describes none of them; use hf.Simulate",
+    # What follows a slash adds to the message, and is no part of the name.
+    **{
+        f"not_concentrated/{quantity}": f"single runs at this dimension scatter widely around the "
+        f"limit in {quantity}, which then describes none of them; use hf.Simulate"
+        for quantity in ("test_loss", "train_loss", "overlap", "gram")
+    },
 }
 _NAMES = tuple(_MESSAGES)
+_SHORT_NAMES = tuple(name.partition("/")[0] for name in _NAMES)
 
 
 class Status(eqx.Module):
@@ -67,7 +74,7 @@ class Status(eqx.Module):
     @property
     def name(self) -> Any:
         """The name as a string, or an array of strings for a batch. Not available under `jit`."""
-        names = np.array(_NAMES)[np.asarray(self.code)]
+        names = np.array(_SHORT_NAMES)[np.asarray(self.code)]
         return names if names.ndim else str(names)
 
     @property
@@ -77,9 +84,10 @@ class Status(eqx.Module):
         failed = np.flatnonzero(codes)
         if not failed.size:
             return _MESSAGES["ok"]
-        name, step = _NAMES[codes[failed[0]]], steps[failed[0]]
+        code, step = codes[failed[0]], steps[failed[0]]
         count = f"{failed.size} of {codes.size} failed, the first as " if codes.size > 1 else ""
-        return f"{count}{name}{f' at step {step}' if step >= 0 else ''}: {_MESSAGES[name]}"
+        where = f" at step {step}" if step >= 0 else ""
+        return f"{count}{_SHORT_NAMES[code]}{where}: {_MESSAGES[_NAMES[code]]}"
 
     def raise_if_failed(self, what: str) -> None:
         """Raise a `RuntimeError` that names `what` unless every entry is ok. Not under `jit`."""
@@ -96,6 +104,19 @@ class Status(eqx.Module):
         if is_traced(self) or not isinstance(self.code, jax.Array | np.ndarray):
             return "Status(...)"
         return "Status(ok)" if self else f"Status({self.message})"
+
+
+@jax.jit
+def earliest(*statuses: Status) -> Status:
+    """The failure that came first among single or batched statuses; at one step, the first listed.
+
+    Any other failure outranks a lack of concentration, which leaves some quantities usable.
+    """
+    codes = jnp.concatenate([status.code.ravel() for status in statuses])
+    steps = jnp.concatenate([status.step.ravel() for status in statuses])
+    ranks = jnp.array([{"ok": 2, "not_concentrated": 1}.get(name, 0) for name in _SHORT_NAMES])
+    first = jnp.lexsort((steps, ranks[codes]))[0]
+    return Status(codes[first], steps[first])
 
 
 def status_within(tree: PyTree) -> Status:

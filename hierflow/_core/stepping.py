@@ -19,7 +19,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 from .parameters import Rebuild, value_and_gradient
 from .programs import draws_depend_on_inputs
 from .signatures import accepted
-from .trees import flatten_named, fold_into_keys, is_key, nodes_of
+from .trees import flatten_named, fold_into_keys, is_key, nodes_of, size_in_bytes
 
 Loss = Callable[[PyTree], Float[Array, ""]]
 
@@ -49,6 +49,17 @@ class Constant:
     """A leaf of a state that is no number, hidden so that a compiled loop can carry the rest."""
 
     value: Any
+
+
+class Traits(NamedTuple):
+    """Facts about an optimizer. The functions and methods of the same names explain them."""
+
+    state_bytes: int
+    needs_loss: bool
+    averages: bool
+    skips_bad_batches: bool
+    is_noisy: bool
+    hides_its_key: bool
 
 
 class Stepper(eqx.Module):
@@ -96,13 +107,17 @@ class Stepper(eqx.Module):
             parameters = self._schedule_free_average(parameters, part, index)
         return parameters
 
+    def traits(self, parameters: PyTree) -> Traits:
+        """What a driver must know before it starts. Nothing is computed."""
+        return _traits(self, parameters)
+
     def needs_loss(self, parameters: PyTree) -> bool:
         """Whether it evaluates the loss at parameters of its own, as a line search does."""
-        return _habits(self, parameters).needs_loss
+        return self.traits(parameters).needs_loss
 
     def check_reseeding(self, parameters: PyTree) -> None:
         """Refuse an optimizer whose noise would be the same in runs that must be independent."""
-        if _habits(self, parameters).hides_its_key:
+        if self.traits(parameters).hides_its_key:
             raise ValueError(
                 "This optimizer draws random numbers at each step but keeps no key in its state, "
                 "so all runs would share one path of noise. Keep the key in the state, as "
@@ -234,13 +249,8 @@ def _check_update(update: PyTree, parameters: PyTree) -> None:
             )
 
 
-class _Habits(NamedTuple):
-    needs_loss: bool
-    hides_its_key: bool
-
-
 @eqx.filter_jit  # The answer is static, and this caches it.
-def _habits(stepper: Stepper, parameters: PyTree) -> _Habits:
+def _traits(stepper: Stepper, parameters: PyTree) -> Traits:
     """Trace one update on a made-up loss, and see what it does."""
     calls: list[None] = []
 
@@ -254,4 +264,11 @@ def _habits(stepper: Stepper, parameters: PyTree) -> _Habits:
 
     state = stepper.init(parameters)
     program = jax.make_jaxpr(update)(state).jaxpr
-    return _Habits(bool(calls), not is_noisy(state) and draws_depend_on_inputs(program))
+    return Traits(
+        state_bytes=size_in_bytes(state),
+        needs_loss=bool(calls),
+        averages=averages(state),
+        skips_bad_batches=skips_bad_batches(state),
+        is_noisy=is_noisy(state),
+        hides_its_key=not is_noisy(state) and draws_depend_on_inputs(program),
+    )

@@ -113,6 +113,12 @@ def cast(tree: PyTree, dtype: DTypeLike) -> PyTree:
     return jax.tree.map(lambda x: x.astype(dtype) if eqx.is_inexact_array(x) else x, tree)
 
 
+def as_floats(tree: PyTree, dtype: DTypeLike) -> PyTree:
+    """The tree with its integers and booleans as floats, which have a mean and can be NaN."""
+    wide = jnp.result_type(dtype, float)
+    return jax.tree.map(lambda x: x if eqx.is_inexact_array(x) else x.astype(wide), tree)
+
+
 def blank(tree: PyTree, where: Array) -> PyTree:
     """NaN in every floating leaf wherever `where` holds. Its axes are the leaves' leading ones."""
 

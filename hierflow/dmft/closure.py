@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from .._core.linalg import dot, factorising_in_turn, inner
-from .._core.matrices import psd_power, row_basis
+from .._core.matrices import psd_power, row_basis, symmetric_factor
 from .._core.results import status_within
+from .._core.trees import as_floats
 from ..dynamics.calling import observe
 from ..task.batches import Batch, Gradients, losses
-from ..task.engine import as_floats, split_moments
+from ..task.gaussian_sources import split_moments
 from ..task.observables import means_over, of_model
 from ..task.population import Nodes
 from ..task.process import AbstractProcess, Ending, Observables, Snapshot
@@ -73,8 +74,8 @@ class AbstractClosure(AbstractProcess):
         task, stepper, nodes, *_ = self.setting
         weights, head = task.reader.split(parameters)
         white = weights * stepper.scale
-        overlap, outside = split_moments(white, instance.basis)
-        iterate = stepper.begin(jnp.hstack([overlap, outside_power(overlap, outside, 0.5)]), head)
+        overlap, rest = split_moments(white, instance.basis)
+        iterate = stepper.begin(jnp.hstack([overlap, symmetric_factor(rest)]), head)
         frame = row_basis(jnp.vstack([instance.basis, white]))[1]
         return Solve(iterate, instance, frame, *nodes.draw(key, white.dtype))
 
@@ -118,7 +119,8 @@ class AbstractClosure(AbstractProcess):
         """The record of a step."""
         loss = jnp.mean(state.shares * found.losses)
         observed = self._observe(state, step, batch) if self.setting.observables else {}
-        return Snapshot(*self.moments(state), state.iterate.head, loss, effective, observed)
+        (m, k), rows = self.sizes, state.iterate.rows
+        return Snapshot(rows[:m, :k], rows[:m, k:], state.iterate.head, loss, effective, observed)
 
     def _weights(self, state: Solve) -> Float[Array, "m d"]:
         """A matrix with the solve's `M` and `Q`, in the span of the teacher and of the start."""

@@ -16,11 +16,11 @@ from .._core.results import Evidence, Status
 from .._core.signatures import required
 from .._core.trees import flatten_named
 from ..task import verdicts
-from ..task.engine import evaluates_loss
-from ..task.methods import Simulate, sample_footprint
+from ..task.methods import Simulate
 from ..task.observables import of_model
 from ..task.population import Nodes, loss_degree
 from ..task.process import AbstractMethod, AbstractProcess, Cost, Records, Request
+from ..task.routes import sample_footprint
 from ..task.task import Task
 from .closure import Setting
 from .flow import FlowClosure
@@ -284,7 +284,7 @@ def _check_task(request: Request) -> None:
         )
     if task.sector_weights is not None:
         raise ValueError("sector_weights are no loss of one sample. Use hf.Simulate.")
-    if evaluates_loss(request.optimizer, task.parameters):
+    if request.optimizer_traits.needs_loss:
         raise ValueError(
             "This optimizer evaluates the loss at parameters of its own, as a line search does, "
             "which neither a closure nor hf.Limit can serve. Use hf.Simulate."

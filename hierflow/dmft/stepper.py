@@ -17,9 +17,9 @@ from jaxtyping import Array, Float, PyTree
 
 from .._core.linalg import dot, factorising_in_turn
 from .._core.matrices import row_basis
+from .._core.stepping import as_carry
 from .._core.trees import path_name
 from .._core.updates import optimizer_update
-from ..task.engine import initial_state
 from ..task.reader import Reader
 
 _COUNTERS = ("count", "step")
@@ -209,3 +209,8 @@ def no_closure(finding: str) -> ValueError:
         "input, as SGD, Muon, momentum, weight decay and clipping by a norm do. Use hf.Limit, "
         "which takes any other."
     )
+
+
+def initial_state(optimizer: optax.GradientTransformation, parameters: PyTree) -> PyTree:
+    """The optimizer's first state."""
+    return as_carry(optimizer.init(parameters))

@@ -13,7 +13,7 @@ from .._core.parameters import Rebuild, ascent
 from .._core.results import Status, status_within
 from .._core.stepping import Slope, Stepper, TrainingPoint, as_carry, averages, skips_bad_batches
 from .._core.trees import all_finite, blank, fold_into_keys, select, size_in_bytes
-from .calling import Objective, Observables, evaluate, evaluate_with_state, observe
+from .calling import Objective, Observables, asked_for, evaluate, evaluate_with_state, observe
 
 _NOISE = 2**31 + 1
 """Folded into a run's key for its optimizer. No step has this number."""
@@ -120,16 +120,21 @@ def run_loop(
 
     @factorising_in_turn
     def look(now: _Position, step: Array, scored: PyTree, gradient: PyTree, update: PyTree) -> dict:
-        point = point_at(now, step)
+        point, batch = point_at(now, step), None
+        model = point.rebuild(scored)
+        if asked_for(plan.observables, "batch") and hasattr(objective, "training_samples"):
+            batch = objective.training_samples(model, key_at(step))
         return observe(
             plan.observables,
-            point.rebuild(scored),
+            model,
             step=step,
             gradient=gradient,
             update=update,
             optimizer_state=now.optimizer_state,
             objective=objective,
             point=point,
+            batch=batch,
+            teacher=getattr(objective, "teacher", None),
         )
 
     shapes = jax.eval_shape(look, first, last, *[start.parameters] * 3)

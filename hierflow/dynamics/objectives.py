@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
-from .._core.checks import as_float, check_count, check_finite, check_positive, leading_size
+from .._core.checks import as_examples, as_float, check_count, check_positive, leading_size
+from .._core.random import minibatch_rows, take_rows
 from .._core.signatures import named
 from ..models import Teacher
 from ..models.losses import half_squared_error
@@ -32,16 +33,26 @@ def sample(
     *,
     noise: ArrayLike = 0.0,
     dtype: DTypeLike | None = None,
-) -> tuple[Float[Array, "size d"], Float[Array, " size"]]:
+) -> tuple[Float[Array, "size d"], Float[Array, "size ..."]]:
     """Standard Gaussian inputs, and the teacher's labels plus noise of standard deviation `noise`.
 
     `dimension` defaults to the least that the teacher reads.
     """
     teacher, size = as_teacher(teacher), check_count("size", size)
     check_positive("noise", noise, allow_zero=True)
-    draws = jax.random.normal(key, (size, _dimension(teacher, dimension) + 1), dtype)
-    x, label_noise = draws[:, :-1], draws[:, -1]
-    return x, jax.vmap(teacher)(x) + jnp.asarray(noise, x.dtype) * label_noise
+    dimension = _dimension(teacher, dimension)
+    label = jax.eval_shape(teacher, jnp.zeros(dimension, dtype))
+    x, label_noise = gaussian_inputs(key, size, dimension, label.size, dtype)
+    label_noise = jnp.asarray(noise, x.dtype) * label_noise.reshape(size, *label.shape)
+    return x, jax.vmap(teacher)(x) + label_noise
+
+
+def gaussian_inputs(
+    key: PRNGKeyArray, size: int, dimension: int, noisy: int, dtype: DTypeLike | None
+) -> tuple[Float[Array, "size d"], Float[Array, "size noisy"]]:
+    """Standard normal inputs, and `noisy` more standard normals for the label of each."""
+    draws = jax.random.normal(key, (size, dimension + noisy), dtype)
+    return draws[:, :dimension], draws[:, dimension:]
 
 
 class FreshBatches(eqx.Module):
@@ -78,17 +89,14 @@ class FreshBatches(eqx.Module):
         self.dimension = _dimension(self.teacher, dimension)
 
     def __call__(self, model: PyTree, *, key: PRNGKeyArray | None = None) -> Float[Array, ""]:
+        return self.loss(model, *self.training_samples(model, key))
+
+    def training_samples(self, model: PyTree, key: PRNGKeyArray | None) -> tuple[Array, Array]:
+        """The batch of the step whose key this is."""
         if key is None:
             raise ValueError("Fresh batches are random: pass key=jax.random.key(0) to the driver.")
-        x, y = sample(
-            self.teacher,
-            key,
-            self.batch_size,
-            self.dimension,
-            noise=self.noise,
-            dtype=_dtype(model),
-        )
-        return self.loss(model, x, y)
+        size, dtype = self.batch_size, _dtype(model)
+        return sample(self.teacher, key, size, self.dimension, noise=self.noise, dtype=dtype)
 
 
 class FixedData(eqx.Module):
@@ -100,8 +108,7 @@ class FixedData(eqx.Module):
             `key`.
         batch_size: If given, each step draws this many examples, independently of other steps.
             The driver then needs a `key`.
-        replace: Whether a minibatch may repeat an example. Drawing is then of order `batch_size`
-            rather than a shuffle of the whole set.
+        replace: Whether a minibatch may repeat an example.
     """
 
     data: tuple[PyTree, ...]
@@ -118,9 +125,8 @@ class FixedData(eqx.Module):
         replace: bool = False,
     ) -> None:
         parts = tuple(data) if isinstance(data, tuple | list) else (data,)
-        self.data = jax.tree.map(jnp.asarray, parts, is_leaf=lambda node: isinstance(node, list))
+        self.data = as_examples("data", parts)
         size = leading_size("data", self.data)
-        check_finite("data", self.data)
         if batch_size is not None and check_count("batch_size", batch_size) > size and not replace:
             raise ValueError(f"batch_size is {batch_size}, but the data has only {size} examples.")
         self.loss, self.batch_size, self.replace = loss, batch_size, replace
@@ -133,10 +139,16 @@ class FixedData(eqx.Module):
                     "Minibatches are random: pass key=jax.random.key(0) to the driver."
                 )
             size = leading_size("data", batch)
-            rows = jax.random.choice(key, size, (self.batch_size,), self.replace)
-            batch = jax.tree.map(lambda leaf: leaf[rows], batch)
+            if self.replace:
+                batch = take_rows(batch, jax.random.choice(key, size, (self.batch_size,)))
+            else:
+                batch = take_rows(batch, minibatch_rows(key, size, self.batch_size))
         offered = {} if key is None else {"key": jax.random.fold_in(key, 2**31)}
         return self.loss(model, *batch, **named(self.loss, offered))
+
+    def training_samples(self, model: PyTree, key: PRNGKeyArray | None) -> tuple[PyTree, ...]:
+        """The whole data set."""
+        return self.data
 
 
 def _dimension(teacher: Teacher, dimension: int | None) -> int:

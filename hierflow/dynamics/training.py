@@ -88,8 +88,9 @@ def train(
         key: At step `t` the objective gets `key=jax.random.fold_in(key, t)`. It also gives a
             noisy optimizer noise of its own.
         observables: Functions of the model by name. Each may also name the keywords `step`,
-            `gradient`, `update` (the one about to be applied), `optimizer_state`, `objective` and
-            `point`.
+            `gradient`, `update` (the one about to be applied), `optimizer_state`, `objective`,
+            `point`, `batch` and `teacher`, as in `evolve`. The last two are `None` unless the
+            objective is a built-in one that has them.
         stride: Observables are recorded at its multiples, and at the last step.
         trainable: The leaves that move, as paths such as `["V", "layers.0"]` with optional shell
             wildcards, or as a test on the path. By default every floating array moves, but

@@ -24,8 +24,8 @@ class Teacher(eqx.Module):
 
     Args:
         target: A `ThreeLayer`, a `HermiteTable` or its dictionary, or a function from `(k,)` to a
-            scalar. A `ThreeLayer` whose rows span less than its input space is rewritten in
-            coordinates of that span, so `k` is its rank.
+            number or an array. A `ThreeLayer` whose rows span less than its input space is
+            rewritten in coordinates of that span, so `k` is its rank.
         k: The number of coordinates. Only a function needs it.
         basis: Orthonormal rows, `(k, d)`, with `z = basis @ x`. By default `z` is the first `k`
             entries of `x`, which loses nothing while inputs and initial weights are isotropic.
@@ -72,7 +72,7 @@ class Teacher(eqx.Module):
         used = x[..., : self.basis.shape[1]]
         return jnp.dot(used, self.basis.T.astype(x.dtype), precision=HIGHEST)
 
-    def __call__(self, x: Numbers) -> Float[Array, ""]:
+    def __call__(self, x: Numbers) -> Float[Array, "*label"]:
         """The label of one input, in the input's dtype."""
         z = self.coordinates(as_float("The teacher's input", x, 1))
         return jnp.asarray(self.target(z), z.dtype)
@@ -140,9 +140,6 @@ def _count_coordinates(target: Any, k: int | None, basis: Array | None) -> int:
         raise ValueError(f"The counts of teacher coordinates disagree: {stated}.")
     k = check_count("k", next(iter(stated.values())))
     if not known:
-        shape = jax.eval_shape(lambda z: jnp.asarray(target(z)), jnp.zeros(k)).shape
-        if shape != ():
-            raise ValueError(f"The teacher must map ({k},) to a scalar, but it gave shape {shape}.")
         z = jax.ShapeDtypeStruct((k,), jnp.result_type(float))
         check_indices(target, z, name=f"The teacher, whose z has {k} entries,")
     return k

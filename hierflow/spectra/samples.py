@@ -13,8 +13,9 @@ from .._core.ledger import Ledger
 from .._core.parameters import as_real, from_real, split_parameters
 from ..task import Evolution, Task
 from ..task.engine import Training
+from ..task.gaussian_sources import DataSet, Reused
 from ..task.matrix import DenseMatrix, LazyMatrix, Side
-from ..task.sources import DataSet, Reused, Scene
+from ..task.sources import Scene
 from ..task.task import Instance
 from .blocks import Loss, WithHead
 from .inputs import outside
@@ -81,8 +82,9 @@ class Run(NamedTuple):
         """Replay a run, and keep its samples if the Hessian is that of the `trained` ones."""
         process, state = evolution.replay(run, step)
         if isinstance(process, Training):
-            weights, scene = process.white(state.weights), process.scene(state.instance)
-            return cls(scene, np.asarray(weights), state.head, state.held if trained else None)
+            scene = process.scene(state.instance)
+            weights, head = scene.white(process.scored(state))
+            return cls(scene, np.asarray(weights), head, state.held if trained else None)
         if trained:
             raise ValueError(
                 f"{type(evolution.method).__name__} keeps no samples, so it gives the Hessian of "

@@ -1,11 +1,12 @@
 """One description of a problem, and the methods that simulate or predict its training."""
 
 from .agreement import Agreement, compare
-from .data import Gaussian
+from .data import Dataset, Gaussian, Sampler
 from .evolution import Evolution, evolve
 from .matching import FunctionStep, Matched, matched
 from .methods import Limit, Simulate
-from .observables import SampleMean
+from .mixture import Mixture
+from .observables import SampleMean, TestLoss
 from .process import AbstractMethod
 from .task import Task
 from .tuning import Pilot, Tuning
@@ -13,15 +14,19 @@ from .tuning import Pilot, Tuning
 __all__ = [
     "AbstractMethod",
     "Agreement",
+    "Dataset",
     "Evolution",
     "FunctionStep",
     "Gaussian",
     "Limit",
     "Matched",
     "Pilot",
+    "Mixture",
     "SampleMean",
+    "Sampler",
     "Simulate",
     "Task",
+    "TestLoss",
     "Tuning",
     "compare",
     "evolve",

@@ -7,6 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
@@ -32,12 +33,15 @@ class Layout(NamedTuple):
 
 
 class Span(NamedTuple):
-    """A chunk runs from `first` to before `stop`. These are traced, so chunks share a program."""
+    """A chunk runs from `first` to before `stop`. As arrays, these let chunks share a program.
 
-    first: Int[Array, ""]
-    stop: Int[Array, ""]
-    last: Int[Array, ""]
-    stride: Int[Array, ""]
+    As Python numbers they fix the loop's length, which a derivative in reverse mode needs.
+    """
+
+    first: Int[Array, ""] | int
+    stop: Int[Array, ""] | int
+    last: Int[Array, ""] | int
+    stride: Int[Array, ""] | int
 
 
 def stream(key: PRNGKeyArray, run: Array, purpose: str) -> PRNGKeyArray:
@@ -59,10 +63,15 @@ def begin(
     process: AbstractProcess, drawn: tuple, key: PRNGKeyArray, runs: np.ndarray, layout: Layout
 ) -> PyTree:
     """The first state of each run."""
-    one = lambda drawn, run: process.begin(drawn[0], drawn[1], stream(key, run, "data"))
-    # A weak type would make the second chunk compile again.
-    strong = lambda leaf: leaf.astype(leaf.dtype) if getattr(leaf, "weak_type", False) else leaf
-    return jax.tree.map(strong, _over_runs(one, layout)(drawn, runs))
+
+    def one(drawn: tuple[PyTree, Instance], run: Array) -> PyTree:
+        return process.begin(*drawn, stream(key, run, "data"))
+
+    def strongly_typed(leaf: Array) -> Array:
+        # A weak type would make the second chunk compile again.
+        return leaf.astype(leaf.dtype) if getattr(leaf, "weak_type", False) else leaf
+
+    return jax.tree.map(strongly_typed, _over_runs(one, layout)(drawn, runs))
 
 
 @eqx.filter_jit(donate="all-except-first")
@@ -70,21 +79,32 @@ def advance(given: tuple[AbstractProcess, Span, Layout], states: PyTree) -> tupl
     """The states after a chunk, and its snapshots. Slots beyond the last record hold filler."""
     process, span, layout = given
 
+    @jax.jit  # Traced once, for the shapes and for the loop.
+    def step_and_look(state: PyTree, step: Array, due: Array) -> tuple[PyTree, Snapshot]:
+        state, look = process.step(state, step, jnp.asarray(span.last, jnp.int32))
+        if layout.every_step:
+            return state, look()
+        look = jax.jit(look)
+        return state, jax.lax.cond(due, look, lambda: optax.tree.zeros_like(jax.eval_shape(look)))
+
     def one(state: PyTree) -> tuple[PyTree, Snapshot]:
-        shapes = jax.eval_shape(lambda: process.step(state, span.first, span.last)[1]())
-        nothing = jax.tree.map(jnp.zeros_like, shapes)
+        shapes = jax.eval_shape(step_and_look, state, jnp.int32(0), jnp.bool(True))[1]
 
         def body(step: Array, carry: tuple) -> tuple:
             state, slot, buffers = carry
-            state, look = process.step(state, step, span.last)
+            step = step.astype(jnp.int32)
             due = (step % span.stride == 0) | (step == span.last)
-            now = look() if layout.every_step else jax.lax.cond(due, look, lambda: nothing)
+            state, now = step_and_look(state, step, due)
             # A step that is not due writes to the next slot, which a later step overwrites.
-            write = lambda buffer, x: jax.lax.dynamic_update_index_in_dim(buffer, x, slot, 0)
-            return state, slot + due, jax.tree.map(write, buffers, now)
+            buffers = jax.tree.map(
+                lambda buffer, x: jax.lax.dynamic_update_index_in_dim(buffer, x, slot, 0),
+                buffers,
+                now,
+            )
+            return state, slot + due, buffers
 
         empty = jax.tree.map(lambda x: jnp.zeros((layout.slots + 1, *x.shape), x.dtype), shapes)
-        start = (state, jnp.zeros_like(span.first), empty)
+        start = (state, jnp.int32(0), empty)
         state, _, buffers = jax.lax.fori_loop(span.first, span.stop, body, start)
         return state, jax.tree.map(lambda buffer: buffer[:-1], buffers)
 
@@ -93,7 +113,7 @@ def advance(given: tuple[AbstractProcess, Span, Layout], states: PyTree) -> tupl
 
 @eqx.filter_jit
 def record(
-    measure: Measure,
+    measure: Measure | None,
     snapshots: Snapshot,
     instances: Instance,
     key: PRNGKeyArray,
@@ -101,7 +121,12 @@ def record(
     layout: Layout,
 ) -> Records:
     """The records of a chunk. This program does not depend on the optimizer."""
-    one = lambda snapshots, instance, run: measure(snapshots, instance, stream(key, run, "test"))
+
+    def one(snapshots: Snapshot, instance: Instance, run: Array) -> Records:
+        tested = {} if measure is None else measure(snapshots, instance, stream(key, run, "test"))
+        own = {"train_loss": snapshots.train_loss, "effective_samples": snapshots.effective_samples}
+        return tested | own | snapshots.observed
+
     return gather(_over_runs(one, layout)(snapshots, instances, runs), layout.mesh)
 
 

@@ -7,28 +7,37 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, Bool, PRNGKeyArray, PyTree
 
-from .._core.linalg import dot, factorising_in_turn, inner
+from .._core.linalg import factorising_in_turn
+from .._core.parameters import split_parameters
 from .._core.results import status_within
-from .._core.trees import all_finite, blank, select
-from .._core.updates import optimizer_update
-from ..dynamics.calling import observe
-from .batches import effective_samples, losses
-from .observables import means_over, of_model
+from .._core.stepping import Slope, Stepper, TrainingPoint, averages, skips_bad_batches
+from .._core.trees import all_finite, as_floats, blank, select
+from ..dynamics.calling import asked_for, observe
+from .copies import Copies
+from .data import Examples
+from .observables import of_model
 from .process import AbstractProcess, Ending, Observables, Snapshot
-from .sources import AbstractSource, Found, Scene
-from .task import AbstractTask, Instance, Task
+from .sources import AbstractSource, Scene
+from .task import Instance, Task
+
+SAMPLE_KEYWORDS = ("objective", "point", "batch")
+"""An observable that names one of these needs the training samples as arrays."""
 
 _OBSERVED_COPIES = 8
 """An observable of the model is averaged over this many copies, since each call may be costly."""
 
 
 class RunState(NamedTuple):
-    """One run between two steps. Each copy has its own `W` and optimizer; all share the head."""
+    """One run between two steps.
 
-    weights: Float[Array, "m copies d"]
-    head: PyTree
+    Attributes:
+        parameters: Those at which the gradient is taken. `W` holds all copies side by side.
+        held: What the source keeps, such as the run's samples.
+    """
+
+    parameters: PyTree
     optimizer_state: PyTree
     held: PyTree
     instance: Instance
@@ -37,176 +46,127 @@ class RunState(NamedTuple):
 
 
 class Training(AbstractProcess):
-    """Copies of a problem side by side: one with `W = [W_1 .. W_c] / sqrt(c)` and `c n` samples.
+    """The user's problem, or with many `copies` its mean-field limit."""
 
-    Each copy hands `sqrt(c)` times its block of the gradient to its own instance of the optimizer,
-    which so sees the user's shapes and scales. One copy is the user's problem, and many are its
-    mean-field limit.
-    """
-
-    task: AbstractTask
+    task: Task
     optimizer: optax.GradientTransformation
     source: AbstractSource
     observables: Observables
     copies: int = eqx.field(static=True, default=1)
 
+    @property
+    def reports_moments(self) -> bool:
+        return self.source.reports_moments
+
     def begin(self, parameters: PyTree, instance: Instance, key: PRNGKeyArray) -> RunState:
-        data_key, step_key = jax.random.split(key)
-        weights, head = self.task.reader.split(parameters)
-        repeat = lambda leaf: jnp.broadcast_to(leaf, (self.copies, *leaf.shape))
-        state = eqx.filter(initial_state(self.optimizer, parameters), eqx.is_array)
+        (data_key, step_key), noise_key = jax.random.split(key), jax.random.fold_in(key, 2)
+        if self.copies > 1:
+            parameters = self._copies.repeat(parameters)
+        state = self._stepper.init(parameters, noise_key)
         held = self.source.begin(self.scene(instance), data_key)
-        weights, state = repeat(weights).swapaxes(0, 1), jax.tree.map(repeat, state)
-        return RunState(weights, head, state, held, instance, step_key, jnp.asarray(True))
+        return RunState(parameters, state, held, instance, step_key, jnp.asarray(True))
 
     def step(
         self, state: RunState, step: Array, last: Array
     ) -> tuple[RunState, Callable[[], Snapshot]]:
-        found, held = self.gradient(state, step)
-        scales = self.task.data.scales(state.weights.dtype) * self.copies**0.5
-        gradient = found.of_weights.reshape(state.weights.shape) * scales
-        update = lambda *copy: self._update(state, step, found, *copy)
-        change, head_change, after = self._over_copies(
-            update, state.weights, gradient, state.optimizer_state
-        )
-        head = optax.apply_updates(state.head, jax.tree.map(lambda x: x.mean(0), head_change))
-        moved = (state.weights + change, head, after)
-        alive = state.alive & jnp.isfinite(found.loss)
-        # A run that diverges stays at its last finite point, so that LAPACK never sees NaN weights.
-        survives = alive & all_finite(moved[:2])
-        kept = select(survives & (step < last), moved, tuple(state[:3]))
-        following = RunState(
-            kept[0], kept[1], kept[2], held, state.instance, state.key, survives | (step >= last)
-        )
-        look = lambda: self._look(state, step, found, (gradient, change, head_change))
-        return following, lambda: blank(look(), ~alive)
+        scene, key = self.scene(state.instance), jax.random.fold_in(state.key, step)
+        found, held = self.source.gradient(scene, state.held, state.parameters, key)
+        has_samples = self.source.dense and self.copies == 1
+        loss = self.source.loss(scene, held, key, whole=False) if has_samples else None
+
+        @factorising_in_turn
+        def update_of(parameters: PyTree, own: PyTree) -> tuple[PyTree, PyTree]:
+            return self._stepper.update(Slope(found.loss, found.gradient, loss), parameters, own)
+
+        update, after = update_of(state.parameters, state.optimizer_state)
+        alive = state.alive & (jnp.isfinite(found.loss) | skips_bad_batches(after))
+        moved = optax.apply_updates(state.parameters, update), after
+        moved = select(alive & (step < last), moved, (state.parameters, state.optimizer_state))
+
+        scored, describe = self.scored(state), found.describe
+        if averages(after):  # A lazy matrix must remember this second query, so it cannot wait.
+            at_scored, held = self.source.gradient(scene, held, scored, key)
+            describe = at_scored.describe
+
+        def look() -> Snapshot:
+            snapshot = describe(self.observables)
+            if of_model(self.observables):
+                own = self._observe(state, step, (scored, found.gradient, update))
+                snapshot = snapshot._replace(observed=snapshot.observed | own)
+            return blank(snapshot, ~(alive & all_finite(scored)))
+
+        return RunState(*moved, held, state.instance, state.key, alive), look
 
     def end(self, state: RunState) -> Ending:
-        parameters = self.task.reader.join(state.weights[:, 0], state.head)
-        first = jax.tree.map(lambda leaf: leaf[0], state.optimizer_state)
-        return Ending(parameters, status_within(first), {})
+        parameters, own = self.scored(state), state.optimizer_state
+        if self.copies > 1:
+            parameters, own = self._copies.pick(0, parameters), _row(own, 0)
+        return Ending(parameters, status_within(own), {})
 
     def scene(self, instance: Instance) -> Scene:
         """The problem of all copies together."""
         return Scene(self.task, instance, self.copies)
 
-    def white(self, weights: Float[Array, "m copies d"]) -> Float[Array, "m copies*d"]:
-        """The weights of all copies together, as they act on standard normal inputs."""
-        scales = self.task.data.scales(weights.dtype) / self.copies**0.5
-        return (weights * scales).reshape(len(weights), -1)
+    def scored(self, state: RunState) -> PyTree:
+        """The parameters that are recorded and returned."""
+        if not averages(state.optimizer_state):
+            return state.parameters
+        return self._stepper.evaluation_weights(state.parameters, state.optimizer_state)
 
-    def gradient(self, state: RunState, step: Array) -> tuple[Found, PyTree]:
-        """The white gradient on the samples of `step`, and what the source then holds."""
-        scene, key = self.scene(state.instance), jax.random.fold_in(state.key, step)
-        return self.source.gradient(scene, state.held, self.white(state.weights), state.head, key)
+    def examples(self, state: RunState, step: Array) -> Examples:
+        """The training samples of `step`, for a single copy."""
+        key = jax.random.fold_in(state.key, step)
+        return self.source.examples(self.scene(state.instance), state.held, key)
 
-    def _update(
-        self,
-        state: RunState,
-        step: Array,
-        found: Found,
-        weights: Array,
-        gradient: Array,
-        own: PyTree,
-    ) -> tuple[Array, PyTree, PyTree]:
-        """One copy's change of `W` and of the head, and its optimizer's next state."""
-        reader = self.task.reader
-        parameters = reader.join(weights, state.head)
+    @property
+    def _stepper(self) -> Stepper | Copies:
+        return self._copies if self.copies > 1 else Stepper(self.optimizer)
 
-        def loss_at(parameters: PyTree) -> Array:
-            weights, head = reader.split(parameters)
-            return self.gradient(state._replace(weights=weights[:, None], head=head), step)[0].loss
+    @property
+    def _copies(self) -> Copies:
+        return Copies(Stepper(self.optimizer), self.task.reader, self.copies)
 
-        update, after = optimizer_update(
-            self.optimizer,
-            reader.join(gradient, found.of_head),
-            eqx.combine(own, initial_state(self.optimizer, parameters)),
-            parameters,
-            found.loss,
-            loss_at if self.source.dense and self.copies == 1 else None,
-        )
-        change, head_change = reader.split(update)
-        keep_type = lambda new, old: jnp.asarray(new, old.dtype)
-        after = jax.tree.map(keep_type, eqx.filter(after, eqx.is_array_like), own)
-        return change.astype(weights.dtype), head_change, after
-
-    def _over_copies(
-        self, function: Callable, weights: Array, gradient: Array, own: PyTree
-    ) -> tuple:
-        """`function` of each copy, whose axis is the second in `W` and the first elsewhere."""
-        if self.copies > 1:
-            safe = factorising_in_turn(function)
-            return jax.vmap(safe, (1, 1, 0), (1, 0, 0))(weights, gradient, own)
-        own = jax.tree.map(lambda leaf: leaf[0], own)
-        change, *rest = factorising_in_turn(function)(weights[:, 0], gradient[:, 0], own)
-        return change[:, None], *jax.tree.map(lambda leaf: leaf[None], rest)
-
-    def _look(self, state: RunState, step: Array, found: Found, moves: tuple) -> Snapshot:
-        scene, weights = self.scene(state.instance), self.white(state.weights)
-        overlap, outside = found.moments or split_moments(weights, scene.basis)
-        loss = (
-            found.loss if found.whole else losses(scene.loss, state.head, found.batch()[0]).mean()
-        )
-        effective = jnp.full_like(loss, jnp.inf)
-        if self.copies > 1 and found.slopes is not None:
-            effective = effective_samples(found.slopes)
-        observed = self._observe(state, step, found, moves) if self.observables else {}
-        return Snapshot(overlap, outside, state.head, loss, effective, observed)
-
-    def _observe(self, state: RunState, step: Array, found: Found, moves: tuple) -> dict:
-        task, fixed, (gradient, change, head_change) = self.task, state.instance.fixed, moves
-        assert isinstance(task, Task)
+    def _observe(self, state: RunState, step: Array, trees: tuple) -> dict[str, PyTree]:
+        """The observables of the model. `trees` are the scored weights, gradient and update."""
+        task, observables = self.task, of_model(self.observables)
+        rebuild = task.rebuild_of(state.instance.fixed)
 
         @factorising_in_turn
-        def of_copy(index: Array) -> dict[str, PyTree]:
-            head = jax.tree.map(lambda leaf: leaf[index], head_change)
-            return observe(
-                of_model(self.observables),
-                task.build(fixed, state.weights[:, index], state.head),
+        def of_one(own: PyTree, scored: PyTree, gradient: PyTree, update: PyTree) -> dict:
+            values = observe(
+                observables,
+                rebuild(scored),
                 step=step,
                 teacher=task.teacher_of(state.instance),
-                gradient=task.reader.join(gradient[:, index], found.of_head),
-                update=task.reader.join(change[:, index], head),
+                gradient=gradient,
+                update=update,
+                optimizer_state=own,
+                **self._on_samples(state, step) if asked_for(observables, *SAMPLE_KEYWORDS) else {},
             )
+            return as_floats(values, task.dtype)
+
+        if self.copies == 1:
+            return of_one(state.optimizer_state, *trees)
+
+        def of_copy(index: Array) -> dict[str, PyTree]:
+            own = _row(state.optimizer_state, index)
+            return of_one(own, *(self._copies.pick(index, tree) for tree in trees))
 
         values = jax.lax.map(of_copy, jnp.arange(min(self.copies, _OBSERVED_COPIES)))
-        values = jax.tree.map(lambda leaf: as_floats(leaf, state.weights.dtype).mean(0), values)
-        means = means_over(self.observables, "training").items()
-        return values | {name: f(task, fixed, state.head, *found.batch()) for name, f in means}
+        return jax.tree.map(lambda leaf: leaf.mean(0), values)
+
+    def _on_samples(self, state: RunState, step: Array) -> dict[str, object]:
+        """The values of `SAMPLE_KEYWORDS`."""
+        scene, key = self.scene(state.instance), jax.random.fold_in(state.key, step)
+        loss = self.source.loss(scene, state.held, key, whole=True)
+
+        def objective(model: PyTree, *, key: object = None) -> Array:
+            return loss(split_parameters(model, self.task.trainable)[0])
+
+        rebuild, stepper = self.task.rebuild_of(state.instance.fixed), Stepper(self.optimizer)
+        point = TrainingPoint(state.parameters, rebuild, loss, stepper, state.optimizer_state)
+        return {"objective": objective, "point": point, "batch": self.examples(state, step)}
 
 
-def as_floats(leaf: Array, dtype: jnp.dtype) -> Array:
-    """Integers and booleans as floats, which have a mean and can be NaN."""
-    return leaf if eqx.is_inexact_array(leaf) else leaf.astype(jnp.result_type(dtype, float))
-
-
-def initial_state(optimizer: optax.GradientTransformation, parameters: PyTree) -> PyTree:
-    """The optimizer's first state, with its Python numbers as arrays so that they can change."""
-    as_array = lambda x: jnp.asarray(x, jnp.result_type(x)) if eqx.is_array_like(x) else x
-    is_key = lambda x: eqx.is_array(x) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
-    return jax.tree.map(lambda x: x if is_key(x) else as_array(x), optimizer.init(parameters))
-
-
-def split_moments(weights: Float[Array, "m d"], basis: Float[Array, "k d"]) -> tuple[Array, Array]:
-    """`M`, and `Q - M M^T` from the rest of `W` itself, so that a small rest stays accurate."""
-    overlap = inner(weights, basis)
-    rest = weights - dot(overlap, basis)
-    return overlap, inner(rest, rest)
-
-
-@eqx.filter_jit  # The answer is static, and this caches it.
-def evaluates_loss(optimizer: optax.GradientTransformation, parameters: PyTree) -> bool:
-    """Whether the optimizer asks for the loss at parameters of its own, as a line search does."""
-    calls: list[None] = []
-
-    def loss(parameters: PyTree) -> Array:
-        calls.append(None)
-        return sum(jnp.sum(jnp.abs(leaf) ** 2) for leaf in jax.tree.leaves(parameters))  # type: ignore[return-value]
-
-    def try_once(parameters: PyTree) -> PyTree:
-        value = jnp.ones((), jnp.real(jax.tree.leaves(parameters)[0]).dtype)
-        state = initial_state(optimizer, parameters)
-        return optimizer_update(optimizer, parameters, state, parameters, value, loss)
-
-    eqx.filter_eval_shape(try_once, parameters)
-    return bool(calls)
+def _row(tree: PyTree, index: Array | int) -> PyTree:
+    return jax.tree.map(lambda leaf: leaf[index], tree)

@@ -1,6 +1,6 @@
 """`evolve`, and its result."""
 
-from collections.abc import Mapping
+import functools
 
 import equinox as eqx
 import jax
@@ -8,17 +8,23 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.sharding import Mesh
-from jaxtyping import Bool, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree
 
-from .._core.checks import MAX_BYTES, check_count, check_key, check_positive
-from .._core.results import AbstractResult, Estimate, Evidence, Status
+from .._core.checks import MAX_BYTES, check_count, check_key, check_positive, is_traced
+from .._core.results import AbstractResult, Estimate, Evidence, Status, earliest
+from ..dynamics.calling import check_observables
 from ..models import Teacher, ThreeLayer
 from . import verdicts
+from .data import Dataset, Examples
+from .engine import Training
 from .job import Job
 from .measure import NAMES
 from .methods import Simulate
+from .observables import means_over
 from .process import AbstractMethod, AbstractProcess, Observables, Records, Request
 from .task import Task
+
+_CURVES = ("train_loss", "test_loss", "overlap", "gram")
 
 
 class Evolution(AbstractResult):
@@ -29,9 +35,10 @@ class Evolution(AbstractResult):
 
     Attributes:
         record_steps: `0..steps`, unless a stride was given.
-        train_loss: On the samples of the next step, before any minibatch is picked from them.
-        test_loss: On a new input, label noise included.
-        overlap: `E[h z^T]` on a new input, with `h = W x`.
+        train_loss: On the samples of the next step. For a `Dataset` that is its minibatch.
+        test_loss: On new inputs, label noise included, or on a `Dataset`'s test examples.
+        overlap: `E[h z^T]` on a new Gaussian input, with `h = W x`. Like `gram`, it is `None`
+            unless the first layer is narrow or the method has `moments=True`.
         gram: `E[h h^T]`.
         observables: The user's, by name.
         runs: Each run's own curves by name, with the leading axes `(runs, time)`.
@@ -41,9 +48,9 @@ class Evolution(AbstractResult):
 
     record_steps: Int[np.ndarray, " time"]
     train_loss: Estimate
-    test_loss: Estimate
-    overlap: Estimate
-    gram: Estimate
+    test_loss: Estimate | None
+    overlap: Estimate | None
+    gram: Estimate | None
     observables: dict[str, PyTree]
     runs: Records = eqx.field(repr=False)
     kernels: PyTree
@@ -80,16 +87,16 @@ class Evolution(AbstractResult):
     @property
     def diverged(self) -> Bool[np.ndarray, " runs"]:
         """Which runs reached a value that is not finite."""
-        return ~np.isfinite(self.runs["train_loss"][:, -1] + self.runs["test_loss"][:, -1])
+        return _lost(self._job.request, self.runs)[:, -1]
 
     @property
     def sector_errors(self) -> Estimate | None:
-        """`E_0 .. E_4` of a `ThreeLayer`, in white coordinates, or `None` for another model.
+        """`E_0 .. E_4` of a `ThreeLayer`, in white coordinates, or `None` for another task.
 
         With `he2` links they are exact, and also in `runs`. Other links need quadrature, as in
         `PopulationRisk`, so the first use of this property repeats the runs to compute them.
         """
-        if type(self.task.parameters) is not ThreeLayer:
+        if type(self.task.parameters) is not ThreeLayer or not self._job.process.reports_moments:
             return None
         runs = self.runs if "sector_errors" in self.runs else self._job.with_all_sectors
         return _estimate(runs["sector_errors"])
@@ -105,11 +112,28 @@ class Evolution(AbstractResult):
         parameters = jax.tree.unflatten(structure, [jnp.asarray(leaf[run]) for leaf in self._final])
         if step < job.request.steps:
             parameters = job.process.end(job.state(run, step)).parameters
-        return self.task.build(job.instance(run).fixed, *self.task.reader.split(parameters))
+        return self.task.rebuild_of(job.instance(run).fixed)(parameters)
 
-    def teacher(self, run: int = 0) -> Teacher:
+    def teacher(self, run: int = 0) -> Teacher | None:
         """One run's teacher, whose `basis` the run drew if the task has a random frame."""
         return self.task.teacher_of(self._job.instance(self._checked(run, 0)[0]))
+
+    def training_samples(self, run: int = 0, step: int | None = None) -> Examples:
+        """`(x, y)` on which a run of `Simulate` trains at `step`, before a minibatch is picked.
+
+        A lazy matrix is completed with new draws where training never looked. For the population
+        risk and for lazy fresh batches, these are new samples.
+        """
+        run, step = self._checked(run, step)
+        process = self._job.process
+        if not isinstance(process, Training) or process.copies > 1:
+            name = type(self.method).__name__
+            raise ValueError(f"{name} has no samples of one run. Evolve with hf.Simulate().")
+        if isinstance(self.task.data, Dataset):
+            return Examples(self.task.data.x, self.task.data.y)
+        # Only a lazy matrix learns anything about its samples from the steps.
+        state = self._job.state(run, 0 if process.source.dense else step)
+        return eqx.filter_jit(Training.examples)(process, state, jnp.int32(step))
 
     def replay(self, run: int = 0, step: int | None = None) -> tuple[AbstractProcess, PyTree]:
         """The method's process and its whole state for one run at `step`. Instruments use this."""
@@ -128,7 +152,7 @@ class Evolution(AbstractResult):
                 f"step {step} was asked for."
             )
         next_record = np.searchsorted(self.record_steps, step)
-        if step and not np.isfinite(self.runs["train_loss"][run, next_record]):
+        if step and _lost(self._job.request, self.runs)[run, next_record]:
             raise ValueError(f"Run {run} had diverged by step {self.record_steps[next_record]}.")
         return run, step
 
@@ -148,7 +172,9 @@ def evolve(
 ) -> Evolution:
     """Train the task's model with any Optax optimizer, in simulation or in theory.
 
-    Within `Study.stage` a long call stores its progress, and a resumed study continues it.
+    Within `Study.stage` a long call stores its progress, and a resumed study continues it. Under
+    `jax.jit`, `vmap` or `grad` it is one loop with traced curves, so a function that returns one of
+    them can be differentiated, for instance in the learning rate.
 
     Args:
         task: The problem.
@@ -157,64 +183,68 @@ def evolve(
         key: Fixes all runs. Run `i` has the same start and frame under every method and optimizer.
         method: `Simulate()`, the default, `Limit()`, `dmft.Closure()` or `dmft.ClosureFlow()`.
         observables: By name, a `SampleMean` such as an accuracy, or a function of the model. A
-            function may name the keywords `step` and `teacher`, and under `Simulate` and `Limit`
-            also `gradient` and `update`.
+            function may name the keywords `step` and `teacher`; under `Simulate` and `Limit` also
+            `gradient`, `update` and `optimizer_state`; and under `Simulate` `batch` (the training
+            samples), `objective` (a model's loss on them) and `point`.
         stride: Record every `stride` steps, and the last.
         mesh: Devices that share the runs. The result depends on them only through rounding.
         max_bytes: A request that would need more memory on one device is refused before any work.
         progress: Whether a call that has lasted ten seconds shows its progress.
     """
     method = Simulate() if method is None else method
-    _check_arguments(task, optimizer, method, observables)
+    if not isinstance(task, Task):
+        raise TypeError(f"task must be a hf.Task, but it is a {type(task).__name__}.")
+    if not isinstance(method, AbstractMethod):
+        raise TypeError(f"method must be like hf.Simulate() or hf.Limit(), but it is {method!r}.")
+    observables = check_observables(observables, NAMES)
+    if (
+        isinstance(task.data, Dataset)
+        and not task.data.held_out
+        and means_over(observables, "test")
+    ):
+        raise ValueError('A SampleMean needs hf.Dataset(..., test=), or samples="training".')
     check_key(key)
     check_positive("max_bytes", max_bytes)
     steps, stride = check_count("steps", steps, 0), check_count("stride", stride)
-    request = Request(task, optimizer, dict(observables or {}), steps, stride, max_bytes)
+    request = Request(task, optimizer, observables, steps, stride, max_bytes)
     job = Job(request, method, key, mesh)
     runs, ending = job(progress)
-    rerun = lambda other: Job(request._replace(observables={}), other, key, mesh)(progress)[0]
-    failures = [verdicts.diverged(runs, request.record_steps), method.judge(request, runs, rerun)]
-    failures += [ending.status[run] for run in np.flatnonzero(ending.status.code)]
+
+    def rerun(other: AbstractMethod) -> Records:
+        return Job(request._replace(observables={}), other, key, mesh)(progress)[0]
+
+    diverged = verdicts.first_failure("diverged", _lost(request, runs).any(0), request.record_steps)
+    status = earliest(diverged, method.judge(request, runs, rerun), ending.status)
     del runs["effective_samples"]
     return Evolution(
         request.record_steps,
-        train_loss=_estimate(runs["train_loss"]),
-        test_loss=_estimate(runs["test_loss"]),
-        overlap=_estimate(runs["overlap"]),
-        gram=_estimate(runs["gram"]),
-        observables={name: jax.tree.map(_estimate, runs[name]) for name in request.observables},
+        **{name: _estimate(runs[name]) if name in runs else None for name in _CURVES},
+        observables={name: jax.tree.map(_estimate, runs[name]) for name in observables},
         runs=runs,
         kernels=method.kernels(request, ending.extras),
-        status=_worst(failures),
+        status=status,
         evidence=method.evidence,
         _final=jax.tree.leaves(ending.parameters),
         _job=job,
     )
 
 
-def _check_arguments(task: object, optimizer: object, method: object, observables: object) -> None:
-    if not isinstance(task, Task):
-        raise TypeError(f"task must be a hf.Task, but it is a {type(task).__name__}.")
-    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise TypeError(
-            "optimizer must be an Optax transformation such as hf.muon(0.01) or optax.adam(0.01), "
-            f"but it is {optimizer!r}."
-        )
-    if not isinstance(method, AbstractMethod):
-        raise TypeError(f"method must be like hf.Simulate() or hf.Limit(), but it is {method!r}.")
-    observables = {} if observables is None else observables
-    if not isinstance(observables, Mapping) or not all(map(callable, observables.values())):
-        raise TypeError('observables must map names to functions, as in {"norms": Norms()}.')
-    if taken := sorted(set(observables) & set(NAMES)):
-        raise ValueError(f"The record {taken[0]!r} is built in; give the observable another name.")
+def _lost(request: Request, runs: Records) -> Bool[np.ndarray, "runs time"]:
+    """Where a run has diverged. A batch that the optimizer skips spoils only its train loss."""
+    xp, names = jnp if is_traced(runs) else np, {"train_loss", "test_loss"} & set(runs)
+    if "test_loss" in names and request.optimizer_traits.skips_bad_batches:
+        names = {"test_loss"}
+    return functools.reduce(xp.logical_or, [~xp.isfinite(runs[name]) for name in names])
 
 
-def _worst(statuses: list[Status]) -> Status:
-    """The failure that came first. Of two at one step, the one that is listed first."""
-    failed = [status for status in statuses if not status]
-    return jax.tree.map(jnp.asarray, min(failed, key=lambda s: int(s.step), default=Status.of()))
-
-
-def _estimate(values: np.ndarray) -> Estimate:
+def _estimate(values: np.ndarray | Array) -> Estimate:
+    """The mean over runs and its standard error, in the type of the values."""
+    if is_traced(values):
+        return Estimate(values.mean(0), values.std(0, ddof=1) / len(values) ** 0.5)
+    values = np.asarray(values)
+    # One run at a time, since all of them in float64 would take several times the records.
     with np.errstate(all="ignore"):
-        return Estimate(*(np.asarray(part, values.dtype) for part in Estimate.of(values)))
+        mean = values.mean(0, dtype=np.result_type(values, float))
+        squares = sum(np.abs(run - mean) ** 2 for run in values)
+        error = np.sqrt(squares / np.float64(len(values) * (len(values) - 1)))
+        return Estimate(mean.astype(values.dtype), error.astype(values.real.dtype))

@@ -1,26 +1,27 @@
 """Running the chunks of an evolution: in groups of runs, with progress, checkpoints and replay."""
 
-import contextlib
 import functools
 import math
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import ClosedJaxpr
 from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray, PyTree
 
-from .._core import display, journal
 from .._core.checks import check_memory
 from .._core.linalg import one_lapack_thread
+from .._core.programs import digest_of_arrays, digest_of_program, is_being_traced
 from .._core.sharding import device_count
+from .._core.trees import size_in_bytes
 from . import chunks
 from .chunks import Layout, Span
 from .measure import Measure
 from .process import AbstractMethod, Ending, Records, Request
+from .progress import Identity, SavedProgress, progress_bar
 
 # In the units of `Cost.step`, of which a CPU core does a few billion a second.
 _STEP_OVERHEAD = 5e4
@@ -30,7 +31,8 @@ _WRITE_COST = 200  # Of saving one number. This keeps the writes to a tenth of t
 _BATCH_WORK = {"cpu": 3e5}  # Smaller steps are vectorised over runs.
 _ACCELERATOR_BATCH_WORK = 1e9
 _MOST_SLOTS = 256
-_QUIET_SECONDS = 10.0
+_MOST_SNAPSHOT_NUMBERS = 2**22  # In the slots of one run.
+_LEAST_RECORD_BYTES = 16
 
 
 class Job:
@@ -50,34 +52,52 @@ class Job:
     ) -> None:
         self.request, self.method, self.key, self.mesh = request, method, key, mesh
         self.process, self._cost = method.prepare(request)
-        devices, work = device_count(mesh), self._cost.step
-        held = self._cost.held * request.task.dtype.itemsize
-        room = min(
-            _BATCH_WORK.get(jax.default_backend(), _ACCELERATOR_BATCH_WORK) / work,
-            request.max_bytes / (2 * held),
+        self._check_size(self._cost.held * request.task.dtype.itemsize, _LEAST_RECORD_BYTES)
+        self._plan(device_count(mesh))
+        self._measure = None
+        if self.process.reports_moments:
+            self._measure = Measure.of(request, method, all_sectors=all_sectors)
+        self._program, shapes = self._trace()
+        self._structure = jax.tree.structure(shapes[1:])
+        snapshots, records, ending = (size_in_bytes(part) / self._size for part in shapes)
+        working = self._cost.held * request.task.dtype.itemsize + snapshots + records
+        self._check_size(
+            self._layout.batch * working + 2 * method.runs * ending, records / self._layout.slots
         )
-        self._groups = math.ceil(method.runs / (devices * max(1, int(room))))
-        batch = math.ceil(method.runs / (devices * self._groups))
+
+    def _plan(self, devices: int) -> None:
+        """Split the runs into groups that share a program, and the steps into chunks."""
+        request, runs, work = self.request, self.method.runs, self._cost.step
+        held = self._cost.held * request.task.dtype.itemsize
+        most_work = _BATCH_WORK.get(jax.default_backend(), _ACCELERATOR_BATCH_WORK)
+        room = max(1, int(min(most_work / work, request.max_bytes / (2 * held))))
+        self._groups = 1 if is_being_traced() else math.ceil(runs / (devices * room))
+        batch = math.ceil(runs / (devices * self._groups))
         self._size, self._work = devices * batch, batch * work + _STEP_OVERHEAD
         self._length = max(1, int(_CHUNK_WORK / self._work))
         most = min(_MOST_SLOTS, math.ceil(self._length / request.stride))
+        if self.process.reports_moments:
+            task = request.task
+            head = jax.eval_shape(task.reader.split, task.parameters)[1]
+            numbers = task.reader.width**2 + size_in_bytes(head) // task.dtype.itemsize
+            most = max(1, min(most, _MOST_SNAPSHOT_NUMBERS // numbers))
+        if is_being_traced():
+            most = request.records
         slots = math.ceil(request.records / math.ceil(request.records / most))
-        self._layout = Layout(batch, slots, request.stride == 1, mesh if devices > 1 else None)
-        self._check_size(batch * held, self._numbers_recorded())
-        self._measure = Measure.of(request, method.test_samples, all_sectors=all_sectors)
-        if request.observables:
-            records = jax.tree.leaves(self._shapes[0])
-            self._check_size(batch * held, sum(math.prod(leaf.shape[2:]) for leaf in records))
+        self._layout = Layout(batch, slots, request.stride == 1, self.mesh if devices > 1 else None)
 
     def __call__(self, progress: bool = True) -> tuple[Records, Ending]:
-        """The records and the endings of all runs, on the host."""
-        slot, spans = journal.next_slot(), list(self._spans(self.request.steps))
-        saved = _Saved(slot, self._identity())
+        """The records and the endings of all runs: on the host, unless the call is traced."""
+        if is_being_traced():
+            steps = self.request.steps
+            results = self._one_chunk(Span(0, steps + 1, steps, self.request.stride))[1:]
+            return jax.tree.map(lambda leaf: leaf[: self.method.runs], results)
+        saved, spans = SavedProgress(self._identity), list(self._spans(self.request.steps))
         total, unsaved = self._groups * len(spans), 0.0
         between_saves = max(_SAVE_WORK, _WRITE_COST * self._cost.held * self._size)
         label = type(self.method).__name__ if progress else None
         done = len(saved.groups) * len(spans) + saved.position
-        with one_lapack_thread(), _progress(label, total, done) as tick:
+        with one_lapack_thread(), progress_bar(label, total, done) as tick:
             while len(saved.groups) < self._groups:
                 runs, instances, states = self._begin(len(saved.groups), saved.states)
                 for first, stop, count in spans[saved.position :]:
@@ -98,7 +118,6 @@ class Job:
                 saved.close_group(_host_leaves(ending))
                 if len(saved.groups) == self._groups:
                     saved.save(None)
-                self.__dict__.setdefault("_structure", jax.tree.structure((found, ending)))
         leaves = [np.concatenate(parts)[: self.method.runs] for parts in zip(*saved.groups)]
         return jax.tree.unflatten(self._structure, leaves)
 
@@ -114,8 +133,7 @@ class Job:
     def instance(self, run: int) -> PyTree:
         """What one run drew at its start."""
         group, index = divmod(run, self._size)
-        drawn = chunks.draw(self._measure.task, self.key, self._runs(group), self._layout)
-        return jax.tree.map(lambda leaf: leaf[index], drawn[1])
+        return jax.tree.map(lambda leaf: leaf[index], self._draw(self._runs(group))[1])
 
     @functools.cached_property
     def with_all_sectors(self) -> Records:
@@ -126,9 +144,13 @@ class Job:
         """The last group is filled up with runs that are dropped again."""
         return np.arange(group * self._size, (group + 1) * self._size, dtype=np.int32)
 
+    def _draw(self, runs: np.ndarray) -> tuple[PyTree, PyTree]:
+        task = self.request.task if self._measure is None else self._measure.task
+        return chunks.draw(task, self.key, runs, self._layout)
+
     def _begin(self, group: int, stored: list | None) -> tuple[np.ndarray, PyTree, PyTree]:
         runs = self._runs(group)
-        drawn = chunks.draw(self._measure.task, self.key, runs, self._layout)
+        drawn = self._draw(runs)
         states = chunks.begin(self.process, drawn, self.key, runs, self._layout)
         if stored is not None:
             leaves, structure = jax.tree.flatten(states)
@@ -153,85 +175,44 @@ class Job:
             yield first, stop, count
             first, done = stop, done + count
 
-    @functools.cached_property
-    def _shapes(self) -> tuple[Records, Ending]:
-        def outputs() -> tuple[Records, Ending]:
-            runs, instances, states = self._begin(0, None)
-            states, snapshots = self._advance(states, 0, 1, 0)
-            found = chunks.record(self._measure, snapshots, instances, self.key, runs, self._layout)
-            return found, chunks.end(self.process, states, self._layout)
+    def _one_chunk(self, span: Span) -> tuple[PyTree, Records, Ending]:
+        """The snapshots, records and endings of the first group of runs after one chunk."""
+        runs, instances, states = self._begin(0, None)
+        states, snapshots = chunks.advance((self.process, span, self._layout), states)
+        found = chunks.record(self._measure, snapshots, instances, self.key, runs, self._layout)
+        return snapshots, found, chunks.end(self.process, states, self._layout)
 
-        return eqx.filter_eval_shape(outputs)
+    def _trace(self) -> tuple[ClosedJaxpr, PyTree]:
+        """The program of a chunk and the shapes of its results. The real calls reuse the trace."""
+        span = Span._make(np.zeros((), np.int32) for _ in Span._fields)
+        return jax.make_jaxpr(lambda: self._one_chunk(span), return_shape=True)()
 
-    @functools.cached_property
-    def _structure(self) -> jax.tree_util.PyTreeDef:
-        return jax.tree.structure(self._shapes)
+    def _identity(self) -> Identity:
+        request, layout = self.request, self._layout
+        counts = np.array([request.steps, request.stride, self.method.runs])
+        arrays = eqx.filter((request.task, request.optimizer, self.key, counts), eqx.is_array)
+        split = self._size, self._length, layout.slots, device_count(layout.mesh)
+        versions = jax.__version__, jax.default_backend()
+        return Identity(
+            digest_of_arrays(arrays), str((split, versions)), digest_of_program(self._program)
+        )
 
-    def _identity(self) -> list[int]:
-        """What a checkpoint must share with this job, to be one of it."""
-        key = np.ravel(jax.random.key_data(self.key)).tolist()
-        sizes = self.request.steps, self.request.stride, self.method.runs, self._size, self._length
-        return [*key, *sizes, self._layout.slots, self.request.task.dimension]
-
-    def _numbers_recorded(self) -> int:
-        task = self.request.task
-        return task.reader.width * (task.reader.width + task.k) + 8
-
-    def _check_size(self, working: float, per_record: int) -> None:
-        request, runs = self.request, self.method.runs
+    def _check_size(self, working: float, record_bytes: float) -> None:
+        """`working` is what the device holds, and `record_bytes` one record of one run."""
+        request = self.request
         if request.steps >= jnp.iinfo(jnp.int32).max:
             raise ValueError(f"steps must be below 2^31, but it is {request.steps:,}.")
-        parameters = sum(leaf.size for leaf in jax.tree.leaves(request.task.parameters))
-        heads = parameters - request.task.reader.width * request.task.dimension
-        numbers = 2 * runs * (request.records * per_record + parameters)
-        numbers += self._layout.batch * self._layout.slots * (heads + per_record)
-        numbers += 8 * self.method.test_samples * (request.task.reader.width + request.task.k)
+        # The records exist in pieces and joined, and their means and errors are taken in float64.
+        copies = 2 * self.method.runs + 8
+        if self.process.reports_moments:
+            axes = request.task.reader.width + request.task.k
+            working += 8 * self.method.test_samples * axes * request.task.dtype.itemsize
         check_memory(
-            working + numbers * request.task.dtype.itemsize,
+            working + copies * request.records * record_bytes,
             request.max_bytes,
             "use fewer samples, steps or runs, a larger stride or float32",
         )
 
 
-class _Saved:
-    """How far a job has come, in plain lists of arrays that a checkpoint can hold."""
-
-    def __init__(self, slot: journal.Slot | None, identity: list[int]) -> None:
-        self._slot, self._identity = slot, identity
-        stored = slot.stored if slot and slot.stored and slot.stored["of"] == identity else {}
-        self.groups: list[list[np.ndarray]] = stored.get("groups", [])
-        self.pieces: list[list[np.ndarray]] = stored.get("pieces", [])
-        self.position: int = stored.get("position", 0)
-        self.states: list | None = stored.get("states")
-
-    def close_group(self, ending: list[np.ndarray]) -> None:
-        self.groups.append([np.concatenate(parts, axis=1) for parts in zip(*self.pieces)] + ending)
-        self.pieces, self.position, self.states = [], 0, None
-
-    def save(self, states: PyTree) -> None:
-        if self._slot is not None:
-            progress = {"groups": self.groups, "pieces": self.pieces, "position": self.position}
-            leaves = None if states is None else jax.tree.leaves(states)
-            self._slot.save({"of": self._identity, "states": leaves, **progress})
-
-
 def _host_leaves(tree: PyTree) -> list[np.ndarray]:
     return [np.asarray(leaf) for leaf in jax.tree.leaves(tree)]
-
-
-@contextlib.contextmanager
-def _progress(label: str | None, total: int, done: int) -> Iterator[Callable[[], None]]:
-    """Count chunks, and show the count once the call has proved to be a long one."""
-    start, advance = None, None
-    with contextlib.ExitStack() as shown:
-
-        def tick() -> None:
-            nonlocal done, advance, start
-            done += 1
-            start = start or time.monotonic()  # The first chunk is mostly compiling.
-            if advance is not None:
-                advance()
-            elif label and time.monotonic() - start > _QUIET_SECONDS and done < total:
-                advance = shown.enter_context(display.task(label, total, done))
-
-        yield tick

@@ -42,6 +42,10 @@ class DenseMatrix(eqx.Module):
         """The same matrix, which needs no room."""
         return self
 
+    def whole(self) -> Float[Array, "n d"]:
+        """All entries."""
+        return self.entries
+
 
 class Side(NamedTuple):
     """Orthonormal or zero rows that span the queries of one side, and their products with `X`."""
@@ -87,12 +91,24 @@ class LazyMatrix(eqx.Module):
 
     def grown(self, queries: int, height: int) -> "LazyMatrix":
         """The same matrix, with new room on each side in place of any that was left."""
-        grow = lambda side: Side(*(ledger.grown(queries, height) for ledger in side))
-        return LazyMatrix(grow(self.columns), grow(self.rows), self.key)
+        columns, rows = (
+            Side(side.basis.grown(queries, height), side.images.grown(queries, height))
+            for side in (self.columns, self.rows)
+        )
+        return LazyMatrix(columns, rows, self.key)
+
+    def whole(self) -> Float[Array, "n d"]:
+        """A dense matrix with the products so far, and new draws for all that they leave open."""
+        right, right_images = (ledger.matrix for ledger in self.columns)
+        left, left_images = (ledger.matrix for ledger in self.rows)
+        entries = normals(self.key, (left.shape[1], right.shape[1]), right.dtype)
+        entries += dot(right_images.T - inner(entries, right), right)
+        return entries + dot(left.T, left_images - dot(left, entries))
 
 
 def _reveal(own: Side, other: Side, vectors: Array, key: PRNGKeyArray) -> tuple[Array, Side]:
     """The product of `X` with `vectors`, and their side once it includes them."""
+    vectors = _without_derivative(vectors)
     known = own.basis.project(vectors)
     new = _new_directions(own.basis, vectors - own.basis.combine(known))
     # Along the other side's basis, the products were fixed by its queries. The rest is new noise.
@@ -103,6 +119,19 @@ def _reveal(own: Side, other: Side, vectors: Array, key: PRNGKeyArray) -> tuple[
     coordinates = jax.lax.dynamic_update_slice_in_dim(known, inner(vectors, new), first, 1)
     fits = side.basis.written <= side.basis.rows
     return side.images.combine(jnp.where(fits, coordinates, jnp.nan)), side
+
+
+@jax.custom_jvp
+def _without_derivative(vectors: Array) -> Array:
+    return vectors
+
+
+@_without_derivative.defjvp
+def _refuse_derivative(primals: tuple, tangents: tuple) -> tuple:
+    raise ValueError(
+        "A lazy matrix has no derivative, since a changed query would reveal other directions. "
+        'Pass matrix="dense" to hf.Simulate or hf.Limit.'
+    )
 
 
 def _new_directions(basis: Ledger, residuals: Array) -> Array:

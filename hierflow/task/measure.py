@@ -4,17 +4,18 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from .._core.gaussian import shifted_normals, sobol_grid
 from .._core.linalg import dot, inner
-from .._core.matrices import psd_power
-from .._core.trees import blank, select
+from .._core.matrices import symmetric_factor
+from .._core.trees import blank
 from ..hermite import PopulationRisk
 from ..models import ThreeLayer
-from .batches import Batch, losses
+from .batches import Batch
 from .observables import SampleMean, means_over
-from .process import Records, Request, Snapshot
+from .population import has_heavy_tails, sample_tails
+from .process import AbstractMethod, Records, Request, Snapshot
 from .sectors import risk_of, sector_risk
 from .task import Instance, Task, to_teacher
 
@@ -25,60 +26,64 @@ _MOST_TEACHER_AXES = 20
 
 
 class Measure(eqx.Module):
-    """Averages over new inputs, for which `(h, z)` is Gaussian with the snapshot's moments.
+    """Averages over new Gaussian inputs, for which `(h, z)` has the snapshot's moments.
 
     The test loss is exact where the task has an exact risk. Otherwise each run shifts one set of
     Sobol points, so that the quadrature error is part of the spread over runs.
+
+    Attributes:
+        moments: Whether `overlap` and `gram` are recorded.
+        heavy_tails: Whether the points must be stretched into the tails.
     """
 
     task: Task
     means: dict[str, SampleMean]
     risk: PopulationRisk | None
     grid: np.ndarray | None
+    moments: bool = eqx.field(static=True)
+    heavy_tails: bool = eqx.field(static=True)
 
     @classmethod
-    def of(cls, request: Request, samples: int, *, all_sectors: bool) -> "Measure":
+    def of(cls, request: Request, method: AbstractMethod, *, all_sectors: bool) -> "Measure":
         """Sector errors that need quadrature are costly, and are left out unless `all_sectors`."""
         task, means = request.task.unsampled, means_over(request.observables, "test")
         three_layer = type(task.parameters) is ThreeLayer
         cheap = three_layer and task.parameters.is_quartic and task.k <= _MOST_TEACHER_AXES
         wanted = task.has_exact_risk or cheap or (three_layer and all_sectors)
-        sampled = means or not task.has_exact_risk
-        axes = task.k + task.reader.width + task.noisy
-        grid = sobol_grid(axes, samples) if sampled else None
-        return cls(task, means, sector_risk(task) if wanted else None, grid)
+        risk, moments = sector_risk(task) if wanted else None, method.records_moments(task)
+        if task.has_exact_risk and not means:
+            return cls(task, means, risk, None, moments, False)
+        grid = sobol_grid(task.k + task.reader.width + task.noisy, method.test_samples)
+        return cls(task, means, risk, grid, moments, has_heavy_tails(task))
 
     def __call__(self, snapshots: Snapshot, instance: Instance, key: PRNGKeyArray) -> Records:
-        """The records of one run. Snapshots and records have a leading time axis."""
-        task, dtype = self.task, snapshots.overlap.dtype
-        k, m = task.k, task.reader.width
+        """What one run's snapshots say about new inputs. Both have a leading time axis."""
+        task = self.task
         risk = None if self.risk is None else risk_of(self.risk, task, instance)
-        points = None if self.grid is None else shifted_normals(self.grid, key, 1, dtype)[0]
-        loss = lambda *sample: task.sample_loss(instance.fixed, *sample)
+        points = None if self.grid is None else shifted_normals(self.grid, key, 1, task.dtype)[0]
 
-        def one(now: Snapshot) -> Records:
-            lost = ~jnp.isfinite(now.outside).all()
-            outside = select(lost, jnp.zeros_like(now.outside), now.outside)
-            rows = jnp.hstack([now.overlap, psd_power(outside, 0.5)])
-            found: dict[str, Array] = {}
+        def at_one_time(now: tuple[Array, Array, PyTree]) -> Records:
+            overlap, rest, head = now
+            # LAPACK must not see the NaN of a run that has diverged.
+            lost = ~(jnp.isfinite(overlap).all() & jnp.isfinite(rest).all())
+            rows = jnp.hstack([overlap, symmetric_factor(jnp.where(lost, 0, rest))])
+            found = {} if points is None else self._sampled(instance, rows, head, points)
             if risk is not None:
-                found["sector_errors"] = risk.sector_errors(
-                    task.build(instance.fixed, rows, now.head)
-                )
-            if points is not None:
-                z = to_teacher(instance, points[:k])
-                batch = Batch(dot(rows, points[: k + m]), z, points[k + m :])
-                found |= {
-                    n: f(task, instance.fixed, now.head, batch, None) for n, f in self.means.items()
-                }
+                found["sector_errors"] = risk.sector_errors(task.build(instance.fixed, rows, head))
             if risk is not None and task.has_exact_risk:
-                floor = risk.floor.astype(dtype) + task.data.noise**2 / 2
+                floor = risk.floor.astype(task.dtype) + task.data.noise**2 / 2
                 found["test_loss"] = found["sector_errors"].sum() + floor
-            else:
-                found["test_loss"] = losses(loss, now.head, batch).mean()
-            found["overlap"] = inner(now.overlap, instance.root)
-            found["gram"] = inner(now.overlap, now.overlap) + now.outside
-            copied = {"train_loss": now.train_loss, "effective_samples": now.effective_samples}
-            return blank(found, lost) | copied | now.observed
+            if self.moments:
+                found |= {"overlap": inner(overlap, instance.root), "gram": inner(rows, rows)}
+            return blank(found, lost)
 
-        return jax.lax.map(one, snapshots)
+        return jax.lax.map(at_one_time, (snapshots.overlap, snapshots.rest, snapshots.head))
+
+    def _sampled(self, instance: Instance, rows: Array, head: PyTree, points: Array) -> Records:
+        task, span, weights = self.task, rows.shape[1], None
+        if self.heavy_tails:
+            points, weights = sample_tails(instance, rows, points)
+        z = to_teacher(instance, points[: task.k])
+        batch = Batch(dot(rows, points[:span]), z, points[span:])
+        means = self.means | {"test_loss": SampleMean(task.score)}
+        return {name: f(task, instance.fixed, head, batch, weights) for name, f in means.items()}

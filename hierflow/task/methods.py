@@ -1,52 +1,53 @@
-"""`Simulate` and `Limit`, and their choice between a dense and a lazy matrix."""
+"""`Simulate` and `Limit`: training at the task's own size, and in its mean-field limit."""
 
 import math
 from collections.abc import Callable
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 import equinox as eqx
-import jax
-import jax.numpy as jnp
 
 from .._core.checks import check_choice, check_count
 from .._core.results import Evidence, Status
-from . import verdicts
-from .batches import Batch, losses
-from .engine import Training, evaluates_loss
-from .population import Population
+from .._core.stepping import Stepper
+from ..dynamics.calling import asked_for
+from . import routes, verdicts
+from .engine import SAMPLE_KEYWORDS, Training
+from .mixture import Mixture
+from .observables import of_model
 from .process import AbstractMethod, Cost, Records, Request
-from .sources import AbstractSource, Fresh, Reused
+from .routes import Matrix, Route
 from .task import Task
-
-Matrix = Literal["auto", "lazy", "dense"]
-
-# Costs count numbers read from memory. They are rough, and decide only between equal laws.
-_DRAW = 30  # One normal.
-_LAZY_PASSES = 5  # A step reads the revealed directions eight times, and 60% exist on average.
-_LAZY_STEP = 2e5  # The small factorisations and calls of a lazy step.
 
 _LIMIT_COLUMNS, _LIMIT_SAMPLES = 10_000, 20_000
 """By default, the copies together have this many columns and samples."""
+_MIXTURE_SHARE = 0.1
+"""A mixture gets this share of those, since every class pays for all columns."""
 _FEWEST_COPIES, _MOST_COLUMNS = 4, 2**18
 
 
 class Simulate(AbstractMethod):
-    """Training at the task's own dimension, exact in law.
+    """Training itself, for any task.
 
     Args:
-        seeds: Independent runs, each with its own data.
-        matrix: "lazy" draws the data matrix only along the directions that training visits, at
-            `(n + d) m^2 T^2` for `T` steps on reused data and `(n + d) m^2` for a fresh batch.
-            "dense" draws all `n d` entries. "auto" takes the cheaper, and "dense" for an optimizer
-            that evaluates the loss itself, such as a line search.
-        test_samples: Quasi-random points for each run's test loss, unless that has a closed form.
+        seeds: Independent runs, each with its own start, samples, minibatches and optimizer noise,
+            as far as the task and the optimizer draw any.
+        matrix: For Gaussian data that the model reads as `W x`. "lazy" draws the data matrix only
+            along the directions that training visits, which is exact in law, at `(n + d) m^2 T^2`
+            for `T` steps on reused data and `(n + d) m^2` for a fresh batch. "dense" draws all
+            `n d` entries. "auto" takes the cheaper, and "dense" if the optimizer or an observable
+            evaluates the loss itself.
+        test_samples: New inputs for each run's test loss, unless that has a closed form or the
+            data bring their own.
         points: Quasi-random points for the population risk, unless that has an exact rule.
+        moments: Whether to record `overlap` and `gram` on `Gaussian` data. By default they are
+            recorded for a first layer of at most 32 rows.
     """
 
     seeds: int = eqx.field(static=True, default=8)
     matrix: Matrix = eqx.field(static=True, default="auto", kw_only=True)
     test_samples: int = eqx.field(static=True, default=2**12, kw_only=True)
     points: int = eqx.field(static=True, default=2**14, kw_only=True)
+    moments: bool | None = eqx.field(static=True, default=None, kw_only=True)
     evidence: ClassVar[Evidence] = Evidence.MEASUREMENT
 
     def __check_init__(self) -> None:
@@ -58,16 +59,21 @@ class Simulate(AbstractMethod):
     def runs(self) -> int:
         return self.seeds
 
+    def records_moments(self, task: Task) -> bool:
+        return _records_moments(self.moments, task)
+
     def prepare(self, request: Request) -> tuple[Training, Cost]:
         task, matrix = request.task, self.matrix
-        if task.data.samples is not None and evaluates_loss(request.optimizer, task.parameters):
+        if task.data.samples is None:
+            return _on_population(request, self.points)
+        if matrix == "lazy":
+            task.require_first_layer('matrix="lazy"')
+        if user := _needs_samples(request):
             if matrix == "lazy":
-                raise ValueError(
-                    "This optimizer evaluates the loss at parameters of its own, which a lazy "
-                    'matrix cannot serve. Use matrix="auto".'
-                )
+                raise ValueError(f'{user}, which a lazy matrix cannot serve. Use matrix="auto".')
             matrix = "dense"
-        return _training(request, 1, matrix, self.points)
+        options = routes.simulation_routes(request, self.test_samples, self.records_moments(task))
+        return _training(request, routes.cheapest(request, options, matrix), 1)
 
     def judge(
         self, request: Request, runs: Records, rerun: Callable[[AbstractMethod], Records]
@@ -78,6 +84,8 @@ class Simulate(AbstractMethod):
 class Limit(AbstractMethod):
     """The mean-field limit of the task, for any optimizer, by training many copies side by side.
 
+    It takes `Gaussian` and `Mixture` data, and a model that reads them only as `W x`.
+
     The copies share their samples and their head. The joint law of a column's start, teacher entry
     and variance is kept, and each copy's optimizer sees the user's shapes. This samples both
     effective processes of dynamical mean-field theory. A rule that couples columns, such as Muon,
@@ -87,24 +95,28 @@ class Limit(AbstractMethod):
     "not_concentrated" where single runs at the task's `d` stray from the limit.
 
     Args:
-        copies: By default enough for 10,000 columns and 20,000 samples, and at least four.
+        copies: By default enough for 10,000 columns and 20,000 samples, or a tenth of that on a
+            mixture, and at least four.
         solves: Independent solves. Their spread gives the errors.
         probes: Single runs against which concentration is judged. Zero skips that check.
-        test_samples: As in `Simulate`.
+        matrix: As in `Simulate`, like `test_samples` and `moments`.
         points: As in `Simulate`. The population risk is its own limit, and needs no copies.
     """
 
     copies: int | None = eqx.field(static=True, default=None)
     solves: int = eqx.field(static=True, default=4)
     probes: int = eqx.field(static=True, default=4, kw_only=True)
+    matrix: Matrix = eqx.field(static=True, default="auto", kw_only=True)
     test_samples: int = eqx.field(static=True, default=2**13, kw_only=True)
     points: int = eqx.field(static=True, default=2**14, kw_only=True)
+    moments: bool | None = eqx.field(static=True, default=None, kw_only=True)
     evidence: ClassVar[Evidence] = Evidence.CONJECTURE
 
     def __check_init__(self) -> None:
         for name in ("solves", "test_samples", "points"):
             check_count(name, getattr(self, name))
         check_count("probes", self.probes, 0)
+        check_choice("matrix", self.matrix, ("auto", "lazy", "dense"))
         if self.copies is not None:
             check_count("copies", self.copies)
 
@@ -112,23 +124,22 @@ class Limit(AbstractMethod):
     def runs(self) -> int:
         return self.solves
 
+    def records_moments(self, task: Task) -> bool:
+        return _records_moments(self.moments, task)
+
     def prepare(self, request: Request) -> tuple[Training, Cost]:
-        task, samples = request.task, request.task.data.samples
-        if samples is None:
-            return _training(request, 1, "auto", self.points)
-        if evaluates_loss(request.optimizer, task.parameters):
-            raise ValueError(
-                "This optimizer evaluates the loss at parameters of its own, as a line search "
-                "does, and one copy has no loss of its own. Use hf.Simulate."
-            )
-        if self.copies is not None:
-            return _training(request, self.copies, "auto", self.points)
-        wanted = max(_LIMIT_COLUMNS / task.dimension, _LIMIT_SAMPLES / samples)
-        copies = max(math.ceil(min(wanted, _MOST_COLUMNS / task.dimension)), _FEWEST_COPIES)
+        task = request.task
+        task.require_first_layer("hf.Limit")
+        if task.data.samples is None:
+            return _on_population(request, self.points)
+        if user := _needs_samples(request):
+            raise ValueError(f"{user}, and one copy has no loss of its own. Use hf.Simulate.")
+        copies = self.copies or _default_copies(task)
         while True:
-            process, cost = _training(request, copies, "auto", self.points)
-            if copies == _FEWEST_COPIES or _fits(request, cost):
-                return process, cost
+            options = routes.first_layer_routes(request, copies, self.test_samples)
+            route = routes.cheapest(request, options, self.matrix)
+            if self.copies or copies == _FEWEST_COPIES or routes.fits(request, route.cost):
+                return _training(request, route, copies)
             copies = max(copies // 2, _FEWEST_COPIES)
 
     def judge(
@@ -137,78 +148,55 @@ class Limit(AbstractMethod):
         if request.task.data.samples is None:
             return _quadrature_status(request, runs)
         status = verdicts.dominated(runs, request.record_steps)
-        if not self.probes or not verdicts.diverged(runs, request.record_steps):
+        if not self.probes:
             return status
-        single = rerun(Simulate(self.probes, test_samples=self.test_samples))
+        single = rerun(Simulate(self.probes, test_samples=self.test_samples, moments=self.moments))
         return status.then(verdicts.scattered(request, runs, single))
 
 
+def _records_moments(wanted: bool | None, task: Task) -> bool:
+    if wanted is None:
+        is_narrow = task.has_first_layer and task.reader.width <= routes.NARROW
+        return is_narrow and task.teacher is not None
+    if wanted and task.teacher is None:
+        raise ValueError("overlap and gram are moments on hf.Gaussian data, with a teacher.")
+    if wanted:
+        task.require_first_layer("moments=True")
+    return wanted
+
+
+def _needs_samples(request: Request) -> str | None:
+    """Who asks for the loss at other parameters than the run's, if anyone does."""
+    if request.optimizer_traits.needs_loss:
+        return "This optimizer evaluates the loss at parameters of its own, as a line search does"
+    for name, keyword in asked_for(of_model(request.observables), *SAMPLE_KEYWORDS).items():
+        return f"The observable {name!r} takes {keyword}, and so needs the training samples"
+    return None
+
+
+def _default_copies(task: Task) -> int:
+    wanted = max(_LIMIT_COLUMNS / task.dimension, _LIMIT_SAMPLES / task.data.samples)
+    if isinstance(task.data, Mixture):
+        wanted *= _MIXTURE_SHARE
+    return max(math.ceil(min(wanted, _MOST_COLUMNS / task.dimension)), _FEWEST_COPIES)
+
+
+def _on_population(request: Request, points: int) -> tuple[Training, Cost]:
+    request.task.require_first_layer("The population risk, hf.Gaussian(None),")
+    return _training(request, routes.population_route(request, points), 1)
+
+
+def _training(request: Request, route: Route, copies: int) -> tuple[Training, Cost]:
+    Stepper(request.optimizer).check_reseeding(request.task.parameters)
+    process = Training(request.task, request.optimizer, route.source, request.observables, copies)
+    return process, route.cost
+
+
 def _quadrature_status(request: Request, runs: Records) -> Status:
-    """Population runs from one start differ only by quadrature error, which must stay small."""
+    """Population runs that draw nothing differ only by quadrature error, which must stay small."""
     task = request.task
-    if task.data.samples is not None or task.init is not None or task.random_frame:
+    if task.data.samples is not None or "gram" not in runs:
+        return Status.of()
+    if task.init is not None or task.random_frame or request.optimizer_traits.is_noisy:
         return Status.of()
     return verdicts.parted(runs["overlap"], runs["gram"], request.record_steps)
-
-
-def _training(request: Request, copies: int, matrix: Matrix, points: int) -> tuple[Training, Cost]:
-    task = request.task
-    source: AbstractSource
-    if task.data.samples is None:
-        source = Population.of(task, points)
-        nodes = 0 if source.risk is not None else source.nodes.grid.shape[1]
-        cost = _common_cost(task, nodes, task.dimension)
-    else:
-        options = _sources(task, request.steps + 1, copies)
-        allowed = list(options.values()) if matrix == "auto" else [options[matrix]]
-        fitting = [option for option in allowed if _fits(request, option[1])]
-        order = (lambda option: option[1].step) if fitting else (lambda option: option[1].held)
-        source, cost = min(fitting or allowed, key=order)
-    return Training(task, request.optimizer, source, request.observables, copies), cost
-
-
-def _sources(task: Task, steps: int, copies: int) -> dict[str, tuple[AbstractSource, Cost]]:
-    """The dense and the lazy source of a task's samples, each with its cost."""
-    n, d, m = copies * (task.data.samples or 0), copies * task.dimension, task.reader.width
-    common = _common_cost(task, n, d)
-    plus = lambda step, held: Cost(common.step + step, common.held + held)
-    # A product with few rows waits for memory, and one with many for arithmetic.
-    per_pass = max(1, m / 8)
-    if not task.data.reuse:
-        draws = (m + task.k) * n + m * d
-        return {
-            "dense": (Fresh(True), plus((_DRAW + 2 * per_pass) * n * d, 2 * n * d)),
-            "lazy": (Fresh(False), plus(2 * _DRAW * draws + _LAZY_STEP / 4, 2 * draws)),
-        }
-    used = n if task.data.batch_size is None else copies * task.data.batch_size
-    revealed = (n + d) * (m * steps + task.k)
-    lazy_step = _LAZY_PASSES * per_pass * revealed + _DRAW * m * (n + d) + _LAZY_STEP
-    return {
-        "dense": (Reused(True), plus(2 * per_pass * used * d + _DRAW * n * d / steps, 2 * n * d)),
-        "lazy": (Reused(False, steps), plus(lazy_step, 3 * revealed)),
-    }
-
-
-def _common_cost(task: Task, samples: int, columns: int) -> Cost:
-    """The passes of the head over the samples, and those of the optimizer over `W`."""
-    numbers = 3 * sample_footprint(task) * samples + 16 * task.reader.width * columns
-    return Cost(numbers, numbers)
-
-
-@eqx.filter_jit  # The answer is static, and this caches it.
-def sample_footprint(task: Task) -> float:
-    """How many numbers differentiating the loss keeps for each sample."""
-    trial, sizes = 2**16, (task.reader.width, task.k, int(task.noisy))
-    batch = Batch._make(jax.ShapeDtypeStruct((size, trial), task.dtype) for size in sizes)
-    loss = lambda *sample: task.sample_loss(task.rebuild, *sample)
-
-    def kept(parameters: object, batch: Batch) -> list:
-        mean = lambda head, h: jnp.mean(losses(loss, head, batch._replace(h=h)))
-        return jax.tree.leaves(jax.vjp(mean, task.reader.split(parameters)[1], batch.h)[1])
-
-    shapes = jax.eval_shape(kept, task.parameters, batch)
-    return sum(sizes) + sum(shape.size for shape in shapes) / trial
-
-
-def _fits(request: Request, cost: Cost) -> bool:
-    return cost.held * request.task.dtype.itemsize <= request.max_bytes

@@ -5,11 +5,11 @@ from typing import Literal
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
-from jaxtyping import Array, PyTree
+from jaxtyping import Array, Float, PyTree
 
 from .._core.checks import check_choice
-from .._core.trees import cast
+from .._core.chunks import chunked_map
+from .._core.gaussian import weighted_mean
 from .batches import Batch
 from .process import Observables
 from .task import Task
@@ -34,10 +34,38 @@ class SampleMean(eqx.Module):
     def __call__(
         self, task: Task, fixed: PyTree, head: PyTree, batch: Batch, weights: Array | None
     ) -> PyTree:
-        one = lambda h, z, noise: self.function(task.output(fixed, head, h), task.label(z, noise))
+        """From the fields `h` of a model with a first layer."""
+
+        def one(h: Array, z: Array, noise: Array) -> PyTree:
+            return self.function(task.output(fixed, head, h), task.label(z, noise))
+
         values = jax.vmap(one, in_axes=-1, out_axes=-1)(*batch)
-        weights = jnp.ones_like(batch.h[0]) if weights is None else weights
-        return cast(jax.tree.map(lambda x: jnp.mean(weights * x, -1), values), batch.h.dtype)
+        return weighted_mean(jax.tree.map(lambda x: x.astype(task.dtype), values), weights)
+
+
+class TestLoss(eqx.Module):
+    """Another task's test loss, as an observable of `evolve` or `train`.
+
+    `TestLoss(task)` scores a run of `task.twin()` on the real test examples.
+
+    Args:
+        task: A task on a `Dataset` that has test examples.
+        chunk_size: Examples to evaluate at once.
+    """
+
+    __test__ = False  # Or pytest would collect it from a user's test file.
+    task: Task
+    chunk_size: int = eqx.field(static=True, default=4096, kw_only=True)
+
+    def __check_init__(self) -> None:
+        if getattr(self.task.data, "held_out", None) is None:
+            raise ValueError("TestLoss needs a task on a hf.Dataset with test=(x_test, y_test).")
+
+    def __call__(self, model: PyTree) -> Float[Array, ""]:
+        one = jax.vmap(lambda x, y: self.task.score(model(x), y))
+        return chunked_map(
+            lambda chunk: one(*chunk), self.task.data.held_out, self.chunk_size
+        ).mean()
 
 
 def means_over(observables: Observables, samples: str) -> dict[str, SampleMean]:

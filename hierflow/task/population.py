@@ -1,6 +1,7 @@
 """Training on the population risk: in closed form where there is one, and else by quadrature."""
 
-from typing import NamedTuple
+import functools
+from typing import ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -9,16 +10,22 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from .._core.gaussian import gauss_hermite, shifted_normals, sobol_grid
+from .._core.gaussian import gauss_hermite, shifted_normals, sobol_grid, with_tails
 from .._core.linalg import dot, inner
 from .._core.matrices import psd_power, row_basis
 from .._core.parameters import value_and_gradient
-from .._core.polynomials import polynomial_degree
+from .._core.polynomials import growth_degree, polynomial_degree
+from .._core.stepping import Loss
 from ..hermite import PopulationRisk
 from .batches import Batch, losses
+from .data import Examples
+from .observables import means_over
+from .process import Observables, Snapshot
 from .sectors import risk_of, sector_risk
-from .sources import AbstractSource, Found, Scene
-from .task import Task, to_teacher
+from .sources import AbstractSource, BatchGradient, Scene
+from .task import Instance, Task, to_teacher
+
+_STAND_IN_SAMPLES = 1024
 
 MOST_NODES = 2**18
 """The largest exact grid that is used by default."""
@@ -51,18 +58,44 @@ class Nodes(NamedTuple):
 
 def loss_degree(task: Task) -> int | None:
     """A bound on the degree of the loss in `h`, `z` and the noise, if it is a polynomial."""
+    return polynomial_degree(*_loss_and_inputs(task))
+
+
+@eqx.filter_jit  # The answer is static, and this caches it.
+def has_heavy_tails(task: Task) -> bool:
+    """Whether the loss may grow faster than a square, so that rare inputs can carry its mean."""
+    return growth_degree(*_loss_and_inputs(task)) > 2
+
+
+def sample_tails(
+    instance: Instance, rows: Float[Array, "m r"], points: Float[Array, "axes n"]
+) -> tuple[Float[Array, "axes n"], Float[Array, " n"]]:
+    """Weighted points that reach far out along each coordinate of the teacher and row of `W`."""
+    axes, parts = len(points), (instance.root, rows)
+    directions = jnp.vstack([jnp.pad(x, ((0, 0), (0, axes - x.shape[1]))) for x in parts])
+    return with_tails(points, jnp.eye(len(instance.root), axes, dtype=points.dtype), directions)
+
+
+def _loss_and_inputs(task: Task) -> tuple:
     head = task.reader.split(task.parameters)[1]
-    sizes = task.reader.width, task.k, int(task.noisy)
+    sizes = task.reader.width, task.k, task.noisy
     inputs = [jax.ShapeDtypeStruct((size,), task.dtype) for size in sizes]
-    return polynomial_degree(lambda *sample: task.sample_loss(task.rebuild, head, *sample), *inputs)
+    return functools.partial(task.sample_loss, task.rebuild, head), *inputs
 
 
 class Population(AbstractSource):
-    """The gradient lies in the span of `W` and the teacher's rows, so only that is integrated."""
+    """The gradient lies in the span of `W` and the teacher's rows, so only that is integrated.
+
+    Attributes:
+        risk: The risk in closed form, if it has one.
+        heavy_tails: Whether Sobol points must be stretched into the tails.
+    """
 
     nodes: Nodes
     risk: PopulationRisk | None
-    dense: bool = eqx.field(static=True, default=True, kw_only=True)
+    heavy_tails: bool = eqx.field(static=True, default=False)
+    dense: ClassVar[bool] = True
+    reports_moments: ClassVar[bool] = True
 
     @classmethod
     def of(cls, task: Task, points: int) -> "Population":
@@ -72,39 +105,109 @@ class Population(AbstractSource):
         degree = loss_degree(task)
         if degree is not None and (degree // 2 + 1) ** axes <= MOST_NODES:
             return cls(Nodes.exact_grid(axes, degree // 2 + 1), risk)
-        return cls(Nodes(sobol_grid(axes, points), None), risk)
-
-    @property
-    def exact(self) -> bool:
-        """Whether the gradient has no quadrature error."""
-        return self.risk is not None or self.nodes.exact
+        return cls(Nodes(sobol_grid(axes, points), None), risk, has_heavy_tails(task))
 
     def begin(self, scene: Scene, key: PRNGKeyArray) -> tuple[Array, Array]:
-        return self.nodes.draw(key, scene.instance.basis.dtype)
+        return self.nodes.draw(key, scene.task.dtype)
+
+    def examples(self, scene: Scene, held: PyTree, key: PRNGKeyArray) -> Examples:
+        """New samples, since training has none."""
+        return scene.task.data.draw(scene.task, scene.instance, key, _STAND_IN_SAMPLES)
 
     def gradient(
-        self, scene: Scene, held: PyTree, weights: Array, head: PyTree, key: PRNGKeyArray
-    ) -> tuple[Found, PyTree]:
-        task, (points, shares), k = scene.task, held, scene.task.k
-        assert isinstance(task, Task)
-        coordinates, basis = row_basis(jnp.vstack([scene.basis, weights]))
-        coordinates, span = coordinates[k:], len(basis)
-        z = to_teacher(scene.instance, points[:k])
-        batch = lambda rows: Batch(dot(rows, points[:span]), z, points[span:])
+        self, scene: Scene, held: PyTree, parameters: PyTree, key: PRNGKeyArray
+    ) -> tuple[BatchGradient, PyTree]:
+        task, k, (weights, head) = scene.task, scene.task.k, scene.white(parameters)
+        rows, basis = _in_span(scene, weights)
 
         def risk(parts: tuple[Float[Array, "m span"], PyTree]) -> Array:
             if self.risk is None:
-                return jnp.mean(shares * losses(scene.loss, parts[1], batch(parts[0])))
+                return self._mean(scene, held, *parts)
             model = task.build(scene.instance.fixed, *parts)
             return risk_of(self.risk, task, scene.instance)(model) + task.data.noise**2 / 2
 
-        loss, (of_rows, of_head) = value_and_gradient(risk, (coordinates, head))
-        outside = coordinates[:, k:]
-        if not self.exact and span > k:
+        loss, (of_rows, of_head) = value_and_gradient(risk, (rows, head))
+        if self.risk is None and not self.nodes.exact and len(basis) > k:
             # Quadrature error must not fill a direction that W does not occupy.
-            still = jax.lax.stop_gradient(coordinates)
+            still = jax.lax.stop_gradient(rows)
             occupied = psd_power(dot(still[:, k:].T, still[:, k:]), 0.0, jnp.sum(still**2))
             of_rows = of_rows.at[:, k:].set(dot(of_rows[:, k:], occupied))
-        moments = coordinates[:, :k], inner(outside, outside)
-        whole = lambda: (batch(coordinates), shares)
-        return Found(loss, dot(of_rows, basis), of_head, None, whole, moments=moments), held
+        gradient = scene.gradient_of(dot(of_rows, basis), of_head)
+
+        def describe(observables: Observables) -> Snapshot:
+            batch, shares = self._batch(scene, held, rows)
+            means = {
+                name: mean(task, scene.instance.fixed, head, batch, shares)
+                for name, mean in means_over(observables, "training").items()
+            }
+            return Snapshot(
+                rows[:, :k], rows[:, k:], head, loss, jnp.full_like(loss, jnp.inf), means
+            )
+
+        # The span is held fixed above, so the derivative of the gradient must come from `loss`.
+        gradient = _with_curvature(self, scene, held, parameters, gradient)
+        return BatchGradient(loss, gradient, describe), held
+
+    def loss(self, scene: Scene, held: PyTree, key: object, *, whole: bool = True) -> Loss:
+        """The risk, with the right first and second derivatives also outside the span."""
+        task = scene.task
+
+        def risk(parameters: PyTree) -> Array:
+            weights, head = scene.white(parameters)
+            if self.risk is not None:
+                exact = risk_of(self.risk, task, scene.instance)
+                exact = eqx.tree_at(lambda r: r.teacher.basis, exact, scene.basis, is_leaf=_is_none)
+                return (
+                    exact(task.build(scene.instance.fixed, weights, head)) + task.data.noise**2 / 2
+                )
+            rows, basis = _in_span(scene, weights)
+            # A part `P` of `W` outside the span adds Gaussian noise of covariance `P P^T` to `h`.
+            # It is zero here, but to second order adds `tr(E[T] P P^T) / 2`, for the Hessian `T` of
+            # a sample's loss in `h`.
+            outside = weights - dot(rows, basis)
+            still = jax.lax.stop_gradient((rows, head))
+            curvature = jax.hessian(lambda shift: self._mean(scene, held, *still, shift))
+            mean_t = curvature(jnp.zeros((len(rows), 1), rows.dtype))[:, 0, :, 0]
+            return (
+                self._mean(scene, held, rows, head) + jnp.sum(mean_t * inner(outside, outside)) / 2
+            )
+
+        return risk
+
+    def _batch(self, scene: Scene, held: PyTree, rows: Array) -> tuple[Batch, Array]:
+        (points, shares), span = held, rows.shape[1]
+        if self.heavy_tails:
+            points, shares = sample_tails(scene.instance, rows, points)
+        z = to_teacher(scene.instance, points[: scene.task.k])
+        return Batch(dot(rows, points[:span]), z, points[span:]), shares
+
+    def _mean(
+        self, scene: Scene, held: PyTree, rows: Array, head: PyTree, shift: Array | float = 0.0
+    ) -> Array:
+        batch, shares = self._batch(scene, held, rows)
+        return jnp.mean(shares * losses(scene.loss, head, batch._replace(h=batch.h + shift)))
+
+
+@eqx.filter_custom_jvp
+def _with_curvature(
+    source: Population, scene: Scene, held: PyTree, parameters: PyTree, gradient: PyTree
+) -> PyTree:
+    return gradient
+
+
+@_with_curvature.def_jvp
+def _curvature_times_change(primals: tuple, tangents: tuple) -> tuple[PyTree, PyTree]:
+    def gradient(source: Population, scene: Scene, held: PyTree, parameters: PyTree) -> PyTree:
+        return value_and_gradient(source.loss(scene, held, None), parameters)[1]
+
+    return primals[-1], eqx.filter_jvp(gradient, primals[:-1], tangents[:-1])[1]
+
+
+def _in_span(scene: Scene, weights: Float[Array, "m d"]) -> tuple[Array, Array]:
+    """`W` in an orthonormal basis that starts with the teacher's rows, and that basis."""
+    coordinates, basis = row_basis(jnp.vstack([scene.basis, weights]))
+    return coordinates[scene.task.k :], basis
+
+
+def _is_none(node: object) -> bool:
+    return node is None

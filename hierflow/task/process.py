@@ -10,6 +10,7 @@ import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from .._core.results import Evidence, Status
+from .._core.stepping import Stepper, Traits
 from .task import Instance, Task
 
 Observables = Mapping[str, Callable[..., PyTree]]
@@ -36,19 +37,27 @@ class Request(NamedTuple):
         """The length of `record_steps`."""
         return -(-self.steps // self.stride) + 1
 
+    @property
+    def optimizer_traits(self) -> Traits:
+        """What the optimizer needs and does."""
+        return Stepper(self.optimizer).traits(self.task.parameters)
+
 
 class Snapshot(NamedTuple):
-    """One run at a recorded step. It fixes the law of the model's output on a new input.
+    """One run at a recorded step.
+
+    The first three fix the law of the model's output on a new Gaussian input. They are `None` where
+    the process tests the model itself, and puts `test_loss` into `observed`.
 
     Attributes:
         overlap: Of `W` with `Instance.basis`, in white coordinates.
-        outside: The Gram matrix of the rest of `W`.
-        effective_samples: How many samples carry the gradient's second moment.
-        observed: The observables that need the model or the training samples.
+        rest: Any factor `F` such that `F F^T` is the Gram matrix of the rest of `W`.
+        effective_samples: How many samples carry the average that the result rests on.
+        observed: The records that need the model or the training samples.
     """
 
-    overlap: Float[Array, "m k"]
-    outside: Float[Array, "m m"]
+    overlap: Float[Array, "m k"] | None
+    rest: Float[Array, "m r"] | None
     head: PyTree
     train_loss: Float[Array, ""]
     effective_samples: Float[Array, ""]
@@ -69,9 +78,18 @@ class Cost(NamedTuple):
     step: float
     held: float
 
+    def plus(self, other: "Cost") -> "Cost":
+        """Both together."""
+        return Cost(self.step + other.step, self.held + other.held)
+
 
 class AbstractProcess(eqx.Module):
     """One run, as pure functions of a state that holds arrays only."""
+
+    @property
+    def reports_moments(self) -> bool:
+        """Whether its snapshots hold the first layer's moments, and not the test loss."""
+        return True
 
     @abc.abstractmethod
     def begin(self, parameters: PyTree, instance: Instance, key: PRNGKeyArray) -> PyTree:
@@ -102,6 +120,10 @@ class AbstractMethod(eqx.Module):
     @abc.abstractmethod
     def prepare(self, request: Request) -> tuple[AbstractProcess, Cost]:
         """The process of one run and its cost. Refuses a request that the method cannot meet."""
+
+    def records_moments(self, task: Task) -> bool:
+        """Whether `overlap` and `gram` are recorded."""
+        return True
 
     def judge(
         self, request: Request, runs: Records, rerun: Callable[["AbstractMethod"], Records]

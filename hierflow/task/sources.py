@@ -1,7 +1,4 @@
-"""Where a step's gradient comes from: reused samples, fresh ones, or the population.
-
-Everything here is in white coordinates, with the copies of a mean-field limit side by side.
-"""
+"""The engine's view of data: something that gives each step's gradient and describes the model."""
 
 import abc
 from collections.abc import Callable
@@ -13,62 +10,95 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from .._core.gaussian import normals
-from .._core.linalg import dot, inner
-from .._core.matrices import row_basis
-from .batches import Batch, Gradients, gradients
-from .matrix import DenseMatrix, LazyMatrix
-from .task import AbstractTask, Instance, to_teacher
+from .._core.random import take_rows
+from .._core.stepping import Loss
+from .data import Examples
+from .process import Observables, Snapshot
+from .task import Instance, Task
 
 
 class Scene(NamedTuple):
-    """One run's problem, with its teacher repeated over the copies."""
+    """One run's problem. In a mean-field limit, `W` holds `copies` blocks of `d` columns."""
 
-    task: AbstractTask
+    task: Task
     instance: Instance
     copies: int
-
-    @property
-    def basis(self) -> Float[Array, "k copies*d"]:
-        """The teacher's orthonormal rows."""
-        return jnp.tile(self.instance.basis, self.copies) / self.copies**0.5
 
     @property
     def samples(self) -> int:
         """The number of samples of all copies together."""
         return self.copies * (self.task.data.samples or 0)
 
+    def losses(self, parameters: PyTree, examples: Examples) -> Float[Array, " n"]:
+        """The loss of each example, from the whole model."""
+        return self.apply(self.task.score, parameters, examples)
+
+    def apply(self, function: Callable, parameters: PyTree, examples: Examples) -> PyTree:
+        """`function(output, label)` of each example."""
+        rebuild = self.task.rebuild_of(self.instance.fixed)
+        # Flax NNX wants its variables made under the transformation that uses them.
+        return jax.vmap(lambda x, y: function(rebuild(parameters)(x), y))(*examples)
+
+    # The rest is for a model that reads its input only as `h = W x`.
+
     def loss(self, head: PyTree, h: Array, z: Array, noise: Array) -> Array:
         """The loss of one sample."""
         return self.task.sample_loss(self.instance.fixed, head, h, z, noise)
 
+    @property
+    def basis(self) -> Float[Array, "k copies*d"]:
+        """The teacher's orthonormal rows, repeated over the copies."""
+        return jnp.tile(self.instance.basis, self.copies) / self.copies**0.5
+
+    def white(self, parameters: PyTree) -> tuple[Float[Array, "m copies*d"], PyTree]:
+        """The weights of all copies as they act on standard normal inputs, and the head."""
+        weights, head = self.task.reader.split(parameters)
+        return weights * (self._scales() / self.copies**0.5), head
+
+    def gradient_of(self, of_white: Float[Array, "m copies*d"], of_head: PyTree) -> PyTree:
+        """The gradient that the optimizer gets. Each copy's block has the size of the user's."""
+        return self.task.reader.join(of_white * (self._scales() * self.copies**0.5), of_head)
+
     def label_noise(self, key: PRNGKeyArray) -> Float[Array, "noisy n"]:
-        """A standard normal for each sample, if the labels are noisy."""
-        return normals(key, (int(self.task.noisy), self.samples), self.instance.basis.dtype)
+        """Standard normals for each sample, if the labels are noisy."""
+        return normals(key, (self.task.noisy, self.samples), self.task.dtype)
+
+    def minibatch_weights(self, key: PRNGKeyArray) -> Float[Array, " n"] | None:
+        """One weight per sample, of mean one, that picks a step's minibatch. `None` takes all."""
+        chosen = self.task.data.minibatch(key, self.copies)
+        if chosen is None:
+            return None
+        return jnp.zeros(self.samples, self.task.dtype).at[chosen].set(self.samples / len(chosen))
+
+    def _scales(self) -> Float[Array, " copies*d"] | float:
+        scales = self.task.data.scales(self.task.dtype)
+        return scales if isinstance(scales, float) else jnp.tile(scales, self.copies)
 
 
-class Found(NamedTuple):
-    """The loss that a step descends and its gradients, with the samples behind them.
+class BatchGradient(NamedTuple):
+    """The loss that a step descends, and its gradient in the parameters.
 
     Attributes:
-        batch: Gives all training samples, also those that a minibatch leaves out, and their
-            weights in an average. It is called only at a recorded step.
-        whole: Whether `loss` is the mean over all of them.
-        moments: `M` and `Q - M M^T`, if they came for free.
+        describe: The snapshot of these parameters, with those of the observables that are means
+            over samples. It is called only at a recorded step.
     """
 
     loss: Float[Array, ""]
-    of_weights: Float[Array, "m columns"]
-    of_head: PyTree
-    slopes: Float[Array, "m n"] | None
-    batch: Callable[[], tuple[Batch, Array | None]]
-    whole: bool = True
-    moments: tuple[Array, Array] | None = None
+    gradient: PyTree
+    describe: Callable[[Observables], Snapshot]
 
 
 class AbstractSource(eqx.Module):
-    """A way to get gradients. It is `dense` if the loss can also be had at other parameters."""
+    """A way to get gradients. `held` is what it keeps for one run, and `key` is a step's.
+
+    Attributes:
+        dense: Whether the samples exist as arrays, so that asking about them changes nothing.
+        reports_moments: Whether snapshots hold the first layer's moments, from which `Measure`
+            computes the test loss. Otherwise they hold the test loss itself.
+    """
 
     dense: eqx.AbstractVar[bool]
+    reports_moments: eqx.AbstractClassVar[bool]
 
     def begin(self, scene: Scene, key: PRNGKeyArray) -> PyTree:
         """The arrays that last from step to step."""
@@ -76,95 +106,20 @@ class AbstractSource(eqx.Module):
 
     @abc.abstractmethod
     def gradient(
-        self, scene: Scene, held: PyTree, weights: Array, head: PyTree, key: PRNGKeyArray
-    ) -> tuple[Found, PyTree]:
+        self, scene: Scene, held: PyTree, parameters: PyTree, key: PRNGKeyArray
+    ) -> tuple[BatchGradient, PyTree]:
         """The gradient of one step, and what `begin` gave, brought up to date."""
 
+    @abc.abstractmethod
+    def examples(self, scene: Scene, held: PyTree, key: PRNGKeyArray) -> Examples:
+        """The training samples of one copy, before a minibatch is picked from them."""
 
-class DataSet(NamedTuple):
-    """The inputs, with the teacher's coordinates and the label noise of each."""
+    def loss(self, scene: Scene, held: PyTree, key: PRNGKeyArray, *, whole: bool) -> Loss:
+        """As a function of any parameters, on all training samples or on the step's minibatch."""
 
-    matrix: DenseMatrix | LazyMatrix
-    z: Float[Array, "k n"]
-    noise: Float[Array, "noisy n"]
+        def mean_loss(parameters: PyTree) -> Array:
+            rows = None if whole else scene.task.data.minibatch(key)
+            examples = take_rows(self.examples(scene, held, key), rows)
+            return scene.losses(parameters, examples).mean()
 
-
-class Reused(AbstractSource):
-    """One data set for all steps. A lazy matrix has room for `queries` of them."""
-
-    dense: bool = eqx.field(static=True)
-    queries: int = eqx.field(static=True, default=0)
-
-    def begin(self, scene: Scene, key: PRNGKeyArray) -> DataSet:
-        (matrix_key, noise_key), basis = jax.random.split(key), scene.basis
-        shape = scene.samples, basis.shape[1]
-        matrix: DenseMatrix | LazyMatrix
-        if self.dense:
-            matrix = DenseMatrix(normals(matrix_key, shape, basis.dtype))
-        else:
-            matrix = LazyMatrix.empty(matrix_key, shape, 1, len(basis), basis.dtype)
-        white, matrix = matrix.right(basis)
-        matrix = matrix.grown(self.queries, scene.task.reader.width)
-        return DataSet(matrix, to_teacher(scene.instance, white), scene.label_noise(noise_key))
-
-    def gradient(
-        self, scene: Scene, held: DataSet, weights: Array, head: PyTree, key: PRNGKeyArray
-    ) -> tuple[Found, DataSet]:
-        chosen = scene.task.data.minibatch(key, scene.copies)
-        if isinstance(held.matrix, DenseMatrix) and chosen is not None:
-            few = DenseMatrix(held.matrix.entries[chosen]), held.z[:, chosen], held.noise[:, chosen]
-            found = _through(scene, DataSet(*few), weights, head, None)[0]
-            whole = lambda: (Batch(held.matrix.right(weights)[0], held.z, held.noise), None)
-            return found._replace(batch=whole, whole=False), held
-        return _through(scene, held, weights, head, scene.task.minibatch_weights(key, scene.copies))
-
-
-class Fresh(AbstractSource):
-    """New samples at every step. Unless `dense`, only their `m + k` visible coordinates are drawn.
-
-    With `R` an orthonormal basis of the teacher's rows and of `W`, and `A = X R^T`,
-
-        g X = g A R + F Xi (I - R^T R),      F F^T = g g^T,      Xi standard normal, (m, d).
-    """
-
-    dense: bool = eqx.field(static=True)
-
-    def gradient(
-        self, scene: Scene, held: None, weights: Array, head: PyTree, key: PRNGKeyArray
-    ) -> tuple[Found, None]:
-        data_key, batch_key = jax.random.split(key)
-        chosen = scene.task.minibatch_weights(batch_key, scene.copies)
-        if self.dense:
-            return _through(scene, Reused(True).begin(scene, data_key), weights, head, chosen)[
-                0
-            ], None
-        visible_key, noise_key, hidden_key = jax.random.split(data_key, 3)
-        k, n, dtype = scene.task.k, scene.samples, weights.dtype
-        coordinates, basis = row_basis(jnp.vstack([scene.basis, weights]))
-        overlap, outside = coordinates[k:, :k], coordinates[k:, k:]
-        visible = normals(visible_key, (len(basis), n), dtype)
-        z = to_teacher(scene.instance, visible[:k])
-        batch = Batch(dot(coordinates[k:], visible), z, scene.label_noise(noise_key))
-        found = gradients(scene.loss, head, batch, chosen)
-        factor = row_basis(found.g)[0]
-        hidden = normals(hidden_key, (factor.shape[1], basis.shape[1]), dtype)
-        along = inner(found.g, visible) - dot(factor, inner(hidden, basis))
-        of_weights = dot(along / n, basis) + dot(factor / n, hidden)
-        result = _found(found, of_weights, batch, chosen)
-        return result._replace(moments=(overlap, inner(outside, outside))), None
-
-
-def _through(
-    scene: Scene, data: DataSet, weights: Array, head: PyTree, chosen: Array | None
-) -> tuple[Found, DataSet]:
-    h, matrix = data.matrix.right(weights)
-    batch = Batch(h, data.z, data.noise)
-    found = gradients(scene.loss, head, batch, chosen)
-    of_weights, matrix = matrix.left(found.g)
-    return _found(found, of_weights / h.shape[1], batch, chosen), data._replace(matrix=matrix)
-
-
-def _found(found: Gradients, of_weights: Array, batch: Batch, chosen: Array | None) -> Found:
-    losses = found.losses if chosen is None else chosen.astype(batch.h.dtype) * found.losses
-    everything = lambda: (batch, None)
-    return Found(losses.mean(), of_weights, found.head, found.g, everything, chosen is None)
+        return mean_loss

@@ -32,7 +32,7 @@ def diverged(runs: Records, steps: Int[np.ndarray, " time"]) -> Status:
 
 def dominated(runs: Records, steps: Int[np.ndarray, " time"]) -> Status:
     """Whether a few samples carry the gradient, in the median run."""
-    few = np.median(runs["effective_samples"], axis=0) < FEWEST_EFFECTIVE_SAMPLES
+    few = jnp.median(runs["effective_samples"], axis=0) < FEWEST_EFFECTIVE_SAMPLES
     return first_failure("unreliable", few, steps)
 
 
@@ -63,14 +63,15 @@ def scattered(request: Request, limit: Records, single: Records) -> Status:
         return np.sqrt(np.mean(gaps.reshape(*gaps.shape[:2], -1) ** 2, axis=0).sum(-1))
 
     loss = np.asarray(limit["test_loss"], float).mean(0)
-    size = np.trace(np.asarray(limit["gram"], float).mean(0), axis1=-2, axis2=-1)
     finite = np.isfinite(loss)
     if not finite.any():
         return Status.of()
-    variance = 1.0 if task.data.variances is None else _teacher_variance(request)
     with np.errstate(all="ignore"):
         near = stray("test_loss") <= _LOSS_SCATTER * (np.ptp(loss[finite]) + np.abs(loss))
-        near &= stray("overlap") <= _OVERLAP_SCATTER * np.sqrt(variance * size[finite].max())
+        if "gram" in limit:
+            size = np.trace(np.asarray(limit["gram"], float).mean(0), axis1=-2, axis2=-1)
+            variance = 1.0 if task.data.variances is None else _teacher_variance(request)
+            near &= stray("overlap") <= _OVERLAP_SCATTER * np.sqrt(variance * size[finite].max())
     return first_failure("not_concentrated", finite & ~near, request.record_steps)
 
 

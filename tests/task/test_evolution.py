@@ -73,7 +73,7 @@ def test_an_interrupted_stage_resumes_to_the_same_bits_and_a_stored_one_runs_not
 
     def attempt(allowed, **options):
         def counted(self, states, *span):
-            if not isinstance(states.weights, jax.core.Tracer):
+            if not isinstance(states.alive, jax.core.Tracer):
                 calls.append(span)
             if len(calls) > allowed:
                 raise InterruptedError
@@ -162,6 +162,16 @@ class Normalising(Committee):
         return super().__call__(x / jnp.linalg.norm(x))
 
 
+class Constrained(Committee):
+    def __call__(self, x):
+        """The bound is far away, at the start and at random weights."""
+        return self.readout @ jnp.tanh(jnp.clip(self.hidden, -50, 50) @ x + self.bias)
+
+
+def limit_of(model):
+    return hf.evolve(task_of(model), ADAM, 1, key=KEY, method=hf.Limit())
+
+
 PARTS, TEACHER, DATA = jax.tree.leaves(committee(8)), hf.Teacher(smooth, k=2), hf.Gaussian(9)
 task_of = lambda model, teacher=TEACHER, data=DATA: hf.Task(
     model, teacher, data, first_layer=lambda m: m.hidden
@@ -171,9 +181,9 @@ task_of = lambda model, teacher=TEACHER, data=DATA: hf.Task(
 @pytest.mark.parametrize(
     "call, message",
     [
-        (lambda: task_of(Skipping(*PARTS, jnp.zeros(8))), "only through first_layer"),
-        (lambda: task_of(Normalising(*PARTS)), "only through first_layer"),
-        (lambda: hf.Task(committee(8), TEACHER, DATA), "Say which matrix"),
+        (lambda: limit_of(Skipping(*PARTS, jnp.zeros(8))), "only through first_layer"),
+        (lambda: limit_of(Normalising(*PARTS)), "only through first_layer"),
+        (lambda: limit_of(Constrained(*PARTS)), "only through first_layer"),
         (lambda: hf.Gaussian(9, variances=[1.0, -1.0]), "variances"),
         (lambda: task_of(committee(8), data=hf.Gaussian(9, variances=[1.0] * 7)), "7 variances"),
         (lambda: TASK.with_data(hf.Gaussian(9, variances=[1.0] * 7)), "7 variances"),

@@ -6,6 +6,7 @@ import optax
 import pytest
 
 import hierflow as hf
+from hierflow.task.process import Request
 from tests.task.plain import OPTIMIZERS, excess, make_task, train_plainly
 
 KEY, STEPS = jax.random.key(0), 10
@@ -45,9 +46,7 @@ def test_a_dense_simulation_with_minibatches_matches_too():
 
 def test_the_matrix_is_chosen_by_cost():
     def is_dense(d, steps, **data):
-        request = hf.task.process.Request(
-            make_task(d, 2 * d, **data), OPTIMIZERS["adam"], {}, steps, 1, 2**32
-        )
+        request = Request(make_task(d, 2 * d, **data), OPTIMIZERS["adam"], {}, steps, 1, 2**32)
         return hf.Simulate().prepare(request)[0].source.dense
 
     assert is_dense(100, 1000) and not is_dense(5000, 20) and not is_dense(5000, 9, reuse=False)

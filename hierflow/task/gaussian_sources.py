@@ -1,0 +1,152 @@
+"""Gradients on Gaussian samples, reused or fresh, for a model that reads them as `h = W x`.
+
+Everything here is in white coordinates, with the copies of a mean-field limit side by side.
+"""
+
+from typing import ClassVar, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+
+from .._core.gaussian import normals
+from .._core.linalg import dot, inner
+from .._core.matrices import row_basis, turning_row_basis
+from .batches import Batch, Gradients, effective_samples, gradients, losses
+from .data import Examples
+from .matrix import DenseMatrix, LazyMatrix
+from .observables import means_over
+from .process import Observables, Snapshot
+from .sources import AbstractSource, BatchGradient, Scene
+from .task import to_teacher
+
+
+class DataSet(NamedTuple):
+    """The inputs, with the teacher's coordinates and the label noise of each."""
+
+    matrix: DenseMatrix | LazyMatrix
+    z: Float[Array, "k n"]
+    noise: Float[Array, "noisy n"]
+
+
+class Reused(AbstractSource):
+    """One data set for all steps. A lazy matrix has room for `queries` of them."""
+
+    dense: bool = eqx.field(static=True)
+    queries: int = eqx.field(static=True, default=0)
+    reports_moments: ClassVar[bool] = True
+
+    def begin(self, scene: Scene, key: PRNGKeyArray) -> DataSet:
+        (matrix_key, noise_key), basis = jax.random.split(key), scene.basis
+        shape = scene.samples, basis.shape[1]
+        matrix: DenseMatrix | LazyMatrix
+        if self.dense:
+            matrix = DenseMatrix(normals(matrix_key, shape, basis.dtype))
+        else:
+            matrix = LazyMatrix.empty(matrix_key, shape, 1, len(basis), basis.dtype)
+        white, matrix = matrix.right(basis)
+        matrix = matrix.grown(self.queries, scene.task.reader.width)
+        return DataSet(matrix, to_teacher(scene.instance, white), scene.label_noise(noise_key))
+
+    def examples(self, scene: Scene, held: DataSet, key: PRNGKeyArray) -> Examples:
+        task = scene.task
+        return task.data.labelled(task, scene.instance, held.matrix.whole(), held.noise.T)
+
+    def gradient(
+        self, scene: Scene, held: DataSet, parameters: PyTree, key: PRNGKeyArray
+    ) -> tuple[BatchGradient, DataSet]:
+        weights, head = scene.white(parameters)
+        rows = scene.task.data.minibatch(key, scene.copies)
+        if isinstance(held.matrix, DenseMatrix) and rows is not None:
+            # A dense matrix can leave out the other samples, where a lazy one weighs them by zero.
+            used = DataSet(
+                DenseMatrix(held.matrix.entries[rows]), held.z[:, rows], held.noise[:, rows]
+            )
+            chosen = None
+        else:
+            used, chosen = held, scene.minibatch_weights(key)
+        h, matrix = used.matrix.right(weights)
+        found = gradients(scene.loss, head, Batch(h, used.z, used.noise), chosen)
+        of_weights, matrix = matrix.left(found.g)
+
+        def describe(observables: Observables) -> Snapshot:
+            everywhere = h if used is held else held.matrix.right(weights)[0]
+            batch = Batch(everywhere, held.z, held.noise)
+            each = found.losses if used is held else losses(scene.loss, head, batch)
+            moments = split_moments(weights, scene.basis)
+            return _snapshot(scene, moments, head, batch, each.mean(), found, observables)
+
+        gradient = scene.gradient_of(of_weights / h.shape[1], found.head)
+        loss = jnp.mean(found.losses if chosen is None else chosen * found.losses)
+        return BatchGradient(loss, gradient, describe), (
+            held._replace(matrix=matrix) if used is held else held
+        )
+
+
+class Fresh(AbstractSource):
+    """New samples at every step. Unless `dense`, only their `m + k` visible coordinates are drawn.
+
+    With `R` an orthonormal basis of the teacher's rows and of `W`, and `A = X R^T`,
+
+        g X = g A R + F Xi (I - R^T R),      F F^T = g g^T,      Xi standard normal, (m, d).
+    """
+
+    dense: bool = eqx.field(static=True)
+    reports_moments: ClassVar[bool] = True
+
+    def examples(self, scene: Scene, held: None, key: PRNGKeyArray) -> Examples:
+        """Those of a dense step. Otherwise the step had no whole samples, and these are others."""
+        return Reused(True).examples(scene, self._drawn(scene, key), key)
+
+    def gradient(
+        self, scene: Scene, held: None, parameters: PyTree, key: PRNGKeyArray
+    ) -> tuple[BatchGradient, None]:
+        if self.dense:
+            return Reused(True).gradient(scene, self._drawn(scene, key), parameters, key)[0], None
+        visible_key, noise_key, hidden_key = jax.random.split(jax.random.split(key)[0], 3)
+        weights, head = scene.white(parameters)
+        k, n, dtype = scene.task.k, scene.samples, weights.dtype
+        coordinates, basis = turning_row_basis(jnp.vstack([scene.basis, weights]))
+        visible = normals(visible_key, (len(basis), n), dtype)
+        z = to_teacher(scene.instance, visible[:k])
+        batch = Batch(dot(coordinates[k:], visible), z, scene.label_noise(noise_key))
+        found = gradients(scene.loss, head, batch, None)
+        factor = turning_row_basis(found.g)[0]
+        hidden = normals(hidden_key, (factor.shape[1], basis.shape[1]), dtype)
+        along = inner(found.g, visible) - dot(factor, inner(hidden, basis))
+        of_weights = dot(along / n, basis) + dot(factor / n, hidden)
+        loss = found.losses.mean()
+
+        def describe(observables: Observables) -> Snapshot:
+            moments = coordinates[k:, :k], coordinates[k:, k:]
+            return _snapshot(scene, moments, head, batch, loss, found, observables)
+
+        return BatchGradient(loss, scene.gradient_of(of_weights, found.head), describe), None
+
+    def _drawn(self, scene: Scene, key: PRNGKeyArray) -> DataSet:
+        return Reused(True).begin(scene, jax.random.split(key)[0])
+
+
+def split_moments(weights: Float[Array, "m d"], basis: Float[Array, "k d"]) -> tuple[Array, Array]:
+    """`M`, and a factor of `Q - M M^T`. A factor keeps the short rows that `Q` would round away."""
+    overlap = inner(weights, basis)
+    return overlap, row_basis(weights - dot(overlap, basis))[0]
+
+
+def _snapshot(
+    scene: Scene,
+    moments: tuple[Array, Array],
+    head: PyTree,
+    batch: Batch,
+    loss: Array,
+    found: Gradients,
+    observables: Observables,
+) -> Snapshot:
+    # Few samples carrying the gradient is a fact about one copy, and a failure only of a limit.
+    effective = effective_samples(found.g) if scene.copies > 1 else jnp.full_like(loss, jnp.inf)
+    means = {
+        name: mean(scene.task, scene.instance.fixed, head, batch, None)
+        for name, mean in means_over(observables, "training").items()
+    }
+    return Snapshot(*moments, head, loss, effective, means)

@@ -1,0 +1,190 @@
+"""Gaussian mixtures, and the one that has a data set's class means and covariances."""
+
+import math
+from typing import TYPE_CHECKING
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+
+from .._core.checks import (
+    HIGHEST,
+    MAX_BYTES,
+    as_examples,
+    as_float,
+    check_count,
+    check_finite,
+    check_positive,
+)
+from .._core.gaussian import normals
+from .data import AbstractData, Dataset, Examples, checked_batch_size
+
+if TYPE_CHECKING:
+    from .task import Instance, Task
+
+_SPARE_DEVIATIONS = 7
+"""A class has room for this many standard deviations more than its expected count of samples.
+Fewer than one draw in 10^10 needs more, and then repeats a sample."""
+
+
+class Mixture(AbstractData):
+    """Gaussian classes: an input is `means[c]` plus noise, for a class `c` drawn at random.
+
+    Args:
+        means: `(classes, d)`. With more axes, as for images, `d` counts the entries of an input.
+        covariances: `(d,)` variances, one `(d, d)` matrix, or `(classes, d, d)`. They may be
+            singular.
+        samples: As in `Gaussian`, like `reuse` and `batch_size`.
+        weights: The shares of the classes, equal by default.
+        labels: The label of each class, a number or an array. By default it is `c`.
+    """
+
+    means: Float[Array, "classes *input"]
+    covariances: Float[Array, "..."]
+    labels: Array
+    weights: tuple[float, ...] = eqx.field(static=True)
+    samples: int = eqx.field(static=True)
+    reuse: bool = eqx.field(static=True)
+    batch_size: int | None = eqx.field(static=True)
+    _roots: Float[Array, "..."] = eqx.field(repr=False)
+
+    def __init__(
+        self,
+        means: ArrayLike,
+        covariances: ArrayLike,
+        samples: int,
+        reuse: bool = True,
+        *,
+        weights: ArrayLike | None = None,
+        labels: ArrayLike | None = None,
+        batch_size: int | None = None,
+    ) -> None:
+        self.means, self.covariances = (
+            as_float("means", means),
+            as_float("covariances", covariances),
+        )
+        check_finite("means", self.means)
+        check_finite("covariances", self.covariances)
+        if self.means.ndim < 2 or not self.means.size:
+            raise ValueError(f"means must be (classes, d), but it has shape {self.means.shape}.")
+        classes, d = len(self.means), self.means[0].size
+        if self.covariances.shape not in ((d,), (d, d), (classes, d, d)):
+            raise ValueError(
+                f"For {classes} classes of {d} inputs, covariances must have shape ({d},), "
+                f"({d}, {d}) or ({classes}, {d}, {d}), but it has {self.covariances.shape}."
+            )
+        self._roots = jnp.asarray(_square_roots(covariances), self.covariances.dtype)
+        self.labels = jnp.arange(classes) if labels is None else as_examples("labels", labels)
+        shares = np.ones(classes) if weights is None else np.asarray(weights)
+        check_positive("weights", shares)
+        for name, given in (("labels", self.labels), ("weights", shares)):
+            if np.shape(given)[:1] != (classes,):
+                raise ValueError(
+                    f"{name} needs one entry for each of {classes} classes, but it has shape "
+                    f"{np.shape(given)}."
+                )
+        self.weights = tuple((shares / shares.sum()).tolist())
+        self.samples, self.reuse = check_count("samples", samples), bool(reuse)
+        self.batch_size = checked_batch_size(batch_size, self.samples, self.reuse)
+
+    @property
+    def classes(self) -> int:
+        """Their number."""
+        return len(self.means)
+
+    @property
+    def dimension(self) -> int:
+        """The number `d` of entries of an input."""
+        return math.prod(self.means.shape[1:])
+
+    def draw(self, task: "Task", instance: "Instance", key: PRNGKeyArray, count: int) -> Examples:
+        class_key, noise_key = jax.random.split(key)
+        classes, places = self.draw_classes(class_key, count)
+        if self._roots.ndim < 3:  # One covariance needs no block for each class.
+            white = normals(noise_key, (1, count, self.dimension), task.dtype)
+            return self.examples(classes, self.times_roots(white)[0])
+        white = normals(noise_key, (self.classes, self.room(count), self.dimension), task.dtype)
+        return self.examples(classes, self.times_roots(white)[classes, places])
+
+    def examples(self, classes: Int[Array, " n"], noise: Float[Array, "n d"]) -> Examples:
+        """The inputs of these classes with this noise around their means, and their labels."""
+        means = self.means.astype(noise.dtype)[classes]
+        return Examples(means + noise.reshape(means.shape), self.labels[classes])
+
+    def room(self, count: int) -> int:
+        """The rows of a block that holds one class's share of `count` samples."""
+        expected = count * max(self.weights)
+        spread = math.sqrt(expected * (1 - min(self.weights)))
+        return min(count, math.ceil(expected + _SPARE_DEVIATIONS * (spread + 1)))
+
+    def draw_classes(self, key: PRNGKeyArray, count: int) -> tuple[Array, Array]:
+        """Independent classes, and each sample's place in the block of its class."""
+        ends = np.cumsum(self.weights[:-1], dtype=np.float32)
+        chance = jax.random.uniform(key, (count,), jnp.float32)
+        classes = (chance[:, None] >= ends).sum(1)
+        seen = jnp.cumsum(classes[:, None] == jnp.arange(self.classes), axis=0)
+        places = jnp.take_along_axis(seen, classes[:, None], axis=1)[:, 0] - 1
+        return classes, jnp.minimum(places, self.room(count) - 1)
+
+    def times_roots(self, rows: Float[Array, "classes rows d"]) -> Float[Array, "classes rows d"]:
+        """Each class's rows times the symmetric square root of its covariance."""
+        roots = self._roots.astype(rows.dtype)
+        return rows * roots if roots.ndim == 1 else jnp.matmul(rows, roots, precision=HIGHEST)
+
+
+def twin_of(data: Dataset, pooled: bool) -> Mixture:
+    """The mixture with each class's share, mean and covariance in the training examples.
+
+    Covariances divide by the count, so that the mixture has exactly the examples' first two
+    moments.
+    """
+    if not (eqx.is_array(data.x) and eqx.is_array(data.y)) or data.x.ndim < 2:
+        raise ValueError("A twin needs one array of inputs, (examples, ...), and one of labels.")
+    labels, classes, counts = np.unique(data.y, axis=0, return_inverse=True, return_counts=True)
+    if counts.min() < 2:
+        raise ValueError(
+            f"The class {labels[counts.argmin()].tolist()} has only one example, which gives no "
+            "covariance. A twin needs labels that are classes, with at least two examples of each."
+        )
+    x = np.asarray(data.x).reshape(data.samples, -1)
+    d, matrices = x.shape[1], 1 if pooled else len(labels)
+    if 8 * matrices * d**2 > MAX_BYTES:
+        raise ValueError(
+            f"The twin needs {matrices} covariances of {d:,} x {d:,}, above the limit of "
+            f"{MAX_BYTES / 2**30:.0f} GiB. Reduce the inputs first, as by pooling pixels."
+        )
+    means, covariances = np.zeros((len(labels), d)), np.zeros((matrices, d, d))
+    for index, count in enumerate(counts):
+        members = x[classes.ravel() == index].astype(np.float64)
+        means[index] = members.mean(0)
+        members -= means[index]
+        covariances[index % matrices] += members.T @ members / (len(x) if pooled else count)
+    return Mixture(
+        means.reshape(-1, *data.x.shape[1:]),
+        covariances[0] if pooled else covariances,
+        data.samples,
+        weights=counts,
+        labels=labels,
+        batch_size=data.batch_size,
+    )
+
+
+def _square_roots(covariances: ArrayLike) -> np.ndarray:
+    """By `eigh` and not by Cholesky, since the covariances of pixels are singular."""
+    matrices = np.asarray(covariances, np.float64)
+    if matrices.ndim == 1:
+        check_positive("covariances", matrices, allow_zero=True)
+        return np.sqrt(matrices)
+    values, vectors = np.linalg.eigh(matrices)
+    # Covariances are often computed in float32, whose rounding makes a zero slightly negative.
+    slack = 64 * np.finfo(np.float32).eps * np.abs(values).max(-1)
+    if (np.abs(matrices - matrices.mT).max((-1, -2)) > slack).any():
+        raise ValueError("A covariance must be symmetric and positive semidefinite; one is not.")
+    if (values[..., 0] < -slack).any():
+        raise ValueError(
+            "A covariance must be positive semidefinite, but one has the eigenvalue "
+            f"{values.min():.3g}."
+        )
+    return vectors * np.sqrt(np.maximum(values, 0))[..., None, :] @ vectors.mT

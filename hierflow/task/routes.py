@@ -1,0 +1,202 @@
+"""Choosing where a run's gradients come from, and estimating what that costs.
+
+All routes give the same distribution of results, so a poor estimate here costs time, never
+accuracy. Costs count the numbers that are read from memory.
+"""
+
+from typing import Literal, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import PyTree
+
+from .._core.gaussian import sobol_grid
+from .._core.polynomials import growth_degree
+from ..models import ThreeLayer
+from .batches import Batch, losses
+from .data import Dataset, Gaussian
+from .gaussian_sources import Fresh, Reused
+from .mixture import Mixture
+from .mixture_source import MixtureSource
+from .population import Population
+from .process import Cost, Request
+from .sources import AbstractSource, Scene
+from .task import Task
+from .whole_model import WholeModel
+
+Matrix = Literal["auto", "lazy", "dense"]
+
+NARROW = 32
+"""Up to this many rows, a first layer's moments are cheap to compute and to record."""
+
+_DRAW = 30  # One normal.
+_LAZY_PASSES = 5  # A step reads the revealed directions eight times, and 60% exist on average.
+_LAZY_STEP = 2e5  # The small factorisations and calls of a lazy step.
+_PRODUCTS_PER_READ = 8  # A core multiplies this many numbers while it reads one.
+_MOST_ACTIVATIONS = 2**26  # Larger batches are differentiated in chunks.
+_FEWEST_POINTS_PER_CLASS = 256
+_TRIAL_SAMPLES = 2**16  # So many that the weights do not count in a sample's footprint.
+
+
+class Route(NamedTuple):
+    """A source of gradients, and the cost of one run on it."""
+
+    source: AbstractSource
+    cost: Cost
+
+
+def simulation_routes(request: Request, test_samples: int, moments: bool) -> dict[str, Route]:
+    """The "dense" route of a task with samples, and a "lazy" one if it has a first layer."""
+    task = request.task
+    if not task.has_first_layer:
+        return {"dense": whole_model_route(request, test_samples)}
+    routes = first_layer_routes(request, 1, test_samples)
+    # Through the head alone a sample costs `m^2`, which pays only for the moments and for a
+    # `ThreeLayer`'s sector errors.
+    if isinstance(task.data, Mixture) or not (moments or type(task.parameters) is ThreeLayer):
+        routes["dense"] = whole_model_route(request, test_samples)
+    return routes
+
+
+def cheapest(request: Request, routes: dict[str, Route], matrix: Matrix) -> Route:
+    """The fastest of the routes that fit into memory, or else the smallest."""
+    allowed = list(routes.values()) if matrix == "auto" else [routes[matrix]]
+    if fitting := [route for route in allowed if fits(request, route.cost)]:
+        return min(fitting, key=lambda route: route.cost.step)
+    return min(allowed, key=lambda route: route.cost.held)
+
+
+def fits(request: Request, cost: Cost) -> bool:
+    """Whether one run stays within `max_bytes`."""
+    return cost.held * request.task.dtype.itemsize <= request.max_bytes
+
+
+def whole_model_route(request: Request, test_samples: int) -> Route:
+    """The model on real arrays."""
+    data, sizes = request.task.data, _sizes(request.task)
+    batch, chunk = data.batch_size or data.samples, max(1, int(_MOST_ACTIVATIONS / sizes.kept))
+    if isinstance(data, Dataset):
+        tested, drawn = len(jax.tree.leaves(data.held_out)[0]) if data.held_out else 0, 0
+    else:
+        tested, drawn = test_samples, data.samples + test_samples
+    forward = sizes.kept + sizes.parameters / _PRODUCTS_PER_READ / 3
+    step = (3 * batch + tested / request.stride) * forward
+    if not data.reuse:
+        step += _DRAW * batch * sizes.example
+    held = 2 * min(max(batch, tested), chunk) * sizes.kept + 2 * drawn * sizes.example
+    heavy_tails = sizes.growth > 2
+    source = WholeModel(test_samples, chunk, heavy_tails)
+    return Route(source, Cost(step, held).plus(_optimizer_cost(request, 1)))
+
+
+def population_route(request: Request, points: int) -> Route:
+    """The population risk of Gaussian data."""
+    source = Population.of(request.task, points)
+    nodes = 0 if source.risk is not None else source.nodes.grid.shape[1]
+    return Route(source, _head_cost(request.task, nodes).plus(_optimizer_cost(request, 1)))
+
+
+def first_layer_routes(request: Request, copies: int, test_samples: int) -> dict[str, Route]:
+    """The "dense" and the "lazy" matrix of `copies` copies of a task with a first layer."""
+    task, data = request.task, request.task.data
+    n, d, m = copies * data.samples, copies * task.dimension, task.reader.width
+    common = _head_cost(task, n).plus(_optimizer_cost(request, copies))
+    # Weights that are averaged for scoring need a query of their own.
+    per_step = 2 if request.optimizer_traits.averages else 1
+    queries = per_step * (request.steps + 1 if data.reuse else 1)
+    # A product with few rows waits for memory, and one with many for arithmetic.
+    per_pass = max(1, m / _PRODUCTS_PER_READ)
+    rows, columns = n, d
+    if isinstance(data, Mixture):
+        rows, columns = data.classes * data.room(n), data.classes * d
+    used = rows if data.batch_size is None or rows > n else copies * data.batch_size
+    draws = _DRAW * rows * d / (request.steps + 1 if data.reuse else 1)
+    dense = Cost(2 * per_pass * used * d + draws, 2 * rows * d)
+    revealed = (rows + columns) * (m * queries + task.k)
+    lazy = Cost(
+        _LAZY_PASSES * per_pass * revealed + _DRAW * m * (rows + columns) + _LAZY_STEP, 3 * revealed
+    )
+    sources: tuple[AbstractSource, AbstractSource]
+    if isinstance(data, Mixture):
+        grid = sobol_grid(m, max(test_samples // data.classes, _FEWEST_POINTS_PER_CLASS))
+        sources = MixtureSource(grid, True, queries), MixtureSource(grid, False, queries)
+    elif data.reuse:
+        sources = Reused(True), Reused(False, queries)
+    else:
+        visible = (m + task.k) * n + m * d
+        lazy = Cost(2 * per_pass * _DRAW * visible + _LAZY_STEP / 4, 2 * visible)
+        sources = Fresh(True), Fresh(False)
+    return {
+        "dense": Route(sources[0], common.plus(dense)),
+        "lazy": Route(sources[1], common.plus(lazy)),
+    }
+
+
+@eqx.filter_jit  # The answer is static, and this caches it.
+def sample_footprint(task: Task) -> float:
+    """How many numbers differentiating the head's loss keeps for each sample."""
+    fields = jax.ShapeDtypeStruct((task.reader.width, _TRIAL_SAMPLES), task.dtype)
+    noise = jax.ShapeDtypeStruct((task.noisy, _TRIAL_SAMPLES), task.dtype)
+    z = jax.ShapeDtypeStruct((task.k or 1, _TRIAL_SAMPLES), task.dtype if task.k else jnp.int32)
+    scene = Scene(task, task.draw(jax.random.key(0))[1], 1)
+
+    def kept(head: PyTree, batch: Batch) -> list:
+        def mean(head: PyTree, h: jax.Array) -> jax.Array:
+            return jnp.mean(losses(scene.loss, head, batch._replace(h=h)))
+
+        return [batch, jax.tree.leaves(jax.vjp(mean, head, batch.h)[1])]
+
+    shapes = jax.eval_shape(kept, task.reader.split(task.parameters)[1], Batch(fields, z, noise))  # type: ignore[arg-type]
+    return _count(shapes) / _TRIAL_SAMPLES
+
+
+def _head_cost(task: Task, samples: int) -> Cost:
+    """The passes of the head over the samples, which begin with the identity in place of `W`."""
+    numbers = 3 * sample_footprint(task) * samples
+    return Cost(numbers + samples * task.reader.width**2 / _PRODUCTS_PER_READ, numbers)
+
+
+def _optimizer_cost(request: Request, copies: int) -> Cost:
+    """The passes over the parameters, their gradient and update, and the optimizer's state."""
+    task = request.task
+    state = request.optimizer_traits.state_bytes / task.dtype.itemsize
+    numbers = copies * (8 * _count(task.parameters) + 2 * state)
+    return Cost(numbers + 4 * copies * _count(task.parameters), numbers)
+
+
+class _Sizes(NamedTuple):
+    """Of a model: numbers in all, in one example, and kept to differentiate one; and a bound on the
+    power of a Gaussian input at which the loss grows."""
+
+    parameters: int
+    example: int
+    kept: float
+    growth: float
+
+
+@eqx.filter_jit  # The answer is static, and this caches it.
+def _sizes(task: Task) -> _Sizes:
+    one = jax.eval_shape(lambda: task.examples(jax.random.key(0), 1))
+    many = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((_TRIAL_SAMPLES, *x.shape[1:]), x.dtype), one
+    )
+    scene = Scene(task, task.instance(task.rebuild, jax.random.key(0)), 1)
+
+    def kept(examples: PyTree) -> list:
+        pullback = jax.vjp(lambda p: scene.losses(p, examples).mean(), task.parameters)[1]
+        return [examples, jax.tree.leaves(pullback)]
+
+    def loss_on_white(white: jax.Array, noise: jax.Array) -> jax.Array:
+        return scene.losses(task.parameters, task.data.labelled(task, scene.instance, white, noise))
+
+    growth = 0.0
+    if isinstance(task.data, Gaussian):
+        inputs = [jax.ShapeDtypeStruct((1, n), task.dtype) for n in (task.dimension, task.noisy)]
+        growth = growth_degree(loss_on_white, *inputs)
+    footprint = _count(jax.eval_shape(kept, many)) / _TRIAL_SAMPLES
+    return _Sizes(_count(task.parameters), _count(one), footprint, growth)
+
+
+def _count(tree: PyTree) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(tree))
