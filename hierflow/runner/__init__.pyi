@@ -1,3 +1,4 @@
+from .datasets import load_data as load_data
 from .launch import open_study as open_study
 from .launch import run_recipe as run_recipe
 from .panels import report_panel as report_panel

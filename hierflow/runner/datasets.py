@@ -1,0 +1,155 @@
+"""What `--data` names: labelled examples in a NumPy archive, or the digits in scikit-learn."""
+
+import warnings
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from .._core.checks import MAX_BYTES, check_count, check_finite
+from ..task import Dataset
+
+_NAMES = ("x_train", "y_train", "x_test", "y_test")
+_TEST_DIGITS = 500
+
+
+def load_data(
+    path: str | Path | None = None,
+    *,
+    batch_size: int | None = None,
+    most_examples: int | None = None,
+    most_inputs: int | None = None,
+    note: Callable[[str], None] = warnings.warn,
+) -> Dataset:
+    """A classification data set, ready for a network that takes vectors.
+
+    Inputs are flattened, centred, and divided by one number so that their mean square is one, all
+    from the training examples alone. Labels become the classes `0, 1, ...`. A test example that
+    also occurs in training is left out.
+
+    Args:
+        path: A `.npz` file of at most 4 GiB with `x_train`, `y_train`, `x_test` and `y_test`, as
+            Keras saves MNIST. Labels may be numbers, names or one-hot rows. By default these are
+            the 1,797 digits of 8 x 8 pixels in scikit-learn (Alpaydin and Kaynak, UCI), of which
+            the same 500 are always held out.
+        batch_size: As in `Dataset`, or all examples if there are fewer.
+        most_examples: A larger training or test set is cut to a fixed random choice of this many.
+        most_inputs: Larger images are averaged over square blocks of pixels, down to this many.
+        note: Is told about anything that was left out or reduced, such as `study.note`.
+    """
+    x, y, x_test, y_test = _digits() if path is None else _read(Path(path))
+    y, y_test = _classes(y, y_test)
+    seen = {row.tobytes() for row in x}
+    is_new = np.array([row.tobytes() not in seen for row in x_test])
+    if not is_new.any():
+        raise ValueError("Every example of x_test also occurs in x_train, so none is held out.")
+    if not is_new.all():
+        note(f"{(~is_new).sum():,} test examples also occur in training, and are left out.")
+        x_test, y_test = x_test[is_new], y_test[is_new]
+    if most_examples is not None:
+        x, y = _choose(x, y, check_count("most_examples", most_examples), "training", note)
+        x_test, y_test = _choose(x_test, y_test, most_examples, "test", note)
+    if most_inputs is not None and x[0].size > check_count("most_inputs", most_inputs):
+        x, x_test = _pooled(x, most_inputs), _pooled(x_test, most_inputs)
+        note(f"The images are averaged down to {' x '.join(map(str, x.shape[1:]))} pixels.")
+    x, x_test = (np.reshape(each, (len(each), -1)).astype(float) for each in (x, x_test))
+    mean = x.mean(0)
+    scale = np.sqrt(np.mean((x - mean) ** 2)) or 1.0
+    test = (x_test - mean) / scale, y_test
+    return Dataset((x - mean) / scale, y, test, batch_size=batch_size and min(batch_size, len(x)))
+
+
+def _digits() -> tuple[np.ndarray, ...]:
+    try:
+        from sklearn.datasets import load_digits
+    except ImportError:
+        raise ValueError(
+            'The digits come with scikit-learn. Run pip install ".[data]" in the clone, or give '
+            "--data FILE.npz."
+        ) from None
+    digits = load_digits()
+    test, train = np.split(np.random.default_rng(0).permutation(len(digits.target)), [_TEST_DIGITS])
+    return digits.images[train], digits.target[train], digits.images[test], digits.target[test]
+
+
+def _read(path: Path) -> tuple[np.ndarray, ...]:
+    wanted = f"{path} must be a .npz file with the arrays {', '.join(_NAMES)}"
+    try:
+        with zipfile.ZipFile(path) as archive:
+            size = sum(member.file_size for member in archive.infolist())
+        if size > MAX_BYTES:
+            raise ValueError(f"it holds {size / 2**30:,.1f} GiB, above the limit of 4")
+        with np.load(path) as archive:
+            stored = {name.lower(): name for name in archive.files}
+            if not set(_NAMES) <= set(stored) or len(stored) < len(archive.files):
+                raise ValueError(f"it holds {', '.join(archive.files) or 'none'}")
+            x, y, x_test, y_test = (archive[stored[name]] for name in _NAMES)
+    except (zipfile.BadZipFile, ValueError) as error:
+        raise ValueError(f"{wanted}, but: {error}.") from None
+    for name, inputs, labels in (("train", x, y), ("test", x_test, y_test)):
+        if inputs.dtype.kind not in "biuf" or inputs.ndim < 2 or not inputs.size:
+            raise ValueError(f"x_{name} must be numbers, one row or image for each example.")
+        if labels.shape[:1] != inputs.shape[:1]:
+            raise ValueError(
+                f"x_{name} has {len(inputs)} examples, but y_{name} is {labels.shape}."
+            )
+        check_finite(f"x_{name}", inputs)
+        check_finite(f"y_{name}", labels if labels.dtype.kind == "f" else None)
+    if x.shape[1:] != x_test.shape[1:]:
+        raise ValueError(f"Inputs are {x.shape[1:]} in x_train, but {x_test.shape[1:]} in x_test.")
+    common = np.result_type(x, x_test)
+    return x.astype(common, copy=False), y, x_test.astype(common, copy=False), y_test
+
+
+def _classes(y: np.ndarray, y_test: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each label's place among the sorted labels of the training set."""
+    y, y_test = _one_label_each(y, "y_train"), _one_label_each(y_test, "y_test")
+    known, classes, counts = np.unique(y, return_inverse=True, return_counts=True)
+    if len(known) < 2 or counts.min() < 2:
+        raise ValueError(
+            f"y_train must hold two or more classes of two or more examples, but it has "
+            f"{len(known):,}, and {counts.min()} of the class {known[counts.argmin()].item()!r}."
+        )
+    if unknown := set(y_test.tolist()) - set(known.tolist()):
+        raise ValueError(f"y_test has the class {min(unknown)!r}, which y_train lacks.")
+    return classes, np.searchsorted(known, y_test)
+
+
+def _one_label_each(labels: np.ndarray, name: str) -> np.ndarray:
+    rows = labels.reshape(len(labels), -1)
+    if rows.shape[1] == 1:
+        return rows[:, 0]
+    if not (np.isin(rows, (0, 1)).all() and (rows.sum(1) == 1).all()):
+        raise ValueError(f"{name} must hold one class, or one one-hot row, for each example.")
+    return rows.argmax(1)
+
+
+def _choose(
+    x: np.ndarray, y: np.ndarray, most: int, name: str, note: Callable[[str], None]
+) -> tuple[np.ndarray, np.ndarray]:
+    """At random, since files are often sorted by label."""
+    if len(x) <= most:
+        return x, y
+    note(f"Of the {len(x):,} {name} examples, {most:,} are used.")
+    rows = np.random.default_rng(0).permutation(len(x))[:most]
+    return x[rows], y[rows]
+
+
+def _pooled(images: np.ndarray, most: int) -> np.ndarray:
+    """Means over the smallest square blocks that leave at most `most` numbers."""
+    is_image = images.ndim == 3 or (images.ndim == 4 and images.shape[3] <= 4)
+    if not is_image:
+        raise ValueError(
+            f"An input has {images[0].size:,} numbers, above the limit of {most:,}. Raise the "
+            "limit, or save images as (examples, height, width), which are averaged down."
+        )
+    pooled, side = images, 1
+    while pooled[0].size > most and max(pooled.shape[1:3]) > 1:
+        side, pooled = side + 1, images.astype(np.float32)
+        for axis in (1, 2):
+            starts = np.arange(0, images.shape[axis], side)
+            sizes = np.diff(starts, append=images.shape[axis])
+            sums = np.add.reduceat(pooled, starts, axis)
+            pooled = sums / sizes.reshape(-1, *[1] * (images.ndim - axis - 1))
+    return pooled
