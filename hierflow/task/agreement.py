@@ -1,6 +1,7 @@
-"""Whether two evolutions of one task agree."""
+"""Whether two evolutions of one task agree: a test of equivalence beside a test of difference."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -10,15 +11,20 @@ from scipy import special
 
 from .._core.checks import check_positive
 from .._core.results import AbstractResult, Estimate, Evidence, Status
+from . import verdicts
 from .evolution import Evolution
+from .process import Records
 
-_FALSE_ALARMS = 0.01
-"""The chance that two evolutions of one law are said to disagree, over all entries together."""
+_FALSE_DISAGREE = 0.005
+"""The nominal chance of "disagree" for two evolutions of one law, over all entries together."""
 
-_VAGUE_SHARE = 0.25
-"""Errors that allow a gap of this share of a curve's size are too large to show agreement."""
+_FALSE_AGREE = 0.005
+"""The nominal chance that one entry passes although it is off by the margin.
 
-_ROUNDINGS_ALLOWED = 1000
+Both chances are half of the 1% that is promised, which leaves room for skewed runs.
+"""
+
+_ROUNDINGS = 1000
 _DEFAULT = ("train_loss", "test_loss", "overlap", "gram")
 
 
@@ -30,8 +36,10 @@ class Agreement(AbstractResult):
         summary: The verdict and its reason, in a sentence.
         record_steps: The steps that both evolutions recorded.
         gaps: By quantity, the theory minus the simulation, with its standard error.
-        excess: By quantity, the largest gap divided by what is allowed. Above one is a mismatch.
-        status: The first trouble of either evolution.
+        excess: By quantity, the largest gap over what errors and tolerance allow. Above one, the
+            two disagree.
+        status: The first trouble of either evolution that bears on these quantities.
+        bounds: By quantity, the largest relative gap that is not ruled out, or `inf`.
     """
 
     verdict: str = eqx.field(static=True)
@@ -41,6 +49,7 @@ class Agreement(AbstractResult):
     excess: dict[str, float]
     status: Status
     evidence: Evidence = eqx.field(static=True, default=Evidence.MEASUREMENT)
+    bounds: dict[str, float] | None = None
 
     def __bool__(self) -> bool:
         return self.verdict == "agree"
@@ -50,84 +59,203 @@ def compare(
     theory: Evolution,
     simulation: Evolution,
     *,
+    margin: float = 0.2,
     tolerance: float = 0.02,
-    quantities: Sequence[str] = _DEFAULT,
+    quantities: Sequence[str] | None = None,
 ) -> Agreement:
-    """Whether the means of two evolutions differ by no more than their errors and a tolerance.
+    """Whether the means of two evolutions are shown to be close, shown to differ, or neither.
 
-    Each entry at each step may differ by its Student error, widened by Bonferroni's rule so that
-    chance alone gives "disagree" at most once in a hundred calls, plus `tolerance` times the size
-    of the quantity at that step. Runs that share a drawn start or frame are compared in pairs.
+    The two "disagree" if some entry at some step differs by more than `tolerance` beyond its
+    error. Otherwise they "agree" if every gap beyond `margin` is ruled out. Either verdict is wrong
+    in at most one call of a hundred. Runs that share a drawn start or frame are compared in pairs.
+
+    Gaps are relative to the simulation: to its value at each step for a loss, a sector error or any
+    single number, and to its largest entry over the run for another array, such as `overlap`.
 
     Args:
         theory: Usually from `Limit` or a closure.
         simulation: Usually from `Simulate`, of the same task and optimizer.
+        margin: The largest relative gap that counts as agreement.
         tolerance: Room for the bias of a finite dimension. Use zero for two simulations.
-        quantities: Names in the `runs` of both. Each must be an array.
+        quantities: Names of arrays in the `runs` of both. By default those of `train_loss`,
+            `test_loss`, `overlap` and `gram` that both have.
     """
     for name, each in (("theory", theory), ("simulation", simulation)):
         if not isinstance(each, Evolution):
             raise TypeError(f"{name} must come from hf.evolve, but it is a {type(each).__name__}.")
+    check_positive("margin", margin)
     check_positive("tolerance", tolerance, allow_zero=True)
-    steps, *places = np.intersect1d(
-        theory.record_steps, simulation.record_steps, return_indices=True
-    )
-    names = [quantities] if isinstance(quantities, str) else list(quantities)
-    curves = {name: _curves(name, (theory, simulation), places) for name in names}
-    if not curves:
-        raise ValueError("quantities must name at least one record, such as 'test_loss'.")
-    entries = sum(first[0].size for first, _ in curves.values())
-    paired = _share_their_starts(theory, simulation)
-    gaps, excess, worst_step, vague = {}, {}, {}, []
-    for name, (first, second) in curves.items():
-        rounding = _ROUNDINGS_ALLOWED * max(np.finfo(x.dtype).eps for x in (first, second))
-        with np.errstate(all="ignore"):
-            gaps[name], freedom = _gap(first, second, paired)
-            # The size of a matrix is that of its largest entry, since small entries pass zero.
-            size = np.abs(second.mean(0)).max(tuple(range(1, second.ndim - 1)), keepdims=True)
-            largest = np.nanmax(size, initial=0)
-            allowed = special.stdtrit(freedom, 1 - _FALSE_ALARMS / entries / 2) * gaps[name].error
-            allowed = np.nan_to_num(allowed, nan=np.inf) + tolerance * size + rounding * largest
-            shares = np.nan_to_num(np.abs(gaps[name].mean) / allowed).reshape(len(steps), -1).max(1)
-            usual = np.median(special.stdtrit(freedom, 0.975) * gaps[name].error)
-        excess[name], worst_step[name] = float(shares.max()), steps[shares.argmax()]
-        vague += [name] * (not usual <= _VAGUE_SHARE * largest and name != "overlap")
-    worst, status = max(excess, key=excess.__getitem__), theory.status.then(simulation.status)
-    where = f"{worst} at step {worst_step[worst]}"
-    room = f"errors plus {tolerance:.0%}" if tolerance else "errors"
-    if excess[worst] > 1:
+    steps, first, second = _common_records(theory, simulation)
+    names, paired = _names(quantities, first, second), _share_their_starts(theory, simulation)
+    status = Status.of()
+    for evolution, own, other in ((theory, first, second), (simulation, second, first)):
+        trouble = evolution.status
+        if _blames_another_quantity(trouble, names):
+            # A status names only the first quantity at fault, so these are judged anew.
+            trouble = verdicts.scattered_in(names, evolution.task, own, other, steps, paired)
+        status = status.then(trouble)
+    curves = {name: Pair(first[name], second[name], paired) for name in names}
+    return judge(curves, steps, status, margin=margin, tolerance=tolerance)
+
+
+class Pair(NamedTuple):
+    """One quantity's runs in both evolutions. If `paired`, runs of equal index start alike."""
+
+    theory: Float[np.ndarray, "runs time *shape"]
+    simulation: Float[np.ndarray, "others time *shape"]
+    paired: bool
+
+
+def judge(
+    curves: dict[str, Pair],
+    steps: Int[np.ndarray, " time"],
+    status: Status,
+    *,
+    margin: float,
+    tolerance: float,
+) -> Agreement:
+    """`compare`, on the curves themselves."""
+    entries = sum(pair.theory[0].size for pair in curves.values())
+    with np.errstate(all="ignore"):
+        tests = {name: _Test.of(name, pair) for name, pair in curves.items()}
+        gaps = {name: test.gap for name, test in tests.items()}
+        excesses = {name: test.excess(tolerance, entries) for name, test in tests.items()}
+        bounds = {name: test.bound() for name, test in tests.items()}
+    excess = {name: float(by_step.max()) for name, by_step in excesses.items()}
+    furthest, vaguest = max(excess, key=excess.__getitem__), max(bounds, key=bounds.__getitem__)
+
+    if excess[furthest] > 1:
         verdict = "disagree"
-        reason = f"the gap in {where} is {excess[worst]:.2g} times what {room} allow"
+        room = f"errors plus {_percent(tolerance)}" if tolerance else "errors"
+        summary = (
+            f"The two disagree: the gap in {furthest} at step {steps[excesses[furthest].argmax()]} "
+            f"is {excess[furthest]:.3g} times what {room} allow."
+        )
+        if np.isfinite(bounds[vaguest]):
+            summary += f" Gaps beyond {_percent(bounds[vaguest])} are ruled out."
     elif not status:
-        verdict, reason = "inconclusive", "one of the evolutions cannot be trusted"
-    elif vague or not all(np.isfinite(gap.error).all() for gap in gaps.values()):
         verdict = "inconclusive"
-        reason = f"the errors of {(vague or names)[0]} are too large or unknown; use more runs"
+        summary = "The comparison is inconclusive: one of the evolutions cannot be trusted."
+    elif bounds[vaguest] > margin:
+        verdict = "inconclusive"
+        size = _percent(bounds[vaguest]) if np.isfinite(bounds[vaguest]) else "any size"
+        summary = (
+            f"The comparison is inconclusive: a gap of {size} in {vaguest} is not ruled out, and "
+            f"the margin is {_percent(margin)}. Use more runs of both."
+        )
     else:
         verdict = "agree"
-        reason = (
-            f"{', '.join(names)} match within {room} up to step {steps[-1]}, and the largest gap, "
-            f"in {where}, takes {excess[worst]:.0%} of that"
+        summary = (
+            f"The two agree in {', '.join(curves)} up to step {steps[-1]}. The largest gap that is "
+            f"not ruled out is {_percent(bounds[vaguest])}, in {vaguest}; the margin is "
+            f"{_percent(margin)}."
         )
-    lead = "The comparison is inconclusive" if verdict == "inconclusive" else f"The two {verdict}"
-    summary = f"{lead}: {reason}." + ("" if status else f" The status is {status.message}.")
-    return Agreement(verdict, summary, steps, gaps, excess, status)
+    if not status:
+        summary += f" The status is {status.message}."
+    return Agreement(verdict, summary, steps, gaps, excess, status, bounds=bounds)
 
 
-def _curves(
-    name: str, both: tuple[Evolution, Evolution], places: list[np.ndarray]
-) -> tuple[np.ndarray, np.ndarray]:
-    """One record of each evolution, at their common steps."""
-    arrays = [{n for n, x in each.runs.items() if isinstance(x, np.ndarray)} for each in both]
-    if name not in arrays[0] & arrays[1]:
-        raise ValueError(f"Both have the arrays {sorted(arrays[0] & arrays[1])}, but not {name!r}.")
-    first, second = (each.runs[name][:, place] for each, place in zip(both, places))
-    if first.shape[2:] != second.shape[2:]:
-        raise ValueError(
-            f"These are evolutions of different tasks: {name} has the shapes {first.shape[2:]} and "
-            f"{second.shape[2:]}."
-        )
-    return first, second
+class _Test(NamedTuple):
+    """Student's tests on every entry of one quantity.
+
+    Attributes:
+        freedom: The degrees of freedom of the gap's error.
+        value: The simulation's mean.
+        size: What a gap is relative to.
+        rounding: The gap that rounding alone can cause.
+    """
+
+    gap: Estimate
+    freedom: np.ndarray | int
+    value: np.ndarray
+    size: np.ndarray
+    rounding: np.ndarray
+
+    @classmethod
+    def of(cls, name: str, pair: Pair) -> "_Test":
+        gap, freedom = (_paired_gap if pair.paired else _independent_gap)(*pair[:2])
+        value = np.mean(pair.simulation, axis=0, dtype=float)
+        peak = np.abs(value).max(where=np.isfinite(value), initial=0)
+        # Small entries of a matrix pass through zero, so the largest sets the scale for all.
+        is_matrix = value[0].size > 1 and name != "sector_errors"
+        size = np.full_like(value, peak) if is_matrix else np.abs(value)
+        # A loss is about the square of a residual, whose rounding is relative to its largest value.
+        precision = max(np.finfo(runs.dtype).eps for runs in pair[:2])
+        rounding = precision * (peak + _ROUNDINGS * np.sqrt(peak * size))
+        return cls(gap, freedom, value, size, rounding)
+
+    def excess(self, tolerance: float, entries: int) -> Float[np.ndarray, " time"]:
+        """The largest gap over its allowance. Bonferroni's rule covers all entries together."""
+        chance = special.stdtrit(self.freedom, 1 - _FALSE_DISAGREE / entries / 2) * self.gap.error
+        allowed = chance + tolerance * self.size + self.rounding
+        return np.nan_to_num(np.abs(self.gap.mean) / allowed).reshape(len(self.size), -1).max(1)
+
+    def bound(self) -> float:
+        """The largest relative gap that two one-sided tests leave open (Schuirmann, 1987).
+
+        Every entry must pass, so one that is off is enough to fail, and many need no correction.
+        """
+        reach = special.stdtrit(self.freedom, 1 - _FALSE_AGREE) * self.gap.error
+        outward = np.where(self.value < 0, -self.gap.mean, self.gap.mean)
+        # A simulation that is too large by chance both hides a gap away from zero and inflates the
+        # size. So such a gap is divided by the least plausible size (Fieller, 1954).
+        least_size = (self.size - reach * np.abs(self.value) / self.size).clip(0)
+        gaps = np.stack([reach + outward, reach - outward]) - self.rounding
+        shares = np.where(gaps <= 0, 0, gaps / np.stack([least_size, self.size]))
+        return float(np.nan_to_num(shares, nan=np.inf, posinf=np.inf).max())
+
+
+def _independent_gap(first: np.ndarray, second: np.ndarray) -> tuple[Estimate, np.ndarray]:
+    """With Welch's (1947) degrees of freedom."""
+    one, other = Estimate.of(first), Estimate.of(second)
+    error = np.hypot(one.error, other.error)
+    shares = [(each.error / error) ** 2 for each in (one, other)]
+    freedom = 1 / (shares[0] ** 2 / (len(first) - 1) + shares[1] ** 2 / (len(second) - 1))
+    return Estimate(one.mean - other.mean, error), np.nan_to_num(freedom, nan=1)
+
+
+def _paired_gap(first: np.ndarray, second: np.ndarray) -> tuple[Estimate, int]:
+    count = min(len(first), len(second))
+    return Estimate.of(first[:count].astype(float) - second[:count]), count - 1
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:.3g}%"
+
+
+def _common_records(
+    theory: Evolution, simulation: Evolution
+) -> tuple[Int[np.ndarray, " time"], Records, Records]:
+    """The steps that both recorded, and the arrays that both have, at those steps."""
+    steps, ours, theirs = np.intersect1d(
+        theory.record_steps, simulation.record_steps, return_indices=True
+    )
+    if steps[-1] == 0 < min(theory.steps, simulation.steps):
+        raise ValueError("The two share no recorded step after the start. Give both one stride.")
+    shared = [
+        name
+        for name, record in theory.runs.items()
+        if eqx.is_array(record) and eqx.is_array(simulation.runs.get(name))
+    ]
+    first = {name: np.asarray(theory.runs[name])[:, ours] for name in shared}
+    return steps, first, {name: np.asarray(simulation.runs[name])[:, theirs] for name in shared}
+
+
+def _names(quantities: Sequence[str] | None, first: Records, second: Records) -> list[str]:
+    if quantities is None:
+        quantities = [name for name in _DEFAULT if name in first]
+    names = [quantities] if isinstance(quantities, str) else list(quantities)
+    if not names:
+        raise ValueError("quantities must name at least one record, such as 'test_loss'.")
+    for name in names:
+        if name not in first:
+            raise ValueError(f"Both have the arrays {sorted(first)}, but not {name!r}.")
+        if first[name].shape[2:] != second[name].shape[2:]:
+            raise ValueError(
+                f"These are evolutions of different tasks: {name} has the shapes "
+                f"{first[name].shape[2:]} and {second[name].shape[2:]}."
+            )
+    return names
 
 
 def _share_their_starts(first: Evolution, second: Evolution) -> bool:
@@ -135,17 +263,7 @@ def _share_their_starts(first: Evolution, second: Evolution) -> bool:
     return drawn and np.array_equal(jax.random.key_data(first.key), jax.random.key_data(second.key))
 
 
-def _gap(
-    first: Float[np.ndarray, " runs *shape"],
-    second: Float[np.ndarray, " others *shape"],
-    pair: bool,
-) -> tuple[Estimate, np.ndarray | int]:
-    """The difference of the means, and the degrees of freedom of its error (Welch, 1947)."""
-    if pair:
-        count = min(len(first), len(second))
-        return Estimate.of(first[:count] - second[:count]), count - 1
-    one, other = Estimate.of(first), Estimate.of(second)
-    parts = np.stack([one.error**2, other.error**2])
-    counts = np.reshape([len(first), len(second)], (2, *[1] * (parts.ndim - 1)))
-    freedom = parts.sum(0) ** 2 / (parts**2 / (counts - 1)).sum(0)
-    return Estimate(one.mean - other.mean, np.sqrt(parts.sum(0))), np.nan_to_num(freedom, nan=1)
+def _blames_another_quantity(status: Status, names: list[str]) -> bool:
+    """Whether the trouble is only that a quantity which is not compared does not concentrate."""
+    others = [name for name in verdicts.JUDGED if name not in names]
+    return any(status.code == Status.of(verdicts.not_concentrated(name)).code for name in others)

@@ -1,84 +1,132 @@
 """When finite curves still cannot be trusted. Each check gives the first step at which it fails."""
 
+import functools
+from collections.abc import Iterable
+from types import ModuleType
+
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
+from .._core.checks import is_traced
 from .._core.results import Status
 from .batches import FEWEST_EFFECTIVE_SAMPLES
 from .process import Records, Request
+from .task import Task
+
+JUDGED = ("test_loss", "train_loss", "overlap", "gram")
+"""The quantities whose concentration is judged. A status names the first that fails."""
 
 _PARTED_SHARE = 0.1
 """Solves have parted when their `M` or `Q` spreads by this share of the size of `W` or `Q`."""
 
 _LOSS_SCATTER = 0.1
-"""Single runs may stray by this share of the test loss's range, plus this share of its value."""
+"""Single runs may stray by this share of a loss's range, plus this share of its value."""
 
 _OVERLAP_SCATTER = 0.2
-"""And their overlap by this share of the largest that the size of `W` allows."""
+"""Their overlap may stray by this share of the largest that the size of `W` allows."""
+
+_GRAM_SCATTER = 2 * _OVERLAP_SCATTER
+"""The Gram matrix is quadratic in `W`, and so strays twice as far."""
 
 
 def first_failure(name: str, failed: ArrayLike, steps: ArrayLike) -> Status:
     """The status `name` at the first of `steps` where `failed` holds, or "ok"."""
-    failed = jnp.asarray(failed)
-    return Status.of(name, where=failed.any(), step=jnp.asarray(steps)[jnp.argmax(failed)])
+    xp = _numpy_for(failed)
+    failed = xp.asarray(failed)
+    return Status.of(name, where=failed.any(), step=xp.asarray(steps)[xp.argmax(failed)])
 
 
 def diverged(runs: Records, steps: Int[np.ndarray, " time"]) -> Status:
     """Whether any run has a loss that is not finite."""
-    finite = np.isfinite(runs["train_loss"]) & np.isfinite(runs["test_loss"])
+    xp = _numpy_for(runs)
+    finite = xp.isfinite(runs["train_loss"]) & xp.isfinite(runs["test_loss"])
     return first_failure("diverged", ~finite.all(0), steps)
 
 
 def dominated(runs: Records, steps: Int[np.ndarray, " time"]) -> Status:
     """Whether a few samples carry the gradient, in the median run."""
-    few = jnp.median(runs["effective_samples"], axis=0) < FEWEST_EFFECTIVE_SAMPLES
-    return first_failure("unreliable", few, steps)
+    usual = _numpy_for(runs).median(runs["effective_samples"], axis=0)
+    return first_failure("unreliable", usual < FEWEST_EFFECTIVE_SAMPLES, steps)
 
 
-def has_parted(overlap: Float[Array, "solves time m k"], gram: Array) -> Array:
+def has_parted(overlap: Float[Array, "solves time m k"], gram: Array) -> Bool[Array, " time"]:
     """At each time, whether solves of one problem are in different states."""
-    spread = lambda values: jnp.sqrt(jnp.var(values, axis=0).sum((-1, -2)))
+    xp = _numpy_for((overlap, gram))
+    overlap_spread, gram_spread = (xp.sqrt(x.var(0).sum((-1, -2))) for x in (overlap, gram))
     # The largest size so far, since weights that decay to zero have not parted.
-    size = jnp.maximum.accumulate(jnp.trace(gram.mean(0), axis1=-2, axis2=-1))
-    return (spread(overlap) > _PARTED_SHARE * jnp.sqrt(size)) | (
-        spread(gram) > _PARTED_SHARE * size
-    )
+    size = xp.maximum.accumulate(xp.trace(gram.mean(0), axis1=-2, axis2=-1))
+    return (overlap_spread > _PARTED_SHARE * xp.sqrt(size)) | (gram_spread > _PARTED_SHARE * size)
 
 
-def parted(overlap: np.ndarray, gram: np.ndarray, steps: Int[np.ndarray, " time"]) -> Status:
+def parted(overlap: Array, gram: Array, steps: Int[np.ndarray, " time"]) -> Status:
     """`has_parted` as a status."""
-    return first_failure("parted", has_parted(jnp.asarray(overlap), jnp.asarray(gram)), steps)
+    with np.errstate(all="ignore"):
+        return first_failure("parted", has_parted(overlap, gram), steps)
 
 
 def scattered(request: Request, limit: Records, single: Records) -> Status:
     """Whether single runs stray from the limit. Runs of equal index share their start and frame."""
-    task = request.task
-    paired = task.init is not None or task.random_frame
-    count = min(len(limit["test_loss"]), len(single["test_loss"]))
-
-    def stray(name: str) -> np.ndarray:
-        theory, real = (np.asarray(runs[name], float) for runs in (limit, single))
-        gaps = theory[:count] - real[:count] if paired else theory.mean(0) - real
-        return np.sqrt(np.mean(gaps.reshape(*gaps.shape[:2], -1) ** 2, axis=0).sum(-1))
-
-    loss = np.asarray(limit["test_loss"], float).mean(0)
-    finite = np.isfinite(loss)
-    if not finite.any():
-        return Status.of()
-    with np.errstate(all="ignore"):
-        near = stray("test_loss") <= _LOSS_SCATTER * (np.ptp(loss[finite]) + np.abs(loss))
-        if "gram" in limit:
-            size = np.trace(np.asarray(limit["gram"], float).mean(0), axis1=-2, axis2=-1)
-            variance = 1.0 if task.data.variances is None else _teacher_variance(request)
-            near &= stray("overlap") <= _OVERLAP_SCATTER * np.sqrt(variance * size[finite].max())
-    return first_failure("not_concentrated", finite & ~near, request.record_steps)
+    names = [name for name in JUDGED if limit.get(name) is not None]
+    paired = request.task.init is not None or request.task.random_frame
+    return scattered_in(names, request.task, limit, single, request.record_steps, paired)
 
 
-def _teacher_variance(request: Request) -> float:
+def scattered_in(
+    names: Iterable[str],
+    task: Task,
+    limit: Records,
+    single: Records,
+    steps: Int[np.ndarray, " time"],
+    paired: bool,
+) -> Status:
+    """The status of the first of these quantities in which single runs stray from the limit."""
+    xp, statuses = _numpy_for((limit, single)), [Status.of()]
+    for name in names:
+        theory, real = limit[name], single[name]
+        count = min(len(theory), len(real))
+        with np.errstate(all="ignore"):
+            gaps = theory[:count] - real[:count] if paired else theory.mean(0) - real
+            distance = xp.sqrt((gaps**2).mean(0).reshape(len(steps), -1).sum(1))
+            near = distance <= _allowed_scatter(name, task, limit)
+        # Where the limit itself has diverged, that is the status to report.
+        known = xp.isfinite(theory).all(0).reshape(len(steps), -1).all(1)
+        statuses.append(first_failure(not_concentrated(name), known & ~near, steps))
+    return functools.reduce(Status.then, statuses)
+
+
+def not_concentrated(quantity: str) -> str:
+    """The status that names this quantity, or the general one for a user's observable."""
+    return f"not_concentrated/{quantity}" if quantity in JUDGED else "not_concentrated"
+
+
+def _allowed_scatter(name: str, task: Task, limit: Records) -> ArrayLike:
+    xp = _numpy_for((limit, task))
+
+    def largest(values: Array) -> Array:
+        return xp.max(values, where=xp.isfinite(values), initial=-np.inf)
+
+    if name in ("overlap", "gram"):
+        size = largest(xp.trace(limit["gram"].mean(0), axis1=-2, axis2=-1))
+        if name == "gram":
+            return _GRAM_SCATTER * size
+        return _OVERLAP_SCATTER * xp.sqrt(_teacher_variance(task) * size)
+    mean = limit[name].mean(0)
+    value = xp.linalg.norm(mean.reshape(len(mean), -1), axis=1)
+    whole_range = largest(mean) + largest(-mean)
+    return _LOSS_SCATTER * (whole_range + value)
+
+
+def _teacher_variance(task: Task) -> ArrayLike:
     """The largest variance of a teacher's coordinate, or its typical value in a random frame."""
-    task = request.task
-    variances = np.asarray(task.data.variances, float)
+    variances = task.data.variances
+    if variances is None:
+        return 1.0
     if task.random_frame:
-        return float(variances.mean())
-    return float((np.asarray(task.teacher.frame(task.dimension)) ** 2 @ variances).max())
+        return variances.mean()
+    return (task.teacher.frame(task.dimension) ** 2 @ variances).max()
+
+
+def _numpy_for(values: PyTree) -> ModuleType:
+    """NumPy, which compiles nothing, unless `evolve` is being traced."""
+    return jnp if is_traced(values) else np
