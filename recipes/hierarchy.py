@@ -115,7 +115,7 @@ def effect(control: hf.dynamics.Sweep, plain: hf.dynamics.Sweep, order: int) -> 
 
 
 def report_controls(study: hf.runner.Study, options: Options, found: Controls) -> None:
-    rows = [
+    rows: list[dict] = [
         {"counting": counting, "optimizer": name, "case": case, "order": r, "rate": sweep.rate}
         | {"at edge": sweep.at_edge, "learned": sweep.learned[r], "diverged": sweep.diverged.sum()}
         | sweep.time.at(r).columns("step")

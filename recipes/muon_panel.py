@@ -85,7 +85,7 @@ def run(options: Options, study: hf.runner.Study) -> None:
     simulate = functools.partial(hf.Simulate, points=options.points, test_samples=options.points)
     tune = hf.task.Tuning(
         options.steps,
-        list(itertools.product(grid, grid)),
+        np.array(list(itertools.product(grid, grid))),
         hf.dynamics.SectorCrossings(risk).feature_thresholds,
         key=study.key,
         method=simulate(options.seeds),

@@ -216,7 +216,7 @@ def _risk_gap(found: Contrast) -> str:
     """The ratio of two risks, with enough digits to tell it from one; or else their difference."""
     ratio = found.risk_ratio
     if 0 < ratio.value < np.inf:
-        return f"{ratio:{telling_format([*ratio, 1])}} times"
+        return f"{ratio:{telling_format(np.append(ratio, 1))}} times"
     return f"a difference of {found.risk_difference}"
 
 

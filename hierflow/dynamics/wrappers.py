@@ -6,7 +6,7 @@ count on their steps being taken as they are: see `relies_on_its_steps`.
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import equinox as eqx
 import jax
@@ -20,7 +20,7 @@ from .._core.stepping import Stepper, skips_bad_batches
 from .._core.trees import all_finite, nodes_of, select
 from .factories import Factory
 
-Optimizer = optax.GradientTransformation
+Optimizer: TypeAlias = optax.GradientTransformation
 
 _RELYING_STATES = {
     "SAM": optax.contrib.SAMState,

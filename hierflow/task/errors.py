@@ -50,8 +50,9 @@ def read_curves(errors: Errors, evolution: Evolution, timed: bool) -> Curves:
     runs = evolution.runs
     if errors is None:
         by_sector = timed and "sector_errors" in runs
-        curves = read_curves("sector_errors" if by_sector else "test_loss", evolution, timed)
-        return curves._replace(risks=_unless_diverged(runs["test_loss"][:, -1], evolution))
+        loss = "test_loss" if "test_loss" in runs else "train_loss"
+        curves = read_curves("sector_errors" if by_sector else loss, evolution, timed)
+        return curves._replace(risks=_unless_diverged(runs[loss][:, -1], evolution))
 
     records = _records(errors, runs)
     columns, names = [], []

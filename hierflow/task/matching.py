@@ -28,7 +28,7 @@ _INPUTS, _SEEDS = 128, 4
 
 _TRIAL_RATES = np.geomspace(1e-5, 10, 13)
 
-_SHARES_OF_RATE = (1e-3, 1 / 3, 1 / 3, 1 / 3)
+_SHARES_OF_RATE = (1e-5, 1 / 3, 1 / 3, 1 / 3)
 """One round of matching at each.
 
 The first is so slow that nothing diverges, and gives the factors at the start. Leaves then change
@@ -112,9 +112,9 @@ def matched(
 ) -> Matched:
     """A factory whose steps on `task` change the outputs as much as the original's do on `base`.
 
-    Each leaf's update gets one factor, which matches its mean `FunctionStep` over the first steps
-    of four runs. A rate that was tuned on `base` then suits `task`. Print the result for the
-    factors.
+    Each leaf's update gets one factor, which matches the sum of its `FunctionStep`s over the first
+    steps of four runs. A rate that was tuned on `base` then suits `task`. Print the result to see
+    the factors.
 
     Args:
         factory: Any function from a rate to an optimizer.
@@ -137,14 +137,11 @@ def matched(
         rate = _TRIAL_RATES[np.nan_to_num(losses, nan=np.inf).argmin()]
     check_positive("rate", rate)
 
-    wanted = {share: _mean_steps(on_base(original, share * rate)) for share in {*_SHARES_OF_RATE}}
+    wanted = {share: _distances(on_base(original, share * rate)) for share in {*_SHARES_OF_RATE}}
     for share in _SHARES_OF_RATE:
-        found, factors = _mean_steps(on_task(result, share * rate)), dict(result.factors)
-        for name in names:
-            # A leaf that does not move the outputs has nothing to match.
-            if found[name] > 0 and wanted[share][name] > 0:
-                factors[name] = np.asarray(factors[name] * wanted[share][name] / found[name])
-        result = Matched(factory, factors)
+        found = _distances(on_task(result, share * rate))
+        ratios = {name: _typical_ratio(wanted[share][name], found[name]) for name in names}
+        result = Matched(factory, {n: np.asarray(result.factors[n] * ratios[n]) for n in names})
     return result
 
 
@@ -160,7 +157,17 @@ def _probe(task: Task, steps: int, key: PRNGKeyArray) -> Callable[[Matched, floa
     return run
 
 
-def _mean_steps(evolution: Evolution) -> dict[str, float]:
+def _distances(evolution: Evolution) -> dict[str, Float[np.ndarray, " steps"]]:
+    """How far each leaf has moved the outputs after each step, along its path.
+
+    Single steps would mislead: a run that is too fast converges, and then takes the smaller ones.
+    """
     evolution.status.raise_if_failed("A run to match the steps, for which rate= sets the pace,")
     # The last record is of a step that is not taken.
-    return {name: float(sizes[:, :-1].mean()) for name, sizes in evolution.runs["step"].items()}
+    return {name: sizes.mean[:-1].cumsum() for name, sizes in evolution.observables["step"].items()}
+
+
+def _typical_ratio(wanted: np.ndarray, found: np.ndarray) -> float:
+    """A leaf behind a readout that starts at zero moves late, and one that never does keeps one."""
+    moved = (wanted > 0) & (found > 0)
+    return float(np.exp(np.log(wanted[moved] / found[moved]).mean())) if moved.any() else 1.0

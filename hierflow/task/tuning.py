@@ -72,8 +72,8 @@ class Tuning(eqx.Module):
         method: Its runs are the seeds.
         errors: What should be small: the name of a record, a list of names, an observable of
             `evolve`, or a dict of observables by name. The risk is the sum of all their entries.
-            By default the risk is the test loss, and thresholds refer to the sector errors of a
-            `ThreeLayer`, or else to the test loss.
+            By default it is the test loss, or the train loss if there are no test data, and
+            thresholds refer to it or to the sector errors of a `ThreeLayer`.
         goal: Whether the best rate is that of the earliest learning, "time", or the least final
             "risk". By default it is "time" if there are thresholds.
         extend: While the best rate lies at an end, try up to this many more beyond it.
