@@ -41,6 +41,10 @@ _MESSAGES = {
         f"limit in {quantity}, which then describes none of them; use hf.Simulate"
         for quantity in ("test_loss", "train_loss", "overlap", "gram")
     },
+    "no_closure": "the closure does not hold for this optimizer or data, so the curves are NaN; "
+    "call hf.evolve outside jit and vmap to see why, or use hf.Limit",
+    "unresolved": "the loss has fallen below what the flow resolves; use a smaller tolerance in "
+    "float64, or hf.dmft.Closure",
 }
 _NAMES = tuple(_MESSAGES)
 _SHORT_NAMES = tuple(name.partition("/")[0] for name in _NAMES)

@@ -1,47 +1,57 @@
-"""What the closures share: their start, their samples, and the model that stands for a solve."""
+"""What the closures share: their start, their samples, and the model that stands for a solve.
 
+`W` is held as coordinates `[M, F]`: its overlap `M` with the teacher's `k` rows, and any factor `F`
+of `Q - M M^T`. A factor keeps the short rows and the small singular values that `Q` rounds away.
+"""
+
+import functools
 from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
-from .._core.linalg import dot, factorising_in_turn, inner
-from .._core.matrices import psd_power, row_basis, symmetric_factor
-from .._core.results import status_within
+from .._core.linalg import dot, factorising_in_turn
+from .._core.matrices import row_basis
+from .._core.results import Status, status_within
 from .._core.trees import as_floats
 from ..dynamics.calling import observe
-from ..task.batches import Batch, Gradients, losses
-from ..task.gaussian_sources import split_moments
+from ..optim import spectral_power
+from ..task.batches import Batch, Gradients, effective_samples, gradients
 from ..task.observables import means_over, of_model
 from ..task.population import Nodes
 from ..task.process import AbstractProcess, Ending, Observables, Snapshot
-from ..task.sources import Scene
 from ..task.task import Instance, Task, to_teacher
 from .kick import Kick
-from .stepper import Iterate, Slope, Stepper
+from .stepper import CoordinateStepper, Iterate
+
+_ROUNDINGS_IN_A_ROW = 16
 
 
-class Setting(NamedTuple):
-    """A problem in the limit of large `d`, and the points over which a closure averages.
+class LimitProblem(NamedTuple):
+    """A task in the limit of large `d`, and the points over which a closure averages.
 
     Attributes:
         ratio: `n / d`. Infinity is population training.
         fraction: The share of the samples in a minibatch, or `None` for all.
         kick: A perturbation of one update, for `macroscopic_response`.
+        averages: Whether the optimizer is scored at other weights than it takes gradients at.
+        closes: Whether the closure's assumptions hold. Only a traced call gets here if they do not.
     """
 
     task: Task
-    stepper: Stepper
+    stepper: CoordinateStepper
     nodes: Nodes
     ratio: Float[Array, ""]
     fraction: Float[Array, ""] | None
     observables: Observables
     kick: Kick | None
+    averages: bool
+    closes: Bool[Array, ""]
 
 
-class Solve(NamedTuple):
+class SolveState(NamedTuple):
     """One solve between two steps. The first `k` coordinates of its rows are the teacher's.
 
     Attributes:
@@ -59,94 +69,125 @@ class Solve(NamedTuple):
     own: PyTree = None
 
 
+class Evaluation(NamedTuple):
+    """A model `(weights, head)` on weighted samples. `found.g` includes the weights."""
+
+    weights: Float[Array, "m coordinates"]
+    head: PyTree
+    batch: Batch
+    shares: Float[Array, " n"]
+    found: Gradients
+
+    @property
+    def loss(self) -> Float[Array, ""]:
+        """The mean loss."""
+        return jnp.mean(self.shares * self.found.losses)
+
+    @property
+    def root_weighted_g(self) -> Float[Array, "m n"]:
+        """`g sqrt(share)`, whose mean square is `E[g g^T]`."""
+        return self.found.g / jnp.sqrt(jnp.where(self.shares > 0, self.shares, 1))
+
+
 class AbstractClosure(AbstractProcess):
     """One solve of a closure, as a process for `evolve`."""
 
-    setting: eqx.AbstractVar[Setting]
+    problem: eqx.AbstractVar[LimitProblem]
 
     @property
     def sizes(self) -> tuple[int, int]:
         """`m` and `k`."""
-        return self.setting.task.reader.width, self.setting.task.k
+        return self.problem.task.reader.width, self.problem.task.k
 
-    def start(self, parameters: PyTree, instance: Instance, key: PRNGKeyArray) -> Solve:
-        """A solve whose weights are `[M, (Q - M M^T)^(1/2)]`."""
-        task, stepper, nodes, *_ = self.setting
+    def start(self, parameters: PyTree, instance: Instance, key: PRNGKeyArray) -> SolveState:
+        """A solve on `k + m` coordinates."""
+        task, stepper = self.problem.task, self.problem.stepper
         weights, head = task.reader.split(parameters)
-        white = weights * stepper.scale
-        overlap, rest = split_moments(white, instance.basis)
-        iterate = stepper.begin(jnp.hstack([overlap, symmetric_factor(rest)]), head)
-        frame = row_basis(jnp.vstack([instance.basis, white]))[1]
-        return Solve(iterate, instance, frame, *nodes.draw(key, white.dtype))
+        # NaN as a factor also reaches every derivative, which `where` would make zero.
+        white = weights * stepper.scale * jnp.where(self.problem.closes, 1, jnp.nan)
+        coordinates, frame = row_basis(jnp.vstack([instance.basis, white]))
+        iterate = stepper.begin(coordinates[task.k :], head, jax.random.fold_in(key, 2))
+        return SolveState(iterate, instance, frame, *self.problem.nodes.draw(key, white.dtype))
 
-    def end(self, state: Solve) -> Ending:
-        parameters = self.setting.task.reader.join(self._weights(state), state.iterate.head)
-        return Ending(parameters, status_within(self.setting.stepper.state_of(state.iterate)), {})
+    def end(self, state: SolveState) -> Ending:
+        weights, head = self.scored(state)
+        parameters = self.problem.task.reader.join(self._on_frame(state, weights), head)
+        refused = Status.of("no_closure", where=~self.problem.closes)
+        own = status_within(self.problem.stepper.state_of(state.iterate))
+        return Ending(parameters, refused.then(own), {})
 
-    def moments(self, state: Solve) -> tuple[Float[Array, "m k"], Float[Array, "m m"]]:
-        """`M` and `Q - M M^T`."""
-        (m, k), rows = self.sizes, state.iterate.rows
-        return rows[:m, :k], inner(rows[:m, k:], rows[:m, k:])
+    def scored(self, state: SolveState) -> tuple[Float[Array, "m coordinates"], PyTree]:
+        """The weights and the head that are recorded and returned."""
+        if self.problem.averages:
+            return self.problem.stepper.scored(state.iterate)
+        return state.iterate.rows[: self.sizes[0]], state.iterate.head
 
-    def batch(self, state: Solve, h: Float[Array, "m n"]) -> Batch:
-        """The solve's first `n` samples, with these fields."""
-        (m, k), points = self.sizes, state.points[:, : h.shape[1]]
+    def batch(self, state: SolveState, h: Float[Array, "m n"], points: Array) -> Batch:
+        """The samples at the first `n` of `points`, with the fields `h`."""
+        (m, k), points = self.sizes, points[:, : h.shape[1]]
         return Batch(h, to_teacher(state.instance, points[:k]), points[k + m :])
 
-    def scene(self, state: Solve) -> Scene:
-        """The problem of this solve, whose `loss` is that of one sample."""
-        return Scene(self.setting.task, state.instance, 1)
+    def gradients(self, state: SolveState, head: PyTree, batch: Batch, shares: Array) -> Gradients:
+        """Each sample's loss, and its weighted `g = dloss/dh` and gradient in the head."""
+        loss = functools.partial(self.problem.task.sample_loss, state.instance.fixed)
+        return gradients(loss, head, batch, shares)
 
-    def slope(
-        self, state: Solve, batch: Batch, shares: Array, found: Gradients, of_weights: Array
-    ) -> Slope:
-        """What the optimizer is told about a batch."""
-        loss_at = lambda head: jnp.mean(shares * losses(self.scene(state).loss, head, batch))
-        return Slope(jnp.mean(shares * found.losses), of_weights, found.head, loss_at)
-
-    def kicked(self, state: Solve, after: Iterate, step: Array) -> Iterate:
+    def kicked(self, state: SolveState, after: Iterate, step: Array) -> Iterate:
         """The iterate after `step`, with the kick added if it is due."""
-        if self.setting.kick is None:
+        if self.problem.kick is None:
             return after
         (m, k), before = self.sizes, state.iterate.rows
         frame = jnp.pad(state.instance.root, ((0, 0), (0, before.shape[1] - k)))
-        push = self.setting.kick.update(before[:m], frame, step)
+        push = self.problem.kick.update(before[:m], frame, step)
         return after._replace(rows=after.rows.at[:m, : before.shape[1]].add(push))
 
-    def snapshot(
-        self, state: Solve, step: Array, batch: Batch, found: Gradients, effective: Array
-    ) -> Snapshot:
+    def snapshot(self, state: SolveState, step: Array, scored: Evaluation) -> Snapshot:
         """The record of a step."""
-        loss = jnp.mean(state.shares * found.losses)
-        observed = self._observe(state, step, batch) if self.setting.observables else {}
-        (m, k), rows = self.sizes, state.iterate.rows
-        return Snapshot(rows[:m, :k], rows[:m, k:], state.iterate.head, loss, effective, observed)
+        # A few samples can carry the loss and not the gradient, as under a readout of zero.
+        of_loss = jnp.sqrt(scored.shares * jnp.abs(jax.lax.stop_gradient(scored.found.losses)))
+        effective = jnp.minimum(
+            effective_samples(scored.root_weighted_g), effective_samples(of_loss[None])
+        )
+        overlap, rest = jnp.split(scored.weights, [self.sizes[1]], axis=1)
+        if rest.shape[1] > len(rest):  # A record must not grow with the length of the run.
+            rest = row_basis(rest)[0]
+        observed = self._observe(state, step, scored) if self.problem.observables else {}
+        return Snapshot(overlap, rest, scored.head, scored.loss, effective, observed)
 
-    def _weights(self, state: Solve) -> Float[Array, "m d"]:
-        """A matrix with the solve's `M` and `Q`, in the span of the teacher and of the start."""
-        (m, k), rows = self.sizes, state.iterate.rows
-        coordinates = jnp.hstack([rows[:m, :k], row_basis(rows[:m, k:])[0]])
-        return dot(coordinates, state.frame) / self.setting.stepper.scale
+    def _on_frame(self, state: SolveState, weights: Array) -> Float[Array, "m d"]:
+        """A matrix with the same `M` and `Q`, in the span of the teacher and of the start."""
+        k = self.sizes[1]
+        coordinates = jnp.hstack([weights[:, :k], row_basis(weights[:, k:])[0]])
+        return dot(coordinates, state.frame) / self.problem.stepper.scale
 
-    def _observe(self, state: Solve, step: Array, batch: Batch) -> dict[str, PyTree]:
-        task, observables = self.setting.task, self.setting.observables
-        fixed, head = state.instance.fixed, state.iterate.head
+    def _observe(self, state: SolveState, step: Array, scored: Evaluation) -> dict[str, PyTree]:
+        task, observables, fixed = self.problem.task, self.problem.observables, state.instance.fixed
 
         @factorising_in_turn
         def of_weights(weights: Array) -> dict[str, PyTree]:
-            model, teacher = task.build(fixed, weights, head), task.teacher_of(state.instance)
+            model = task.build(fixed, weights, scored.head)
+            teacher = task.teacher_of(state.instance)
             return observe(of_model(observables), model, step=step, teacher=teacher)
 
-        values = jax.tree.map(
-            lambda x: as_floats(x, batch.h.dtype), of_weights(self._weights(state))
-        )
-        means = means_over(observables, "training").items()
-        return values | {name: f(task, fixed, head, batch, state.shares) for name, f in means}
+        values = as_floats(of_weights(self._on_frame(state, scored.weights)), task.dtype)
+        for name, mean in means_over(observables, "training").items():
+            values[name] = mean(task, fixed, scored.head, scored.batch, scored.shares)
+        return values
 
 
-def outside_power(overlap: Array, outside: Float[Array, "m m"], power: float) -> Array:
-    """A power of `outside = Q - M M^T`, on the directions that exceed the rounding of `Q`."""
-    return psd_power(outside, power, jnp.sum(overlap**2) + jnp.trace(outside))
+def occupied_directions(weights: Float[Array, "m k+r"], k: int) -> Float[Array, "m r"]:
+    """`D` with `F = (F D^T) D`, for the part `F` of `W` outside the teacher's span.
+
+    `D` is the polar factor of `F` with its rows measured against those of `W`. It leaves out what
+    is only their rounding, so that sampling error fills no direction that `W` does not occupy.
+    """
+    lengths = jnp.linalg.norm(jax.lax.stop_gradient(weights), axis=1)
+    relative = weights[:, k:] / jnp.where(lengths > 0, lengths, 1)[:, None]
+    # The spectral map cuts relative to the largest singular value, so a one is set beside them.
+    padded = jnp.pad(relative, (0, 1)).at[-1, -1].set(1)
+    tolerance = _ROUNDINGS_IN_A_ROW * float(jnp.finfo(weights.dtype).eps)
+    polar = spectral_power(padded, 0.0, method="svd", tolerance=tolerance)
+    return polar[:-1, :-1] / polar[-1, -1]
 
 
 def widen(iterate: Iterate, count: int) -> Iterate:

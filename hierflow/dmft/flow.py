@@ -1,4 +1,9 @@
-"""The fresh-batch closure for small steps, as an ordinary differential equation."""
+"""The fresh-batch closure for small steps, as an ordinary differential equation.
+
+The optimizer's update `[dM, dF, N]` of `W = [M, F]`, with `N` its action on the noise, gives
+
+    dM/dt = dM,        d(Q - M M^T)/dt = dF F^T + F dF^T + N N^T.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,16 +12,17 @@ import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from equinox.internal import unvmap_any
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from .._core.linalg import inner
 from .._core.matrices import gram_factor
 from .._core.results import Status
-from .._core.trees import blank
+from .._core.trees import blank, select
 from ..task.process import Ending, Snapshot
 from ..task.task import Instance
-from .closure import AbstractClosure, Setting, Solve, outside_power
-from .fresh import average
+from .closure import LimitProblem, SolveState
+from .fresh import AbstractFreshClosure
 
 Moments = tuple[Float[Array, "m k"], Float[Array, "m m"], PyTree]
 """`M`, `Q - M M^T` and the head."""
@@ -28,44 +34,48 @@ class _Clock(NamedTuple):
     status: Status
 
 
-class FlowClosure(AbstractClosure):
+class FlowClosure(AbstractFreshClosure):
     """The optimizer's update is the velocity, and its action on the noise gives the diffusion.
 
     A solve jumps from one record to the next, and rests during the steps between them. Once the
     solver has failed, its state is NaN.
     """
 
-    setting: Setting
+    problem: LimitProblem
+    heavy_tails: bool = eqx.field(static=True)
     tolerance: Float[Array, ""]
     smoothing: Float[Array, ""]
     stride: Int[Array, ""]
     max_steps: int = eqx.field(static=True)
+    traced: bool = eqx.field(static=True)  # Only then is the loop built for reverse derivatives.
 
-    def begin(self, parameters: PyTree, instance: Instance, key: PRNGKeyArray) -> Solve:
+    def begin(self, parameters: PyTree, instance: Instance, key: PRNGKeyArray) -> SolveState:
         clock = _Clock(jnp.zeros_like(self.tolerance), jnp.zeros((), jnp.int32), Status.of())
         return self.start(parameters, instance, key)._replace(own=clock)
 
-    def step(self, state: Solve, step: Array, last: Array) -> tuple[Solve, Callable[[], Snapshot]]:
+    def step(
+        self, state: SolveState, step: Array, last: Array
+    ) -> tuple[SolveState, Callable[[], Snapshot]]:
         time = jnp.minimum((step // self.stride + 1) * self.stride, last)
-        return self.advance(state, time.astype(self.tolerance.dtype)), lambda: self.look(
-            state, step
-        )
+        following = self.advance(state, time.astype(self.tolerance.dtype))
 
-    def end(self, state: Solve) -> Ending:
-        return super().end(state)._replace(status=state.own.status)
+        def look() -> Snapshot:
+            return self.snapshot(state, step, self.average(state, *self.scored(state))[1])
 
-    def look(self, state: Solve, step: Array) -> Snapshot:
-        """The record of a state."""
-        now = average(self, state, *self.moments(state), state.iterate.head)
-        return self.snapshot(state, step, now.batch, now.found, now.effective)
+        return following, look
 
-    def advance(self, state: Solve, time: Float[Array, ""]) -> Solve:
+    def end(self, state: SolveState) -> Ending:
+        ending = super().end(state)
+        return ending._replace(status=ending.status.then(state.own.status))
+
+    def advance(self, state: SolveState, time: Float[Array, ""]) -> SolveState:
         """The state at a later time, or at the same one."""
-        m = self.sizes[0]
+        m, k = self.sizes
 
         def integrate(carry: tuple) -> tuple:
             iterate, clock = carry
-            start = (*self.moments(state._replace(iterate=iterate)), iterate.head)
+            rest = iterate.rows[:m, k:]
+            start = iterate.rows[:m, :k], inner(rest, rest), iterate.head
             end, steps, arrived = self._solve(state, start, clock.time, time)
             used = clock.used + steps - 1
             spent = used >= self.max_steps - 1
@@ -74,26 +84,30 @@ class FlowClosure(AbstractClosure):
             rows = iterate.rows.at[:m].set(jnp.hstack([overlap, gram_factor(outside)]))
             return iterate._replace(rows=rows, head=head), _Clock(time, used, failure)
 
-        # The loop runs at most once. Unlike a branch, it is still skipped under `vmap`.
-        due = lambda carry: (carry[1].time < time) & jnp.isfinite(carry[0].rows).all()
-        iterate, clock = jax.lax.while_loop(due, integrate, (state.iterate, state.own))
+        # Under `vmap` a branch on each solve's own condition would always compute both sides.
+        now = state.iterate, state.own
+        due = (state.own.time < time) & jnp.isfinite(state.iterate.rows).all()
+        iterate, clock = jax.lax.cond(
+            unvmap_any(due), lambda: select(due, integrate(now), now), lambda: now
+        )
         return state._replace(iterate=iterate, own=clock)
 
-    def _velocity(self, state: Solve, time: Array, moments: Moments) -> Moments:
-        (m, k), stepper, (overlap, outside, head) = self.sizes, self.setting.stepper, moments
-        now, root = average(self, state, *moments), outside_power(overlap, outside, 0.5)
+    def _velocity(self, state: SolveState, time: Array, moments: Moments) -> Moments:
+        (m, k), stepper, (overlap, outside, head) = self.sizes, self.problem.stepper, moments
+        root = gram_factor(outside)
+        weights = jnp.hstack([overlap, root])
+        gradient = self.average(state, weights, head)[0]
         # The last coordinates add smoothing^2 I to the Gram matrix of the gradient, and no more.
-        gradient = jnp.hstack([now.mean, now.noise, self.smoothing * jnp.eye(m, dtype=root.dtype)])
-        rows = jnp.pad(jnp.hstack([overlap, root]), ((0, stepper.height - m), (0, 2 * m)))
+        smoothed = jnp.hstack([gradient.of_weights, self.smoothing * jnp.eye(m, dtype=root.dtype)])
+        rows = jnp.pad(weights, ((0, stepper.layout.rows), (0, 2 * m)))
         iterate = stepper.at_time(state.iterate._replace(rows=rows, head=head), time)
-        slope = self.slope(state, now.batch, state.shares, now.found, gradient)
-        change = stepper.change(iterate, slope)
+        change = stepper.change(iterate, gradient._replace(of_weights=smoothed))
         along, across, noise, _ = jnp.split(change.rows[:m], [k, k + m, k + 2 * m], axis=1)
         half = inner(across, root)
         return along, half + half.T + inner(noise, noise), change.head
 
     def _solve(
-        self, state: Solve, start: Moments, begin: Array, end: Array
+        self, state: SolveState, start: Moments, begin: Array, end: Array
     ) -> tuple[Moments, Array, Array]:
         """The end of one interval, the solver's count of steps, and whether it arrived.
 
@@ -103,8 +117,8 @@ class FlowClosure(AbstractClosure):
 
         def field(share: Array, moments: Moments, _: None) -> Moments:
             time = (begin + share * (end - begin)).astype(begin.dtype)
-            scale = lambda velocity, value: ((end - begin) * velocity).astype(value.dtype)
-            return jax.tree.map(scale, self._velocity(state, time, moments), moments)
+            velocity = self._velocity(state, time, moments)
+            return jax.tree.map(lambda v, x: ((end - begin) * v).astype(x.dtype), velocity, moments)
 
         solution = diffrax.diffeqsolve(
             diffrax.ODETerm(field),  # type: ignore[arg-type]
@@ -114,7 +128,7 @@ class FlowClosure(AbstractClosure):
             dt0=1.0,
             y0=start,
             stepsize_controller=diffrax.PIDController(self.tolerance, self.tolerance / 100),
-            adjoint=diffrax.ForwardMode(),
+            adjoint=diffrax.DirectAdjoint() if self.traced else diffrax.ForwardMode(),
             max_steps=self.max_steps,
             throw=False,
         )

@@ -1,19 +1,34 @@
-"""The theory of training on a new batch at every step. It has no memory."""
+"""The theory of training on a new batch at every step. It has no memory.
+
+On a new sample `(h, z)` is Gaussian, so in the coordinates of `W` the gradient of a batch is
+
+    G = E[g x^T] + noise,        noise noise^T = E[g g^T] / ratio,
+
+where the mean lies in the span of `W` and the teacher, and the noise in `m` new directions. The
+optimizer takes `G`, and `M` and `Q` are inner products of the rows that result.
+"""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
+import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from .._core.linalg import dot, inner
 from .._core.matrices import gram_factor, row_basis
 from .._core.trees import select
-from ..task.batches import Batch, Gradients, effective_samples, gradients
-from ..task.population import MOST_NODES, Nodes
+from ..task.population import MOST_NODES, Nodes, sample_tails
 from ..task.process import Snapshot
 from ..task.task import Instance
-from .closure import AbstractClosure, Setting, Solve, outside_power, widen
+from .closure import (
+    AbstractClosure,
+    Evaluation,
+    LimitProblem,
+    SolveState,
+    occupied_directions,
+    widen,
+)
+from .stepper import Gradient
 
 DEFAULT_POINTS = 2**14
 
@@ -26,62 +41,61 @@ def exact_nodes(degree: int | None, axes: int) -> Nodes | None:
     return Nodes.exact_grid(axes, max(degree, 1))
 
 
-class Averages(NamedTuple):
-    """The gradient of `W = [M, (Q - M M^T)^(1/2)]` in those coordinates.
+class AbstractFreshClosure(AbstractClosure):
+    """The Gaussian averages of the recursion and of its flow.
 
     Attributes:
-        mean: `E[g x^T]`. It equals `T W + T_z W*` by Stein's lemma, and needs no derivative of `g`.
-        noise: The sampling noise of one batch, on `m` new coordinates. Its Gram matrix is
-            `E[g g^T] / ratio`.
+        heavy_tails: Whether the points must be stretched into the tails of the loss.
     """
 
-    mean: Float[Array, "m k+m"]
-    noise: Float[Array, "m m"]
-    batch: Batch
-    found: Gradients
-    effective: Float[Array, ""]
+    heavy_tails: eqx.AbstractVar[bool]
+
+    def average(
+        self, state: SolveState, weights: Float[Array, "m coordinates"], head: PyTree
+    ) -> tuple[Gradient, Evaluation]:
+        """The gradient of a batch, on the coordinates of `weights` and then `m` new ones."""
+        (m, k), points, shares = self.sizes, state.points, state.shares
+        directions = occupied_directions(weights, k)
+        rows = jnp.hstack([weights[:, :k], inner(weights[:, k:], directions)])
+        if self.heavy_tails:
+            points, shares = sample_tails(state.instance, rows, points)
+        batch = self.batch(state, dot(rows, points[: k + m]), points)
+        now = Evaluation(weights, head, batch, shares, self.gradients(state, head, batch, shares))
+
+        # By Stein's lemma E[g x^T] equals T W + T_z W*. This form needs no derivative of g.
+        mean = inner(now.found.g, points[: k + m]) / len(shares)
+        second_moment = inner(now.root_weighted_g, now.root_weighted_g) / len(shares)
+        noise = gram_factor(second_moment) / jnp.sqrt(self.problem.ratio)
+        of_weights = jnp.hstack([mean[:, :k], dot(mean[:, k:], directions), noise])
+        return Gradient(now.loss, of_weights, now.found.head), now
 
 
-def average(
-    closure: AbstractClosure, state: Solve, overlap: Array, outside: Array, head: PyTree
-) -> Averages:
-    """The Gaussian averages at overlap `M` and `outside = Q - M M^T`."""
-    (m, k), setting, shares = closure.sizes, closure.setting, state.shares
-    z, residual = state.points[:k], state.points[k : k + m]
-    root, occupied = (outside_power(overlap, outside, power) for power in (0.5, 0.0))
-    batch = closure.batch(state, dot(overlap, z) + dot(root, residual))
-    found = gradients(closure.scene(state).loss, head, batch, shares)
-    # Quadrature error must not fill a direction that W does not occupy.
-    mean = jnp.hstack([inner(found.g, z), dot(inner(found.g, residual), occupied)]) / len(shares)
-    g = found.g / jnp.sqrt(shares)
-    ratio = setting.ratio * (1 if setting.fraction is None else setting.fraction)
-    noise = gram_factor(inner(g, g) / len(shares)) / jnp.sqrt(ratio)
-    return Averages(mean, noise, batch, found, effective_samples(g))
-
-
-class FreshClosure(AbstractClosure):
+class FreshClosure(AbstractFreshClosure):
     """A recursion for `M`, `Q` and the head, with one pass over the points per step.
 
     Each step adds `m` coordinates for its noise. The future depends only on inner products of
     rows, so a QR factorisation then brings the `m + s` rows back to as many coordinates.
     """
 
-    setting: Setting
+    problem: LimitProblem
+    heavy_tails: bool = eqx.field(static=True)
 
-    def begin(self, parameters: PyTree, instance: Instance, key: PRNGKeyArray) -> Solve:
+    def begin(self, parameters: PyTree, instance: Instance, key: PRNGKeyArray) -> SolveState:
         state = self.start(parameters, instance, key)
-        spare = self.setting.stepper.height - self.sizes[0]
-        return state._replace(iterate=widen(state.iterate, spare))
+        return state._replace(iterate=widen(state.iterate, self.problem.stepper.layout.rows))
 
-    def step(self, state: Solve, step: Array, last: Array) -> tuple[Solve, Callable[[], Snapshot]]:
-        (m, k), now, moments = self.sizes, state.iterate, self.moments(state)
-        mean, noise, batch, found, effective = average(self, state, *moments, now.head)
-        directions = dot(outside_power(*moments, -0.5), now.rows[:m, k:])
-        gradient = jnp.hstack([mean[:, :k], dot(mean[:, k:], directions), noise])
-        slope = self.slope(state, batch, state.shares, found, gradient)
-        after = self.kicked(state, self.setting.stepper.step(widen(now, m), slope), step)
-        after = after._replace(
-            rows=jnp.hstack([after.rows[:, :k], row_basis(after.rows[:, k:])[0]])
-        )
-        following = state._replace(iterate=select(step < last, after, now))
-        return following, lambda: self.snapshot(state, step, batch, found, effective)
+    def step(
+        self, state: SolveState, step: Array, last: Array
+    ) -> tuple[SolveState, Callable[[], Snapshot]]:
+        (m, k), now = self.sizes, state.iterate
+        gradient, evaluation = self.average(state, now.rows[:m], now.head)
+        after = self.kicked(state, self.problem.stepper.step(widen(now, m), gradient), step)
+        rows = jnp.hstack([after.rows[:, :k], row_basis(after.rows[:, k:])[0]])
+        following = state._replace(iterate=select(step < last, after._replace(rows=rows), now))
+
+        def look() -> Snapshot:
+            if self.problem.averages:
+                return self.snapshot(state, step, self.average(state, *self.scored(state))[1])
+            return self.snapshot(state, step, evaluation)
+
+        return following, look

@@ -1,5 +1,6 @@
 """Linear regression on frozen random features: the benchmark in which no feature moves."""
 
+import functools
 from typing import NamedTuple
 
 import equinox as eqx
@@ -187,7 +188,7 @@ def _renew(source: Array, feedback: Array, lost: Array) -> Float[Array, "time ti
     overflow of its large entries over the earlier steps.
     """
     times, beyond = len(source), lost[:, None] | lost
-    transform = lambda rows: jnp.fft.rfft(rows, 2 * times)
+    transform = functools.partial(jnp.fft.rfft, n=2 * times)  # Padded, so that nothing wraps.
     feedback = jnp.where(beyond[1:, 1:], 0, feedback[:-1, :-1])
     delayed = transform(jnp.pad(feedback, ((0, 1), (1, 0))))
 

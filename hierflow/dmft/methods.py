@@ -7,29 +7,29 @@ from typing import ClassVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import PyTree
+from jaxtyping import Array, Bool, PyTree
 
-from .._core.checks import check_count, check_memory, check_positive
+from .._core.checks import check_count, check_memory, check_positive, is_traced
 from .._core.gaussian import sobol_grid
-from .._core.results import Evidence, Status
+from .._core.programs import is_being_traced
+from .._core.results import Evidence, Status, earliest
 from .._core.signatures import required
 from .._core.trees import flatten_named
-from ..task import verdicts
+from ..task import Gaussian, verdicts
 from ..task.methods import Simulate
 from ..task.observables import of_model
-from ..task.population import Nodes, loss_degree
+from ..task.population import Nodes, has_heavy_tails, loss_degree
 from ..task.process import AbstractMethod, AbstractProcess, Cost, Records, Request
 from ..task.routes import sample_footprint
 from ..task.task import Task
-from .closure import Setting
+from .closure import LimitProblem
 from .flow import FlowClosure
 from .fresh import DEFAULT_POINTS, FreshClosure, exact_nodes
 from .kick import Kick
-from .probe import probe
+from .probe import Schedule, commutes, has_flow
 from .results import Kernels, kernels_of, parted
 from .reused import DEFAULT_PATHS, Plan, ReusedClosure
-from .stepper import Stepper, no_closure
+from .stepper import CoordinateStepper, no_closure
 
 _LEDGER_PASSES = 6
 """Over the paths' history in a step: twelve, of ledgers that are half full on average."""
@@ -73,50 +73,67 @@ class _AbstractClosureMethod(AbstractMethod):
         if self._exact_nodes(task) is None:
             apart = verdicts.first_failure("parted", self._parted(task, runs, rerun), steps)
             found += [verdicts.dominated(runs, steps), apart]
-        if self.probes and verdicts.diverged(runs, steps):
-            single = rerun(Simulate(self.probes, test_samples=self.test_samples))
+        if self.probes:
+            single = rerun(Simulate(self.probes, test_samples=self.test_samples, moments=True))
             found.append(verdicts.scattered(request, runs, single))
-        return min(found, key=lambda status: math.inf if status else int(status.step))
+        return earliest(*found)
 
     def _parted(
         self, task: Task, runs: Records, rerun: Callable[[AbstractMethod], Records]
-    ) -> np.ndarray:
+    ) -> Array:
         """Solves with their own starts differ anyway, so each is repeated on other points."""
         if task.init is None and not task.random_frame:
-            return np.asarray(parted(runs["overlap"], runs["gram"]))
+            return parted(runs["overlap"], runs["gram"])
         again = rerun(eqx.tree_at(lambda method: method._scramble, self, 1))
-        pairs = (np.stack([runs[name], again[name]], axis=1) for name in ("overlap", "gram"))
-        return np.any(jax.vmap(parted)(*pairs), axis=0)
+        pairs = (jnp.stack([runs[name], again[name]], axis=1) for name in ("overlap", "gram"))
+        return jnp.any(jax.vmap(parted)(*pairs), axis=0)
 
     def _exact_nodes(self, task: Task) -> Nodes | None:
         if self.samples is not None or task.data.reuse:
             return None
         return exact_nodes(loss_degree(task), _axes(task))
 
-    def _setting(self, request: Request) -> tuple[Setting, bool]:
-        """The task at large `d`, and whether its optimizer is stateless."""
+    def _problem(self, request: Request, *, may_skip_steps: bool = False) -> LimitProblem:
+        """The task at large `d`. Refuses one that does not close."""
+        _check_request(request)
         task, data = request.task, request.task.data
-        _check_task(request)
-        variance = 1.0 if data.variances is None else float(np.max(data.variances))
-        scale, head = jnp.asarray(variance**0.5, task.dtype), task.reader.split(task.parameters)[1]
-        stepper = Stepper.of(request.optimizer, task.reader, head, scale, task.dimension)
+        variances = jnp.ones(1) if data.variances is None else data.variances
+        scale = jnp.sqrt(variances.max()).astype(task.dtype)
+        closes = _require(
+            (variances.min() > 0) & (variances.min() == variances.max()),
+            ValueError(
+                "The closures need inputs of one positive variance, since no other law is the "
+                "same in every direction. Use hf.Limit."
+            ),
+        )
+        head = task.reader.split(task.parameters)[1]
+        stepper = CoordinateStepper.of(request.optimizer, task.reader, head, scale, task.dimension)
         if task.dimension <= (rows := task.k + stepper.height + task.reader.width):
             raise ValueError(
                 f"The closures are limits of large d, and need it above {rows}, the rows of the "
                 f"teacher, W, its gradient and its optimizer. It is {task.dimension}; use "
                 "hf.Simulate."
             )
-        commutes, stateless = probe(stepper, head, request.steps)
-        if not commutes:
-            raise no_closure("took other steps when the input was rotated, as Adam and Lion do")
-        ratio = jnp.asarray((data.samples or math.inf) / task.dimension, task.dtype)
-        share = data.batch_size and data.samples and data.batch_size / data.samples
-        fraction = jnp.asarray(share, task.dtype) if share else None
         nodes = self._exact_nodes(task) or Nodes(
             sobol_grid(_axes(task), self._points(request), self._scramble), None
         )
-        setting = Setting(task, stepper, nodes, ratio, fraction, request.observables, self._kick)
-        return setting, stateless
+        schedule = Schedule.of(request.steps, may_skip_steps and stepper.layout.only_counts)
+        closes &= _require(
+            commutes(stepper, head, schedule),
+            no_closure("took other steps when the input was rotated, as Adam and Lion do"),
+        )
+        share = data.batch_size / data.samples if data.batch_size and data.samples else None
+        return LimitProblem(
+            task,
+            stepper,
+            nodes,
+            ratio=jnp.asarray(_ratio(task), task.dtype),
+            fraction=None if share is None else jnp.asarray(share, task.dtype),
+            observables=request.observables,
+            kick=self._kick,
+            averages=request.optimizer_traits.averages,
+            closes=closes,
+        )
 
     def _points(self, request: Request) -> int:
         """The number of Sobol points. Too many are refused before they are made."""
@@ -170,16 +187,15 @@ class Closure(_AbstractClosureMethod):
         self.test_samples, self._scramble, self._kick = test_samples, 0, None
 
     def prepare(self, request: Request) -> tuple[AbstractProcess, Cost]:
-        setting, m = self._setting(request)[0], request.task.reader.width
-        cost, (axes, samples) = _cost(request.task, setting), setting.nodes.grid.shape
-        if not request.task.data.reuse:
-            return FreshClosure(setting), cost
-        ratio = (request.task.data.samples or math.inf) / request.task.dimension
-        plan = Plan.of(request.steps, samples, (m, axes), ratio, self.memory)
+        problem, task = self._problem(request), request.task
+        cost, (axes, samples), m = _cost(problem), problem.nodes.grid.shape, task.reader.width
+        if not task.data.reuse:
+            return FreshClosure(problem, _needs_tails(problem)), cost
+        plan = Plan.of(request.steps, samples, (m, axes), _ratio(task), self.memory)
         plan = plan.with_kernels(m, self.solves) if self.two_time else plan
         history = m * (plan.blocks * samples + plan.steps * plan.shaken)
         step = cost.step + _LEDGER_PASSES * max(1, m / 8) * history
-        return ReusedClosure(setting, plan), Cost(step, cost.held + plan.numbers(m, self.solves))
+        return ReusedClosure(problem, plan), Cost(step, cost.held + plan.numbers(m, self.solves))
 
     def kicked(self, kick: Kick) -> "Closure":
         """The same method with `kick` added to one update, and without kernels."""
@@ -208,7 +224,8 @@ class ClosureFlow(_AbstractClosureMethod):
 
     This differs from `Closure` at order `eta`. The solver restarts at every record, so with a large
     `stride` its cost does not grow as `eta` shrinks. The optimizer may follow a schedule, but must
-    keep no other state: a momentum has no single small-step limit.
+    keep no other state: a momentum has no single small-step limit. The status is "unresolved" once
+    the loss is below a tenth of `tolerance`, or 100 roundings, times its earlier size.
 
     Args:
         samples: As in `Closure`, like `solves`, `probes` and `test_samples`.
@@ -244,44 +261,82 @@ class ClosureFlow(_AbstractClosureMethod):
 
     def prepare(self, request: Request) -> tuple[AbstractProcess, Cost]:
         task = request.task
-        if task.data.reuse:
+        if isinstance(task.data, Gaussian) and task.data.reuse:
             raise ValueError(
                 "ClosureFlow needs fresh batches, hf.Gaussian(samples, reuse=False), or the "
                 "population risk. For reused data use hf.dmft.Closure."
             )
-        setting, stateless = self._setting(request)
-        if not stateless:
-            raise ValueError(
-                "This optimizer remembers past steps, as a momentum or Adam on the vectors does, "
-                "and so has no single small-step limit. Use hf.dmft.Closure."
-            )
-        # The optimizer's gradient is the white one times the scale.
-        smoothing = self.smoothing / setting.stepper.scale
-        tolerance, stride = jnp.asarray(self.tolerance, task.dtype), jnp.int32(request.stride)
-        cost = _cost(task, setting)
+        problem = self._problem(request, may_skip_steps=True)
+        stepper, head = problem.stepper, task.reader.split(task.parameters)[1]
+        schedule = Schedule.of(request.steps, stepper.layout.only_counts)
+        forgets, varies_slowly = has_flow(stepper, head, schedule)
+        no_limit = "and so has no single small-step limit. Use hf.dmft.Closure."
+        remembers = "remembers past steps, as a momentum or Adam on the vectors does"
+        jumps = "changes its update abruptly from step to step"
+        closes = problem.closes & _require(
+            forgets & (not problem.averages), ValueError(f"This optimizer {remembers}, {no_limit}")
+        )
+        closes &= _require(varies_slowly, ValueError(f"This optimizer {jumps}, {no_limit}"))
+        process = FlowClosure(
+            problem._replace(closes=closes),
+            _needs_tails(problem),
+            tolerance=jnp.asarray(self.tolerance, task.dtype),
+            # The optimizer's gradient is the white one times the scale.
+            smoothing=self.smoothing / stepper.scale,
+            stride=jnp.int32(request.stride),
+            max_steps=self.max_steps,
+            traced=is_being_traced(),
+        )
+        cost = _cost(problem)
         step = cost.step * _EVALUATIONS_PER_RECORD / request.stride
-        process = FlowClosure(setting, tolerance, smoothing, stride, self.max_steps)
         return process, Cost(max(step, _UNBATCHED_WORK), cost.held)
+
+    def judge(
+        self, request: Request, runs: Records, rerun: Callable[[AbstractMethod], Records]
+    ) -> Status:
+        # The flow integrates `Q` itself, so its error and its rounding enter the loss in full.
+        resolution = max(self.tolerance / 10, 100 * float(jnp.finfo(request.task.dtype).eps))
+        loss = jnp.mean(runs["train_loss"], axis=0)
+        lost = ~jnp.any(loss < 0) & (loss < resolution * jax.lax.cummax(loss))
+        unresolved = verdicts.first_failure("unresolved", lost, request.record_steps)
+        return earliest(super().judge(request, runs, rerun), unresolved)
+
+
+def _require(condition: Bool[Array, ""], refusal: ValueError) -> Bool[Array, ""]:
+    """Raise unless `condition` holds. Under `jit` or `vmap` it is only known later, as a status."""
+    if not is_traced(condition) and not condition:
+        raise refusal
+    return condition
 
 
 def _axes(task: Task) -> int:
+    """The Gaussian coordinates on which the loss of one sample depends."""
     return task.k + task.reader.width + task.noisy
 
 
-def _cost(task: Task, setting: Setting) -> Cost:
+def _ratio(task: Task) -> float:
+    return (task.data.samples or math.inf) / task.dimension
+
+
+def _needs_tails(problem: LimitProblem) -> bool:
+    return not problem.nodes.exact and has_heavy_tails(problem.task.unsampled)
+
+
+def _cost(problem: LimitProblem) -> Cost:
     """The passes of the head over the points, and those of the optimizer over its rows."""
-    rows = setting.stepper.height + task.reader.width
-    numbers = 3 * sample_footprint(task) * setting.nodes.grid.shape[1] + 16 * rows * task.dimension
+    task, rows = problem.task, problem.stepper.height + problem.task.reader.width
+    numbers = 3 * sample_footprint(task) * problem.nodes.grid.shape[1] + 16 * rows * task.dimension
     return Cost(numbers, numbers)
 
 
-def _check_task(request: Request) -> None:
-    task, variances = request.task, request.task.data.variances
-    if variances is not None and not 0 < np.min(variances) == np.max(variances):
+def _check_request(request: Request) -> None:
+    task = request.task
+    if not isinstance(task.data, Gaussian):
         raise ValueError(
-            "The closures need inputs of one positive variance, since no other law is the same "
-            "in every direction. Use hf.Limit."
+            f"The closures need hf.Gaussian data, but this task has a {type(task.data).__name__}. "
+            "hf.Limit takes a hf.Mixture too, and hf.Simulate any data."
         )
+    task.require_first_layer("A closure")
     if task.sector_weights is not None:
         raise ValueError("sector_weights are no loss of one sample. Use hf.Simulate.")
     if request.optimizer_traits.needs_loss:
@@ -290,8 +345,8 @@ def _check_task(request: Request) -> None:
             "which neither a closure nor hf.Limit can serve. Use hf.Simulate."
         )
     for name, function in of_model(request.observables).items():
-        if wanted := sorted({"gradient", "update"} & set(required(function)[1:])):
+        if wanted := sorted(set(required(function)[1:]) - {"step", "teacher"}):
             raise ValueError(
-                f"The observable {name!r} takes {wanted[0]}, but a closure has no columns to show. "
-                "Use hf.Limit."
+                f"The observable {name!r} takes {wanted[0]}, but a closure has no columns or "
+                "samples to show. Use hf.Limit or hf.Simulate."
             )

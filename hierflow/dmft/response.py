@@ -12,7 +12,8 @@ from jaxtyping import Array, Bool, PRNGKeyArray, PyTree
 
 from .._core.checks import MAX_BYTES, check_positive
 from .._core.results import AbstractResult, Estimate, Evidence, Status
-from ..task import Evolution, Task, evolve
+from .._core.stepping import Stepper
+from ..task import Evolution, Gaussian, Task, evolve
 from ..task.batches import Batch, gradients
 from ..task.process import AbstractMethod
 from .kick import Kick
@@ -68,6 +69,11 @@ def macroscopic_response(
     """
     method = Closure() if method is None else method
     _check_kick(task, kick, steps, method)
+    if Stepper(optimizer).traits(task.parameters).averages:
+        raise ValueError(
+            "This optimizer keeps two sets of weights, as lookahead and schedule-free ones do, so "
+            "a kick to its update has no single meaning."
+        )
 
     def kicked(amplitude: Array) -> Evolution:
         matrices, step = eqx.partition(kick, eqx.is_inexact_array)
@@ -84,11 +90,25 @@ def macroscopic_response(
                 "The gradient of this loss jumps, as it does for a ReLU, and a derivative would "
                 "miss the jumps. Pass size=, such as 0.05, for a central difference."
             )
-        size = float(jnp.finfo(task.dtype).eps) ** (1 / 3)
-    check_positive("size", size)
-    slopes, status = _central_difference(kicked, jnp.asarray(size, task.dtype))
+        slopes, status = _derivative(kicked, jnp.zeros((), task.dtype))
+    else:
+        check_positive("size", size)
+        slopes, status = _central_difference(kicked, jnp.asarray(size, task.dtype))
     estimates = {name: Estimate.of(slopes[name]) for name in _CURVES}
     return Response(**estimates, status=status, evidence=method.evidence)
+
+
+def _derivative(
+    kicked: Callable[[Array], Evolution], zero: Array
+) -> tuple[dict[str, Array], Status]:
+    """Each run's slopes, by forward differentiation."""
+
+    def curves(amplitude: Array) -> tuple[dict[str, Array], Status]:
+        evolution = kicked(amplitude)
+        return {name: evolution.runs[name] for name in _CURVES}, evolution.status
+
+    _, slopes, status = jax.jvp(curves, (zero,), (jnp.ones_like(zero),), has_aux=True)
+    return slopes, status
 
 
 def _central_difference(
@@ -121,7 +141,11 @@ def _check_kick(task: Task, kick: Kick, steps: int, method: AbstractMethod) -> N
             "macroscopic_response takes a hf.Task, an Optax optimizer, a hf.dmft.Kick and the "
             "number of steps."
         )
-    m = task.reader.width
+    if not isinstance(task.data, Gaussian):
+        raise ValueError("macroscopic_response needs a task on hf.Gaussian data.")
+    if not method.records_moments(task):
+        raise ValueError("The response includes overlap and gram: give the method moments=True.")
+    m = task.require_first_layer("macroscopic_response").width
     for name, shape in {"mixing": (m, m), "teacher": (m, task.k)}.items():
         given = getattr(kick, name)
         if given is not None and given.shape != shape:
@@ -143,7 +167,7 @@ def _has_kinks(task: Task) -> Bool[Array, ""]:
     # A readout that starts at zero would hide every kink.
     head = task.reader.split(task.parameters)[1]
     head = jax.tree.map(lambda leaf: leaf + 0.25 * (leaf == 0), head)
-    sizes = task.reader.width, task.k, int(task.noisy)
+    sizes = task.reader.width, task.k, task.noisy
     points = jax.random.normal(jax.random.key(0), (sum(sizes), _KINK_SAMPLES), task.dtype)
     batch = Batch(*jnp.split(points, np.cumsum(sizes[:2])))
 

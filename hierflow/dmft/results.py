@@ -24,8 +24,9 @@ _TOGETHER = 1.1
 class Kernels(AbstractResult):
     """Two-time kernels. Entry `[t, s]` is a matrix over the rows of `W`, for `t, s = 0..steps`.
 
-    `w` is one column of `sqrt(d) W`, and `g = dloss/dh` belongs to one sample. Each field `x` has
-    its standard error in `x_error`. Direct training measures only the correlation.
+    `w` is one column of `sqrt(d) W` at the weights where gradients are taken, and `g = dloss/dh`
+    belongs to one sample. Each field `x` has its standard error in `x_error`. Direct training
+    measures only the correlation.
 
     Attributes:
         correlation: `C(t, s) = W_t W_s^T`.
@@ -102,7 +103,11 @@ def layer_rows(layers: Layers) -> dict[str, slice]:
 def kernels_of(layers: Layers, solves: dict[str, Array]) -> Kernels:
     """The mean of matrices `(solves, time * m, time * m)` by name."""
     m = sum(rows for _, rows in layers)
-    by_step = lambda x: jnp.asarray(x).reshape(len(x), x.shape[1] // m, m, -1, m).swapaxes(2, 3)
+
+    def by_step(matrices: Array) -> Array:
+        solves, rows, _ = matrices.shape
+        return jnp.asarray(matrices).reshape(solves, rows // m, m, -1, m).swapaxes(2, 3)
+
     return Kernels(layers, **with_errors(jax.tree.map(by_step, solves)))
 
 

@@ -33,11 +33,18 @@ from .._core.gaussian import normals
 from .._core.ledger import Ledger
 from .._core.linalg import dot, inner
 from .._core.trees import select
-from ..task.batches import effective_samples, gradients
 from ..task.process import Ending, Snapshot
 from ..task.task import Instance
-from .closure import AbstractClosure, Setting, Solve, outside_power, widen
+from .closure import (
+    AbstractClosure,
+    Evaluation,
+    LimitProblem,
+    SolveState,
+    occupied_directions,
+    widen,
+)
 from .kernels import Responses, Shake
+from .stepper import Gradient
 
 DEFAULT_PATHS = 20_000
 _SHAKE_STREAM = 2**31 - 1
@@ -95,6 +102,14 @@ class Plan(NamedTuple):
 
 
 class _Paths(NamedTuple):
+    """The sampled paths up to the present step.
+
+    Attributes:
+        initial: Their features on the coordinates of the teacher and of the start.
+        features: `xi_t + f_t / sqrt(ratio)` of every step so far.
+        forces: The `f_t` alone.
+    """
+
     initial: Float[Array, "k+m samples"]
     features: Ledger
     forces: Ledger
@@ -105,14 +120,15 @@ class _Paths(NamedTuple):
 class ReusedClosure(AbstractClosure):
     """Extends every path step by step, in time of order `samples * m^2 * blocks * steps`."""
 
-    setting: Setting
+    problem: LimitProblem
     plan: Plan = eqx.field(static=True)
 
-    def begin(self, parameters: PyTree, instance: Instance, key: PRNGKeyArray) -> Solve:
+    def begin(self, parameters: PyTree, instance: Instance, key: PRNGKeyArray) -> SolveState:
         (m, k), plan, keys = self.sizes, self.plan, jax.random.split(key, 3)
         state = self.start(parameters, instance, keys[0])
         # A direction that W does not occupy gets no feature, or sampling error would fill it.
-        occupied = outside_power(*self.moments(state), 0.0)
+        directions = occupied_directions(state.iterate.rows[:m], k)
+        occupied = dot(directions.T, directions)
         initial = jnp.concatenate([state.points[:k], dot(occupied, state.points[k : k + m])])
         empty = Ledger.empty(plan.blocks, m, plan.samples, initial.dtype)
         iterate = widen(state.iterate, empty.rows)
@@ -123,61 +139,89 @@ class ReusedClosure(AbstractClosure):
         paths = _Paths(initial, empty, empty, responses, keys)
         return state._replace(iterate=iterate, own=paths)
 
-    def step(self, state: Solve, step: Array, last: Array) -> tuple[Solve, Callable[[], Snapshot]]:
-        (m, k), now, stepper = self.sizes, state.iterate, self.setting.stepper
-        initial, features, forces, responses, keys = state.own
-        batch_key, force_key, shake_key = (jax.random.fold_in(key, step) for key in keys)
-        weights, loss, samples = now.rows[:m], self.scene(state).loss, self.plan.samples
-        h = dot(weights[:, : k + m], initial) + features.combine(weights[:, k + m :])
-        if not self.plan.memory:
-            owed = self._variance_owed(jnp.arange(forces.rows) // m)
-            h -= forces.combine(weights[:, k + m :] * jnp.sqrt(owed))
-        batch = self.batch(state, h)
-        chosen = minibatch_weights(self.setting.fraction, batch_key, state.shares)
-        found = gradients(loss, now.head, batch, chosen)
+    def step(
+        self, state: SolveState, step: Array, last: Array
+    ) -> tuple[SolveState, Callable[[], Snapshot]]:
+        m, now, paths = self.sizes[0], state.iterate, state.own
+        batch_key, force_key, shake_key = (jax.random.fold_in(key, step) for key in paths.keys)
+        chosen = minibatch_weights(self.problem.fraction, batch_key, state.shares)
+        at_step = self._evaluate(state, now.rows[:m], now.head, chosen)
+        paths, of_weights = self._extend(paths, at_step.found.g, step, force_key)
+        gradient = Gradient(at_step.loss, of_weights, at_step.found.head)
 
-        force, noise = _innovations(found.g, forces, force_key)
+        if paths.responses is None:
+            after = self.problem.stepper.step(now, gradient)
+        else:
+            after, gain = self.problem.stepper.step_with_gain(now, gradient)
+            shake = self._shake(state, at_step, shake_key)
+            responses = paths.responses.extend(
+                step, at_step.weights, gain, self._memory_strength, shake
+            )
+            paths = paths._replace(responses=responses)
+        after = select(step < last, self.kicked(state, after, step), now)
+
+        def look() -> Snapshot:
+            if self.problem.averages or self.problem.fraction is not None:
+                whole = self._evaluate(state, *self.scored(state), state.shares)
+                return self.snapshot(state, step, whole)
+            return self.snapshot(state, step, at_step)
+
+        return state._replace(iterate=after, own=paths), look
+
+    def _evaluate(
+        self, state: SolveState, weights: Array, head: PyTree, shares: Array
+    ) -> Evaluation:
+        """`h = W x` on every path, and the gradients there."""
+        (m, k), paths = self.sizes, state.own
+        of_start, of_steps = jnp.split(weights, [k + m], axis=1)
+        h = dot(of_start, paths.initial) + paths.features.combine(of_steps)
+        if not self.plan.memory:
+            owed = self._variance_owed(jnp.arange(paths.forces.rows) // m)
+            h -= paths.forces.combine(of_steps * jnp.sqrt(owed))
+        batch = self.batch(state, h, state.points)
+        return Evaluation(weights, head, batch, shares, self.gradients(state, head, batch, shares))
+
+    def _extend(
+        self, paths: _Paths, g: Float[Array, "m samples"], step: Array, key: PRNGKeyArray
+    ) -> tuple[_Paths, Float[Array, "m coordinates"]]:
+        """The paths with this step's features, and `gamma = E[g x^T]`."""
+        force, noise = _innovations(g, paths.forces, key)
         owed = self._variance_owed(step)
         strength = jnp.where(owed > 0, jnp.sqrt(jnp.where(owed > 0, owed, 1)), 0)
-        features = features.append(noise + strength * force, owed > 0)
-        forces = forces.append(force, owed > 0)
+        features = paths.features.append(noise + strength * force, owed > 0)
         # g is independent of the new normals, so on the new coordinates only the force counts.
-        fresh = jnp.tile(strength * inner(found.g, force), features.rows // m)
-        added = jnp.where(jnp.arange(features.rows) // m == step, fresh, features.project(found.g))
-        gradient = jnp.hstack([inner(found.g, initial), added]) / samples
+        is_new = jnp.arange(features.rows) // len(g) == step
+        on_new = jnp.tile(strength * inner(g, force), features.rows // len(g))
+        of_steps = jnp.where(is_new, on_new, features.project(g))
+        gamma = jnp.hstack([inner(g, paths.initial), of_steps]) / self.plan.samples
+        return paths._replace(features=features, forces=paths.forces.append(force, owed > 0)), gamma
 
-        slope = self.slope(state, batch, chosen, found, gradient)
-        if responses is None:
-            after = stepper.step(now, slope)
-        else:
-            after, gain = stepper.step_with_gain(now, slope)
-            few = slice(self.plan.shaken)
-            g_at = lambda h: gradients(loss, now.head, self.batch(state, h), chosen[few]).g
-            shake = Shake(g_at, h[:, few], samples, shake_key)
-            responses = responses.extend(step, weights, gain, self._memory_strength, shake)
-        after = self.kicked(state, after, step)
-        paths = _Paths(initial, features, forces, responses, keys)
-        following = state._replace(iterate=select(step < last, after, now), own=paths)
-        return following, lambda: self.snapshot(
-            state, step, batch, found, effective_samples(found.g)
-        )
+    def _shake(self, state: SolveState, now: Evaluation, key: PRNGKeyArray) -> Shake:
+        """The first few paths, on which the kernels are measured."""
+        few = slice(self.plan.shaken)
 
-    def end(self, state: Solve) -> Ending:
+        def g_at(h: Array) -> Array:
+            batch = self.batch(state, h, state.points)
+            return self.gradients(state, now.head, batch, now.shares[few]).g
+
+        return Shake(g_at, now.batch.h[:, few], self.plan.samples, key)
+
+    def end(self, state: SolveState) -> Ending:
         return super().end(state)._replace(extras=self.kernels(state))
 
-    def kernels(self, state: Solve) -> dict[str, Array]:
+    def kernels(self, state: SolveState) -> dict[str, Array]:
         """The fields of `Kernels` for a finished solve, if they were measured."""
         responses = state.own.responses
         if responses is None:
             return {}
-        return responses.kernels(self.setting.ratio, self._memory_strength)
+        return responses.kernels(self.problem.ratio, self._memory_strength)
 
     @property
     def _memory_strength(self) -> Array:
-        return self.plan.memory / self.setting.ratio
+        return self.plan.memory / self.problem.ratio
 
     def _variance_owed(self, step: Array) -> Array:
-        ratio, plan = self.setting.ratio, self.plan
+        ratio, plan = self.problem.ratio, self.plan
         supplied = step.astype(ratio.dtype) * (self.sizes[0] / plan.samples)
         return jnp.where(step < plan.blocks, jnp.maximum(1 / ratio - supplied, 0), 0)
 

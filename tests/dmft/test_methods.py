@@ -2,6 +2,7 @@
 
 import functools
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,9 +11,9 @@ import pytest
 
 import hierflow as hf
 from hierflow.dmft import Closure, ClosureFlow
-from hierflow.dmft.probe import probe
-from hierflow.dmft.stepper import Stepper
-from tests.dmft.helpers import KEY, committee, misfit, regression
+from hierflow.dmft.probe import Schedule, commutes
+from hierflow.dmft.stepper import CoordinateStepper
+from tests.dmft.helpers import KEY, committee, first, misfit, regression
 
 MUON = optax.chain(
     optax.clip_by_global_norm(0.3),
@@ -110,12 +111,97 @@ def test_what_does_not_close_is_refused(optimizer, method, data, message):
         hf.evolve(committee(20, data), optimizer, 3, key=KEY, method=method)
 
 
-def test_rounding_in_an_update_that_is_a_difference_of_weights_is_no_reason_to_refuse():
+def every_16th(optimizer):
+    return optax.MultiSteps(optimizer, 16).gradient_transformation()
+
+
+def sign_at_step_700(gradient, state, params=None):
+    chosen = jax.tree.map(lambda g: jnp.where(state.count == 700, jnp.sign(g), g), gradient)
+    return optax.scale_by_schedule(lambda _: -0.1).update(chosen, state)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "method", "message"),
+    [
+        (every_16th(optax.adam(0.01)), Closure(), "rotated"),
+        (every_16th(optax.sgd(0.1)), ClosureFlow(), "remembers past steps"),
+        (optax.sgd(lambda t: 0.1 * (t % 16 == 15)), ClosureFlow(), "abruptly"),
+        (optax.scale_by_schedule(abs)._replace(update=sign_at_step_700), Closure(), "rotated"),
+    ],
+)
+def test_an_optimizer_that_shows_its_nature_late_is_refused(optimizer, method, message):
+    with pytest.raises(ValueError, match=message):
+        hf.evolve(regression(FRESH), optimizer, 2000, key=KEY, method=method, stride=1000)
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.contrib.schedule_free_sgd(0.1),
+        optax.sgd(0.1, 0.99, accumulator_dtype=jnp.bfloat16),
+        optax.contrib.muon(0.02),
+    ],
+)
+def test_rounding_over_a_long_run_is_no_reason_to_refuse(optimizer):
     with jax.enable_x64(False):
-        task, optimizer = regression(FRESH), optax.contrib.schedule_free_sgd(0.1)
+        task = committee(30, FRESH)
         head = task.reader.split(task.parameters)[1]
-        stepper = Stepper.of(optimizer, task.reader, head, jnp.ones(()), task.dimension)
-        assert probe(stepper, head, 10) == (True, False)
+        stepper = CoordinateStepper.of(optimizer, task.reader, head, jnp.ones(()), task.dimension)
+        assert commutes(stepper, head, Schedule.of(2000, may_skip=False))
+
+
+def test_a_schedule_free_run_is_scored_and_returned_at_its_average():
+    x = z = np.array([0.3, 0.4])  # The risk is |w - (1, 0)|^2 / 2.
+    for step in range(12):
+        z = z - 0.2 * (0.5 * x + 0.5 * z - [1, 0])
+        x = x + (z - x) / (step + 1)
+    optimizer, task = optax.contrib.schedule_free_sgd(0.2, b1=0.5), regression(hf.Gaussian(None))
+    found = hf.evolve(task, optimizer, 12, key=KEY, method=Closure(solves=1))
+    assert found.train_loss.mean[-1] == pytest.approx(np.sum((x - [1, 0]) ** 2) / 2, rel=1e-5)
+    np.testing.assert_allclose(found.model().weight[0, :2], x, rtol=1e-5)
+
+
+def test_lookahead_on_reused_data_is_scored_at_its_slow_weights():
+    optimizer = optax.lookahead(optax.sgd(0.3), sync_period=3, slow_step_size=0.5)
+    evolve = functools.partial(hf.evolve, regression(hf.Gaussian(600), 400), optimizer, 7, key=KEY)
+    theory = evolve(method=Closure(4096, 8, kernels=False))
+    assert misfit(theory, evolve(method=hf.Simulate(16))) < 1
+    assert theory.train_loss.mean[3] == pytest.approx(theory.train_loss.mean[5])
+
+
+def test_float32_keeps_a_loss_that_the_gram_matrix_would_round_away():
+    """The readout's combination of the rows decays, while the rows themselves stay long."""
+    with jax.enable_x64(False):
+        net = eqx.nn.MLP(
+            30, "scalar", 3, 1, lambda h: h, use_bias=False, use_final_bias=False, key=KEY
+        )
+        task = hf.Task(net, hf.Teacher(first, k=1), hf.Gaussian(None))
+        evolve = functools.partial(hf.evolve, task, optax.sgd(0.05), 200, key=KEY, stride=10)
+        theory, flow = evolve(method=Closure(solves=1)), evolve(method=ClosureFlow(solves=1))
+    inner, outer = (np.asarray(layer.weight, float) for layer in net.layers)
+    exact = []
+    for _ in range(201):
+        miss = outer @ inner - np.eye(1, 30)
+        exact.append(np.sum(miss**2) / 2)
+        inner, outer = inner - 0.05 * outer.T @ miss, outer - 0.05 * miss @ inner.T
+    exact = np.array(exact[::10])
+    resolved = exact > 1e-10
+    assert exact[resolved].min() < 1e-9 and flow.status.name == "unresolved"
+    for found in (theory.train_loss, theory.test_loss):
+        np.testing.assert_allclose(found.mean[resolved], exact[resolved], rtol=0.1)
+
+
+def test_the_tails_of_a_hermite_teacher_are_sampled_or_flagged():
+    def he6(z):
+        return (z[0] ** 6 - 15 * z[0] ** 4 + 45 * z[0] ** 2 - 15) / 720**0.5
+
+    model = eqx.tree_at(lambda m: m.readout, committee(20, FRESH).model, jnp.zeros(2))
+    task = hf.Task(model, hf.Teacher(he6, k=1), FRESH, first_layer=lambda m: m.W)
+    fresh = hf.evolve(task, optax.sgd(0.1), 0, key=KEY, method=Closure())
+    assert fresh.status and fresh.train_loss.mean[0] == pytest.approx(0.5, rel=0.01)
+    reused = task.with_data(hf.Gaussian(100))
+    method = Closure(kernels=False)
+    assert hf.evolve(reused, optax.sgd(0.1), 1, key=KEY, method=method).status.name == "unreliable"
 
 
 def test_a_small_dimension_and_an_observable_of_the_gradient_are_refused():

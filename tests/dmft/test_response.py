@@ -2,6 +2,7 @@
 
 import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -22,6 +23,13 @@ from tests.dmft.helpers import (
 KICK = Kick(1, mixing=[[0.5, -0.3], [0.2, 0.4]], teacher=[[1.0, 0.0], [0.5, -1.0]])
 
 
+def stiff_muon(gradient, params):
+    """The same steps, but with no derivative of the preconditioner."""
+    values, vectors = jnp.linalg.eigh(jax.lax.stop_gradient(gradient.W @ gradient.W.T))
+    polar = vectors * values**-0.5 @ vectors.T @ gradient.W
+    return type(gradient)(-0.1 * polar, 0 * gradient.readout)
+
+
 def test_macroscopic_response_matches_direct_training_and_needs_the_frechet_derivative():
     task = committee(400, hf.Gaussian(1600, variances=np.full(400, 1.3)))
     respond = functools.partial(macroscopic_response, task, kick=KICK, steps=5, key=KEY)
@@ -29,9 +37,12 @@ def test_macroscopic_response_matches_direct_training_and_needs_the_frechet_deri
     theory = respond(muon, method=Closure(8192))
     direct = respond(muon, method=hf.Simulate(test_samples=2048), size=1e-4)
     assert theory.status and theory.evidence == hf.Evidence.CONJECTURE
+    stiff = respond(optax.stateless(stiff_muon), method=Closure(8192))
     for name in CURVES:
         measured = getattr(direct, name).mean
-        assert np.abs(getattr(theory, name).mean - measured).max() < 0.04 * np.abs(measured).max()
+        scale = np.abs(measured).max()
+        assert np.abs(getattr(theory, name).mean - measured).max() < 0.04 * scale
+        assert np.abs(getattr(stiff, name).mean - measured).max() > 0.06 * scale
 
 
 def test_macroscopic_response_of_a_kinked_loss_needs_a_size():
