@@ -46,7 +46,7 @@ Task = functools.partial(hf.Task, first_layer=lambda model: model.W)
 
 
 def run(options: object, study: hf.runner.Study) -> None:
-    parts = (committee, reused_data, least_squares, power_law, real_phase_retrieval)
+    parts = (committee, reused_data, mixture, least_squares, power_law, real_phase_retrieval)
     checks = []
     for part in study.progress(parts, "Recomputing"):
         rows = study.stage(part.__name__, functools.partial(as_rows, part, study.key))
@@ -121,6 +121,28 @@ def reused_data(key: jax.Array) -> list[Check]:
         how = AUTHORS, type(method).__name__
         checks.append(Check("reused batch: overlap with z1", source, 0.2147, first, 0.005, *how))
         checks.append(Check("reused batch: overlap with z2", source, -0.1722, second, 0.007, *how))
+    return checks
+
+
+def mixture(key: jax.Array) -> list[Check]:
+    """Ridge regression on two classes x = y mu + noise, whose variances are 0.1 and 0.5."""
+    source, d = "Loureiro, Sicuro, Gerbelot, Pacco, Krzakala and Zdeborova (2021)", 600
+    means, variances = np.outer([1, -1], np.ones(d)) / d**0.5, np.repeat([0.1, 0.5], d // 2)
+    wrong = {"wrong": hf.task.SampleMean(lambda output, y: output * y < 0)}
+    checks = []
+    for ratio, error, loss in ((0.498163, 0.105415, 0.001104), (1.962653, 0.041819, 0.035327)):
+        data = hf.Mixture(means, variances, samples=round(ratio * d), labels=[1.0, -1.0])
+        task = Task(Committee(jnp.zeros((1, d))), data=data)
+        descent = optax.chain(optax.add_decayed_weights(0.01 / ratio), optax.sgd(0.6, 0.8))
+        for method in (hf.Simulate(64), hf.Limit(probes=0)):
+            end = hf.evolve(task, descent, 90, key=key, method=method, observables=wrong, stride=90)
+            found = {
+                "misclassified": (error, end.observables["wrong"].mean[-1]),
+                "train loss": (loss, end.train_loss.mean[-1]),
+            }
+            for name, (value, computed) in found.items():
+                row = f"mixture: {name} at ratio {ratio:.2f}", source, value, computed, value / 20
+                checks.append(Check(*row, AUTHORS, type(method).__name__))
     return checks
 
 

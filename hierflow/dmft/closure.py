@@ -181,8 +181,8 @@ def occupied_directions(weights: Float[Array, "m k+r"], k: int) -> Float[Array, 
     `D` is the polar factor of `F` with its rows measured against those of `W`. It leaves out what
     is only their rounding, so that sampling error fills no direction that `W` does not occupy.
     """
-    lengths = jnp.linalg.norm(jax.lax.stop_gradient(weights), axis=1)
-    relative = weights[:, k:] / jnp.where(lengths > 0, lengths, 1)[:, None]
+    squares = jnp.sum(weights**2, axis=1, keepdims=True)
+    relative = weights[:, k:] / jnp.sqrt(jnp.where(squares > 0, squares, 1))
     # The spectral map cuts relative to the largest singular value, so a one is set beside them.
     padded = jnp.pad(relative, (0, 1)).at[-1, -1].set(1)
     tolerance = _ROUNDINGS_IN_A_ROW * float(jnp.finfo(weights.dtype).eps)

@@ -10,6 +10,7 @@ import optax
 import pytest
 
 import hierflow as hf
+from hierflow._core.gaussian import sobol_normals
 from hierflow.dmft import Closure
 from tests.dmft.helpers import (
     CURVES,
@@ -57,7 +58,8 @@ def test_published_relu_overlaps():
 def solve_linear(ratio, *numbers):
     """It starts at M = 0.3 and Q = 0.5. Its 63 coordinates outnumber the 50 columns."""
     task = regression(hf.Gaussian(round(50 * ratio), noise=0.4), start=(0.3, 0.41**0.5))
-    return hf.evolve(task, descent(*numbers), 60, key=KEY, method=Closure(1200, 8))
+    solves = 32 if ratio == 100 else 8  # There, what is left outside the teacher is small.
+    return hf.evolve(task, descent(*numbers), 60, key=KEY, method=Closure(1200, solves))
 
 
 def marchenko_pastur(ratio):
@@ -131,9 +133,9 @@ def test_divergence_is_reported_with_its_step():
     assert not np.isfinite(theory.test_loss.mean[step:]).any()
 
 
-def literal_equations(ratio, rate, power, steps, samples=60_000):
+def literal_equations(ratio, rate, power, steps, samples=2**15):
     """The closure as it is written, with pathwise responses, for the smooth committee."""
-    rng, size = np.random.default_rng(0), 2 * (steps + 1)
+    size = 2 * (steps + 1)
     M0, Q0 = START[:, :2], START @ START.T
     at = lambda t: slice(2 * t, 2 * t + 2)
     # w is stored as coefficients on (w*, w_0, u_0, u_1, ...), whose covariance is `sources`.
@@ -143,7 +145,7 @@ def literal_equations(ratio, rate, power, steps, samples=60_000):
         np.eye(2, 4 + size),
         np.eye(size + 2, 4 + size, 2) * (np.arange(size + 2) < 2)[:, None],
     )
-    white, g = rng.standard_normal((samples, 2 + size)), np.zeros((samples, size))
+    white, g = sobol_normals(2 + size, samples), np.zeros((samples, size))
     # The derivatives of each g in z and in every omega.
     slopes, z = np.zeros((samples, size, 2 + size)), white[:, :2]
     for t in range(steps + 1):

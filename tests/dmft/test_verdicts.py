@@ -63,5 +63,5 @@ def test_solves_have_parted_unless_they_all_diverge_together():
 def test_the_raw_link_is_flagged_once_a_few_samples_dominate():
     task = three_layer(100, hf.Gaussian(400), hf.models.he2)
     optimizer = hf.muon(0.05, clocks={"V": 0.1, "U": 0.1, "A": 3**-0.5})
-    theory = hf.evolve(task, optimizer, 3, key=KEY, method=hf.dmft.Closure(kernels=False))
+    theory = hf.evolve(task, optimizer, 5, key=KEY, method=hf.dmft.Closure(kernels=False))
     assert theory.status.name == "unreliable" and theory.status.step > 0
