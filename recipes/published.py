@@ -17,7 +17,6 @@ import optax
 
 import hierflow as hf
 
-
 AUTHORS, FORMULA = "the authors' number", "their formula, evaluated by us"
 
 

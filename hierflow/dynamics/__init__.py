@@ -7,6 +7,7 @@ from .flows import Trajectory, flow
 from .objectives import FixedData, FreshBatches, sample, squared_error
 from .observables import EffectiveRank, HeldOutLoss, Norms, SingularValues
 from .panel import Panel
+from .parting import Parting
 from .resampling import Interval, fit_exponent, resample
 from .sweeps import Contrast, Sweep
 from .thresholds import SampleThreshold
@@ -25,6 +26,7 @@ __all__ = [
     "MuonFlow",
     "Norms",
     "Panel",
+    "Parting",
     "Run",
     "SampleThreshold",
     "SectorCrossings",

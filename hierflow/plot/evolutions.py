@@ -37,6 +37,8 @@ def curves(
 ) -> "Figure":
     """Means against the step, with two standard errors. Equal names share a style.
 
+    A curve whose status is bad has a cross where the trouble begins, and says so in the legend.
+
     Args:
         theory: An evolution, or several by name, drawn as lines in bands.
         simulation: Likewise, drawn as points with error bars.
@@ -49,14 +51,19 @@ def curves(
     if not names:
         raise ValueError("Give theory=, simulation= or both.")
     figure, axes = panels(ax, len(quantities))
-    label = lambda name, kind: f"{name}, {kind}" if name and lines and points else name or kind
+
+    def label(name: str, kind: str, evolution: Evolution) -> str:
+        text = f"{name}, {kind}" if name and lines and points else name or kind
+        return text if evolution.status else f"{text} ({_trouble(evolution)})"
+
     for axis, quantity in zip(axes, quantities):
         means = []
         for name, each in lines.items():
             mean, error = _scalar(each, quantity)
             spread = mean, mean - 2 * error, mean + 2 * error
             index = names.index(name)
-            band(axis, each.record_steps, spread, index, label(name, "theory"), marker="")
+            band(axis, each.record_steps, spread, index, label(name, "theory", each), marker="")
+            _mark_trouble(axis, each, mean, index)
             means.append(mean)
         for name, each in points.items():
             mean, error = _scalar(each, quantity)
@@ -64,8 +71,9 @@ def curves(
             style = series(names.index(name)) | {"linestyle": "", "markerfacecolor": "white"}
             axis.errorbar(
                 *(each.record_steps[shown], mean[shown], 2 * error[shown]),
-                **style | {"elinewidth": 0.8, "label": literal(label(name, "simulation"))},
+                **style | {"elinewidth": 0.8, "label": literal(label(name, "simulation", each))},
             )
+            _mark_trouble(axis, each, mean, names.index(name))
             means.append(mean)
         values = np.concatenate(means)
         low, high = np.nanmin(values, initial=np.inf), np.nanmax(values, initial=0)
@@ -74,6 +82,20 @@ def curves(
         axis.xaxis.get_major_locator().set_params(integer=True)
     legend(figure, axes, own=ax is None)
     return figure
+
+
+def _trouble(evolution: Evolution) -> str:
+    step = int(evolution.status.step)
+    return evolution.status.name.replace("_", " ") + (f" from step {step}" if step >= 0 else "")
+
+
+def _mark_trouble(axis: "Axes", evolution: Evolution, mean: np.ndarray, index: int) -> None:
+    """A cross where a bad status begins, or at the last finite point before it."""
+    if not evolution.status:
+        steps = evolution.record_steps
+        before = np.flatnonzero(np.isfinite(mean) & (steps <= max(int(evolution.status.step), 0)))
+        style = {"color": series(index)["color"], "markersize": 11, "markeredgecolor": "black"}
+        axis.plot(steps[before[-1:]], mean[before[-1:]], "X", zorder=5, **style)
 
 
 def _named(kind: str, given: Evolutions) -> dict[str, Evolution]:

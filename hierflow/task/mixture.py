@@ -44,10 +44,11 @@ class Mixture(AbstractData):
     means: Float[Array, "classes *input"]
     covariances: Float[Array, "..."]
     labels: Array
-    weights: tuple[float, ...] = eqx.field(static=True)
+    weights: Float[Array, " classes"]
     samples: int = eqx.field(static=True)
     reuse: bool = eqx.field(static=True)
     batch_size: int | None = eqx.field(static=True)
+    _largest_share: float = eqx.field(static=True, repr=False)
     _roots: Float[Array, "..."] = eqx.field(repr=False)
 
     def __init__(
@@ -85,7 +86,10 @@ class Mixture(AbstractData):
                     f"{name} needs one entry for each of {classes} classes, but it has shape "
                     f"{np.shape(given)}."
                 )
-        self.weights = tuple((shares / shares.sum()).tolist())
+        self.weights = jnp.asarray(shares / shares.sum())
+        # Rounded up, so that mixtures with similar shares have the same compiled programs.
+        steps = 4 * classes
+        self._largest_share = math.ceil(steps * shares.max() / shares.sum()) / steps
         self.samples, self.reuse = check_count("samples", samples), bool(reuse)
         self.batch_size = checked_batch_size(batch_size, self.samples, self.reuse)
 
@@ -115,13 +119,12 @@ class Mixture(AbstractData):
 
     def room(self, count: int) -> int:
         """The rows of a block that holds one class's share of `count` samples."""
-        expected = count * max(self.weights)
-        spread = math.sqrt(expected * (1 - min(self.weights)))
-        return min(count, math.ceil(expected + _SPARE_DEVIATIONS * (spread + 1)))
+        expected = count * self._largest_share
+        return min(count, math.ceil(expected + _SPARE_DEVIATIONS * (math.sqrt(expected) + 1)))
 
     def draw_classes(self, key: PRNGKeyArray, count: int) -> tuple[Array, Array]:
         """Independent classes, and each sample's place in the block of its class."""
-        ends = np.cumsum(self.weights[:-1], dtype=np.float32)
+        ends = jnp.cumsum(self.weights[:-1])
         chance = jax.random.uniform(key, (count,), jnp.float32)
         classes = (chance[:, None] >= ends).sum(1)
         seen = jnp.cumsum(classes[:, None] == jnp.arange(self.classes), axis=0)

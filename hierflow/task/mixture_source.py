@@ -128,5 +128,5 @@ def _test_batch(
     factors = jax.vmap(lambda rows: symmetric_factor(row_basis(rows)[0]))(white)
     h = centres[:, None] + dot(factors, points).mT
     count, each = len(points), points.shape[-1]
-    shares = jnp.repeat(count * jnp.asarray(scene.task.data.weights, h.dtype), each)
+    shares = jnp.repeat(count * scene.task.data.weights.astype(h.dtype), each)
     return _batch(h.reshape(count * each, -1), jnp.repeat(jnp.arange(count), each)), shares

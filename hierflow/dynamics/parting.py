@@ -1,0 +1,82 @@
+"""When one learning curve leaves another behind."""
+
+import numpy as np
+from jaxtyping import Float, Int
+from numpy.typing import ArrayLike
+
+from .._core.checks import check_positive
+from .._core.results import AbstractResult, Evidence, Status
+from .resampling import Interval, resample
+
+
+class Parting(AbstractResult):
+    """The point from which one mean loss stays more than a margin below another, on paired runs.
+
+    The arrays are draws: the data first, and then bootstrap resamples of the seeds.
+
+    Attributes:
+        steps: Read between the records. It is infinite if the curves end within the margin.
+        losses: The lower curve's value there, which compares optimizers of different speeds.
+        gaps: The gap at the last record.
+    """
+
+    steps: Float[np.ndarray, " draws"]
+    losses: Float[np.ndarray, " draws"]
+    gaps: Float[np.ndarray, " draws"]
+    seeds: int
+    status: Status
+    evidence = Evidence.MEASUREMENT
+
+    @classmethod
+    def of(
+        cls,
+        upper: Float[ArrayLike, "seeds time"],
+        lower: Float[ArrayLike, "seeds time"],
+        record_steps: Int[ArrayLike, " time"],
+        margin: float,
+    ) -> "Parting":
+        """From each run's curves, such as `evolution.runs["test_loss"]`."""
+        check_positive("margin", margin)
+        steps = np.asarray(record_steps, float)
+        if np.shape(upper) != np.shape(lower) or np.shape(lower)[1:] != steps.shape:
+            raise ValueError(
+                f"Both sets of curves must be (seeds, {len(steps)}), but they are "
+                f"{np.shape(upper)} and {np.shape(lower)}."
+            )
+        loss = resample(lower).mean(1)
+        gap = resample(upper).mean(1) - loss
+        places = [_last_crossing(each - margin) for each in gap]
+        records = np.arange(len(steps))
+        at_step = np.interp(places, records, steps, right=np.inf)
+        at_loss = [
+            np.interp(place, records, each, right=np.nan) for place, each in zip(places, loss)
+        ]
+        status = Status.of("diverged", where=not np.isfinite(gap[0]).all())
+        return cls(at_step, np.array(at_loss), gap[:, -1], np.shape(lower)[0], status)
+
+    @property
+    def step(self) -> Interval:
+        """The step at which they part."""
+        return Interval.of(self.steps, self.seeds)
+
+    @property
+    def loss(self) -> Interval:
+        """The lower curve's loss at that step."""
+        return Interval.of(self.losses, self.seeds)
+
+    @property
+    def gap(self) -> Interval:
+        """The gap at the end."""
+        return Interval.of(self.gaps, self.seeds)
+
+
+def _last_crossing(excess: Float[np.ndarray, " time"]) -> float:
+    """The fractional index after which `excess` stays positive."""
+    if not np.isfinite(excess).all():
+        return np.nan
+    if excess[-1] <= 0:
+        return np.inf
+    if (excess > 0).all():
+        return 0.0
+    last = np.flatnonzero(excess <= 0)[-1]
+    return last + excess[last] / (excess[last] - excess[last + 1])

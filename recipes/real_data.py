@@ -1,0 +1,243 @@
+"""When does each optimizer begin to use more of real images than their means and covariances?
+
+A network trains on three data sets: a Gaussian mixture with the class means and one pooled
+covariance, one with each class's own covariance, and the real data. All three are scored on
+held-out real data. Where two curves part, the optimizer has begun to use the next kind of
+structure (after Refinetti, Ingrosso and Goldt, arXiv 2211.11567).
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from pathlib import Path
+
+import equinox as eqx
+import jax
+import numpy as np
+import optax
+
+import hierflow as hf
+
+DTYPE = "float32"
+BASELINE, SCORE = "SGD", "loss on held-out real data"
+POOLED, TWIN, REAL = "pooled twin", "class twin", "real data"
+RUNGS = {"class covariances": (POOLED, TWIN), "more than covariances": (TWIN, REAL)}
+MEASURED = hf.Evidence.MEASUREMENT
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    data: Path | None = None
+    """A .npz file with x_train, y_train, x_test and y_test. By default scikit-learn's digits."""
+    optimizer: tuple[str, ...] = ()
+    """A factory f(learning_rate) of your own, as module:function or file.py:function."""
+    width: int = 64
+    """Of the hidden ReLU layer."""
+    steps: int = 200
+    """The length of every run."""
+    batch_size: int = 128
+    """Examples in a step."""
+    seeds: int = 12
+    """Paired runs. The rates are tuned on as many others."""
+    rates: tuple[float, ...] = (0.02, 0.04, 0.08, 0.16)
+    """The rates that every optimizer tries. It goes on while its best lies at an end."""
+    margin: float = 0.05
+    """Two curves have parted once they stay this many nats apart."""
+    examples: int = 5000
+    """A larger training or test set is cut to this size."""
+    inputs: int = 256
+    """Larger images are averaged down to this many pixels."""
+    narrow_steps: int = 40
+    """Of the narrow network that is compared with theory."""
+
+
+QUICK = {"width": 32, "steps": 100, "seeds": 4, "rates": (0.04, 0.12), "narrow_steps": 10}
+
+
+def task_on(data: hf.Dataset, width: int, key: jax.Array) -> hf.Task:
+    inputs, classes = data.x.shape[1], int(data.y.max()) + 1
+
+    def init(key: jax.Array) -> eqx.nn.MLP:
+        return eqx.nn.MLP(inputs, classes, width, 1, key=key)
+
+    loss = optax.softmax_cross_entropy_with_integer_labels
+    return hf.Task(init(key), data=data, loss=loss, init=init)
+
+
+def gaussian_stand_in(real: hf.Task, key: jax.Array) -> hf.Task:
+    """A data set of the same sizes that has nothing beyond its means and covariances."""
+    twin, (train_key, test_key) = real.twin(), jax.random.split(key)
+    test = twin.examples(test_key, len(real.data.held_out.y))
+    training = twin.examples(train_key, real.data.samples)
+    return real.with_data(hf.Dataset(*training, test, batch_size=real.data.batch_size))
+
+
+def climb(
+    tune: hf.task.Tuning, real: hf.Task, twins: dict[str, hf.Task], factory: Callable, rate: float
+) -> dict[str, np.ndarray]:
+    """Each run's loss on the held-out examples of `real`, after training on each data set."""
+    scored = {SCORE: hf.task.TestLoss(real)}
+    curves = {
+        name: tune.evolve(twin, factory, rate, observables=scored).runs[SCORE]
+        for name, twin in twins.items()
+    }
+    evolution = tune.evolve(real, factory, rate)
+    return curves | {REAL: evolution.runs["test_loss"], "steps": evolution.record_steps}
+
+
+def run(options: Options, study: hf.runner.Study) -> None:
+    limits = {"most_examples": options.examples, "most_inputs": options.inputs}
+    data = hf.runner.load_data(
+        options.data, batch_size=options.batch_size, note=study.note, **limits
+    )
+    tune_key, run_key, null_key = jax.random.split(study.key, 3)
+    real = task_on(data, options.width, run_key)
+    twins = {POOLED: real.twin(pooled=True), TWIN: real.twin()}
+    null = gaussian_stand_in(real, null_key)
+    null_twins = {TWIN: null.twin()}
+
+    aids = hf.dynamics.Aids(decay_steps=options.steps, vectors=optax.adam(0.003))
+    own = hf.runner.load_optimizers(options.optimizer)
+    optimizers = aids.standard({"Muon": 0.0}) | {name: aids.own(f) for name, f in own.items()}
+    # A twin's own test loss is not used, so it gets few samples.
+    method, stride = hf.Simulate(options.seeds, test_samples=8), max(1, options.steps // 100)
+    tune = hf.task.Tuning(
+        options.steps,
+        options.rates,
+        key=tune_key,
+        method=method,
+        extend=4,
+        stride=stride,
+        mesh=study.mesh,
+    )
+    tune.check(real, optimizers)
+    again = dataclasses.replace(tune, key=run_key)
+
+    def measure(factory: Callable) -> dict:
+        sweep = tune(real, factory)
+        return {
+            "sweep": sweep,
+            "tuned": climb(again, real, twins, factory, sweep.rate),
+            "half": climb(again, real, twins, factory, sweep.rate / 2),
+            "null": climb(again, null, null_twins, factory, sweep.rate),
+        }
+
+    found = {
+        name: study.stage(name, functools.partial(measure, optimizers[name]))
+        for name in study.progress(list(optimizers), "Tuning and running")
+    }
+    report(options, study, found)
+    draw_theory(options, study, data)
+
+
+def report(options: Options, study: hf.runner.Study, found: dict[str, dict]) -> None:
+    def parting(name: str, setting: str, rung: str) -> hf.dynamics.Parting:
+        curves, (upper, lower) = found[name][setting], RUNGS[rung]
+        return hf.dynamics.Parting.of(curves[upper], curves[lower], curves["steps"], options.margin)
+
+    def side(name: str, setting: str, rung: str) -> int:
+        gap = parting(name, setting, rung).losses - parting(BASELINE, setting, rung).losses
+        return hf.dynamics.Interval.of(gap, options.seeds).side()
+
+    rows, beyond = [], list(RUNGS)[-1]
+    for name in found:
+        for setting, rung in [(s, rung) for s in ("tuned", "half") for rung in RUNGS] + [
+            ("null", beyond)
+        ]:
+            each = parting(name, setting, rung)
+            row = {
+                "optimizer": name,
+                "setting": setting,
+                "structure": rung,
+                "status": each.status.name,
+            }
+            rows.append(
+                row
+                | each.step.columns("step")
+                | each.loss.columns("loss")
+                | each.gap.columns("gap")
+            )
+
+    for rung in RUNGS:
+        parts = []
+        for name in found:
+            each = parting(name, "tuned", rung)
+            # A twin is fitted to finitely many examples, and so falls behind Gaussian data too.
+            excess = each.gaps - parting(name, "null", beyond).gaps
+            if not each.status:
+                parts.append(f"{name} diverged")
+            elif not np.isfinite(each.step.high):
+                parts.append(f"{name} not clearly within {options.steps} steps")
+            elif rung == beyond and hf.dynamics.Interval.of(excess, options.seeds).side() < 1:
+                parts.append(f"{name} no more clearly than on data that are Gaussian")
+            else:
+                parts.append(f"{name} from step {each.step:.0f}, at a loss of {each.loss:.2f}")
+        study.answer(f"Using {rung}: {'; '.join(parts)}.")
+
+    sides = {
+        f"{name}, {rung}": side(name, "tuned", rung)
+        * (side(name, "tuned", rung) == side(name, "half", rung))
+        for name in found
+        for rung in RUNGS
+        if name != BASELINE
+    }
+    words = {-1: "a lower loss", 1: "a higher loss"}
+    clear = [f"{name}, at {words[value]}" for name, value in sides.items() if value]
+    study.answer(
+        f"Against {BASELINE} on the clock of the loss, at the tuned rates and at half of them: "
+        f"{'; '.join(clear) or 'no difference is resolved'}. Brackets are 95% intervals over "
+        f"{options.seeds} seeds, for one split of one data set and a margin of {options.margin:g} nats."
+    )
+    panel = hf.dynamics.Panel({name: each["sweep"] for name, each in found.items()})
+    for warning in panel.warnings:
+        study.note(warning)
+
+    ladders = {
+        name: {k: each["tuned"][k] for k in (POOLED, TWIN, REAL)} for name, each in found.items()
+    }
+    steps = found[BASELINE]["tuned"]["steps"]
+    figure, axes = hf.plot.subplots(1, len(found), sharey=True)
+    for axis, (name, ladder) in zip(axes, ladders.items()):
+        hf.plot.bands(steps, ladder, ax=axis)
+        axis.set(title=hf.plot.literal(name), xlabel="step")
+        for rung in RUNGS:
+            each = parting(name, "tuned", rung)
+            axis.plot(each.step.value, each.loss.value, "ko", fillstyle="none", markersize=9)
+    axes[0].set_ylabel(SCORE)
+    hf.plot.legend(figure)
+    caption = (
+        "Medians and quartiles by training data. Rings mark where a curve leaves the one above."
+    )
+    study.figure("ladder", figure, caption=caption, evidence=MEASURED)
+    caption = (
+        "Where curves part, and their last gap. Each optimizer has one rate for all data sets, tuned "
+        'on the real one. "half" halves it, and "null" puts a Gaussian sample in place of the real data.'
+    )
+    study.table("partings", rows, caption=caption, evidence=MEASURED)
+    study.table("tuning", panel.tuning(), caption="On other seeds.", evidence=MEASURED)
+    study.summary(optimizers=list(found), against_baseline=sides)
+    study.arrays(steps=steps, losses=np.array([list(each.values()) for each in ladders.values()]))
+
+
+def draw_theory(options: Options, study: hf.runner.Study, data: hf.Dataset) -> None:
+    """The mean-field limit of a narrow network's twin, over runs on the twin and on real data."""
+    real = task_on(hf.Dataset(data.x, data.y, data.held_out), 8, study.key)
+    twin, seeds = real.twin(), hf.Simulate(options.seeds)
+    evolve = functools.partial(
+        hf.evolve,
+        optimizer=optax.adam(0.02),
+        steps=options.narrow_steps,
+        key=study.key,
+        observables={SCORE: hf.task.TestLoss(real)},
+        mesh=study.mesh,
+    )
+    limit = study.stage("limit", lambda: evolve(twin, method=hf.Limit(8, options.seeds, probes=0)))
+    runs = {
+        name: study.stage(f"narrow, {name}", functools.partial(evolve, task, method=seeds))
+        for name, task in ((TWIN, twin), (REAL, real))
+    }
+    agreement = hf.compare(limit, runs[TWIN])
+    figure = hf.plot.curves({TWIN: limit}, runs, quantities=["train_loss", SCORE])
+    caption = f"Eight hidden units under full-batch Adam. Limit against twin: {agreement.summary}"
+    study.figure("theory", figure, caption=caption, evidence=[hf.Evidence.CONJECTURE, MEASURED])
+    study.summary(limit_against_twin=agreement.verdict)
