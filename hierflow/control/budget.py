@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 import equinox as eqx
 import numpy as np
 import scipy.linalg
-from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from .._core.checks import MAX_BYTES, check_choice, check_count, check_memory
 from .._core.random import generator_of
@@ -29,22 +29,26 @@ Gate = tuple[SiteName, int]
 Curves = dict[str, Float[np.ndarray, " budgets"]]
 
 _LISTED_SITES = 6
+# Each fold is scored by a gate step that was fitted on all the others.
+_FOLDS = 8
 
 
 class GateBudget(AbstractResult):
     """The residual of a weight step against the number of gates, for each family of sites.
 
-    Entry `k` of a curve is the relative distance of the field from the span of the family's first
-    `k` gates: the range residual without a ridge. A curve ends at `D / 2` gates, because any gates
-    fit any field as `k` nears `D`.
+    Entry `k` of a curve is the share of the field that the family's first `k` gates miss on
+    examples that their step was not fitted on, by cross-validation. It has no ridge and no box, so
+    it rises again, even above 1, once there are too few examples for that many gates.
 
     Attributes:
         residuals: The curve of the step's field, by family.
-        chance: The curve of a Gaussian field, near `sqrt(1 - k / D)`.
+        chance: The curve of a Gaussian field, which no gates predict: it is about 1 or more.
         others: The curves of each further field, and of each of the step's weight blocks.
         ranked: Each family's gates, in the order in which they are added.
         dimension: `D`.
         thresholds: Their epsilon is the default residual to reach.
+        fitted: The step's curves when every example is fitted and scored. These are the range
+            residuals of a diagnosis without a ridge, and they only fall.
     """
 
     residuals: Curves
@@ -55,6 +59,7 @@ class GateBudget(AbstractResult):
     dimension: int = eqx.field(static=True)
     thresholds: Thresholds = eqx.field(static=True, repr=False)
     evidence: Evidence = eqx.field(static=True, default=Evidence.MEASUREMENT)
+    fitted: Curves = eqx.field(default=None, repr=False)
 
     def needed(self, residual: float | None = None) -> dict[str, int | None]:
         """The fewest gates of each family that reach `residual`, or `None` if none do."""
@@ -74,13 +79,15 @@ class GateBudget(AbstractResult):
 
     def rows(self) -> list[dict[str, str | int | float]]:
         """A table of the curves at each power of two, and at their ends."""
-        return [
-            {"family": name, "gates": count, "residual": float(curve[count])}
-            | {"chance": float(self.chance[name][count])}
-            for name, curve in self.residuals.items()
-            for end in [len(curve) - 1]
-            for count in sorted({end, *(2**power for power in range(end.bit_length()))})
-        ]
+        rows: list[dict[str, str | int | float]] = []
+        for name, curve in self.residuals.items():
+            end = len(curve) - 1
+            for count in sorted({end, *(2**power for power in range(end.bit_length()))}):
+                residual, chance = float(curve[count]), float(self.chance[name][count])
+                rows.append(
+                    {"family": name, "gates": count, "residual": residual, "chance": chance}
+                )
+        return rows
 
     def advice(self, residual: float | None = None) -> str:
         """In words: how many gates, and where, reach `residual`, or how near the best come."""
@@ -94,17 +101,14 @@ class GateBudget(AbstractResult):
             if missed := [name for name in needed if name not in enough]:
                 text += f" It is not reached on {', '.join(map(repr, missed))}."
             return text
-        best = min(self.residuals, key=lambda name: self.residuals[name][-1])
-        count, least = self.ranked[best].size, self.residuals[best][-1]
+        best = min(self.residuals, key=lambda name: self.residuals[name][1:].min())
+        count = 1 + int(self.residuals[best][1:].argmin())
         text = (
-            f"No family of sites reaches a residual of {goal:g}. The least is {least:.2f}, with "
-            f"{self._describe(best, count)}."
+            f"No family of sites reaches a residual of {goal:g}. The least is "
+            f"{self.residuals[best][count]:.2f}, with {self._describe(best, count)}."
         )
-        if count == _most_gates(self.dimension, self.thresholds):
-            text += (
-                f" D = {self.dimension:,} observed numbers cannot test more gates than that; "
-                "observe more examples to go on."
-            )
+        if self.ranked[best].size == _most_gates(self.dimension, self.thresholds):
+            text += f" More gates need more than D = {self.dimension:,} observed numbers to fit."
         return text
 
     def _goal(self, residual: float | None) -> float:
@@ -117,10 +121,8 @@ class GateBudget(AbstractResult):
         listed = [f"{gates:,} at site {site!r}" for site, gates in sites[:_LISTED_SITES]]
         if rest := sites[_LISTED_SITES:]:
             listed.append(f"{sum(gates for _, gates in rest):,} at other sites")
-        return (
-            f"{count:,} gate{'s' * (count > 1)} on the sites {family!r} ({', '.join(listed)}), "
-            f"where a random field leaves {self.chance[family][count]:.2f}"
-        )
+        gates = "1 gate" if count == 1 else f"{count:,} gates"
+        return f"{gates} on the sites {family!r} ({', '.join(listed)})"
 
 
 def gate_budget(
@@ -140,7 +142,10 @@ def gate_budget(
     A family's gates are added by their saliency on the support, as `select_gates` chooses them, so
     the observed field has no say in the order. The tangent costs one VJP for each observed number,
     whatever the number of gates. With the probe's `chunk_size`, each passes through one chunk only.
-    The rest is one Cholesky factorisation a family, in float64 on the host.
+    The rest is a Cholesky factorisation for each family and fold, in float64 on the host.
+
+    Up to eight folds split the observable's first axis, which should run over examples. If that
+    has one entry, they split the next.
 
     Args:
         model: The frozen model.
@@ -158,8 +163,13 @@ def gate_budget(
     widths = list_sites(chart.observable, model, chart.batch)
     families = _checked(families, widths)
     support = list(each_batch(checked_step(step).support))
-    again = lambda: iter(support) if len(support) != 1 else support[0]
-    target = step_field(model, probe, dataclasses.replace(step, support=again(), etas=[]))
+
+    def fresh_step() -> WeightStep:
+        """An iterator of batches serves one call, and the support is needed twice."""
+        batches = support[0] if len(support) == 1 else iter(support)
+        return dataclasses.replace(step, support=batches, etas=[])
+
+    target = step_field(model, probe, fresh_step())
     target.status.raise_if_failed("The weight step")
     field = np.asarray(getattr(target, step.field))
     if is_zero_field(_norm(field), rounding_of(target.baseline), step.eta, thresholds):
@@ -171,10 +181,10 @@ def gate_budget(
     others = {**target.blocks, **(other_fields or {})}
     fields = _unit_rows({"the step": field, "noise": noise.reshape(field.shape)}, others)
 
-    ranked = _rank(model, dataclasses.replace(step, support=again()), families, most)
+    ranked = _rank(model, fresh_step(), families, most)
     union = {gate: None for gates in ranked.values() for gate in gates}
     rows, largest = int(fields.any(0).sum()), max(map(len, ranked.values()))
-    needed = rows * len(union) * field.itemsize + 8 * largest * (rows + 3 * largest)
+    needed = rows * len(union) * field.itemsize + 8 * largest * (2 * rows + 3 * largest)
     check_memory(needed, max_bytes, "observe less or name fewer families")
 
     def as_controller(gates: list[Gate]) -> Controller:
@@ -187,11 +197,15 @@ def gate_budget(
     if not np.isfinite(matrix).all():
         raise ValueError("The gate tangent is not finite on this batch.")
     columns = {gate: column for column, gate in enumerate(union)}
-    curves = {
-        name: nested_distances(matrix[:, [columns[gate] for gate in gates]], fields[:, kept])
-        for name, gates in ranked.items()
-    }
-    of_field = lambda index: {name: curve[index] for name, curve in curves.items()}
+    folds = _folds(kept, field.shape)
+    curves, fitted = {}, {}
+    for name, gates in ranked.items():
+        own = matrix[:, [columns[gate] for gate in gates]]
+        fitted[name], curves[name] = nested_residuals(own, fields[:, kept], folds)
+
+    def of_field(index: int) -> Curves:
+        return {name: curve[index] for name, curve in curves.items()}
+
     return GateBudget(
         residuals=of_field(0),
         chance=of_field(1),
@@ -200,16 +214,20 @@ def gate_budget(
         status=Status.of(),
         dimension=dimension,
         thresholds=thresholds,
+        fitted={name: curve[0] for name, curve in fitted.items()},
     )
 
 
-def nested_distances(
-    matrix: Float[np.ndarray, "rows columns"], fields: Float[np.ndarray, "fields rows"]
-) -> Float[np.ndarray, "fields columns+1"]:
-    """The distance of each field from the span of the first `k` columns, for every `k`.
+def nested_residuals(
+    matrix: Float[np.ndarray, "rows columns"],
+    fields: Float[np.ndarray, "fields rows"],
+    folds: Int[np.ndarray, " rows"],
+) -> tuple[Float[np.ndarray, "fields columns+1"], Float[np.ndarray, "fields columns+1"]]:
+    """Each field's least-squares residual on the first `k` columns: as fitted, and held out.
 
     The leading block of a Cholesky factor `L` of `B^T B` is the factor for the leading columns. So
-    entry `k` of `L^-1 B^T d` is the part of `d` that column `k` adds to those before it.
+    entry `k` of `L^-1 B^T d` is what column `k` adds to the fit of those before it, and column `k`
+    of `B L^-T` is the direction in which it does, on rows that were not fitted too.
     """
     eps, (rows, count) = np.finfo(matrix.dtype).eps, matrix.shape
     unit = matrix.astype(float)
@@ -220,10 +238,32 @@ def nested_distances(
     damping = max(rows * eps**2, 16 * count * np.finfo(float).eps)
     gram = unit.T @ unit
     gram[np.diag_indices(count)] += damping
-    factor = scipy.linalg.cholesky(gram, lower=True, overwrite_a=True)
-    added = scipy.linalg.solve_triangular(factor, (fields @ unit).T, lower=True).T
-    explained = np.pad(np.cumsum(added**2, axis=1), ((0, 0), (1, 0)))
-    return np.sqrt(np.maximum((fields**2).sum(1, keepdims=True) - explained, 0))
+    pulls, squares = fields @ unit, (fields**2).sum(1, keepdims=True)
+    factor = scipy.linalg.cholesky(gram, lower=True)
+    added = scipy.linalg.solve_triangular(factor, pulls.T, lower=True).T
+    fitted = np.maximum(squares - np.cumsum(added**2, axis=1), 0)
+
+    missed = np.zeros_like(fitted)
+    for fold in np.unique(folds):
+        held, wanted = unit[folds == fold], fields[:, folds == fold]
+        factor = scipy.linalg.cholesky(gram - held.T @ held, lower=True, overwrite_a=True)
+        added = scipy.linalg.solve_triangular(factor, (pulls - wanted @ held).T, lower=True).T
+        directions = scipy.linalg.solve_triangular(factor, held.T, lower=True)
+        for index, own in enumerate(added):
+            predictions = np.cumsum(own[:, None] * directions, axis=0)
+            missed[index] += ((wanted[index] - predictions) ** 2).sum(1)
+    return np.sqrt(np.hstack([squares, fitted])), np.sqrt(np.hstack([squares, missed]))
+
+
+def _folds(entries: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """The fold of each entry of the flat observable.
+
+    The numbers of one example share a fold. They are so alike, and when centred even determine
+    each other, that fitting some of them would flatter the score of the rest.
+    """
+    along_axes = np.unravel_index(entries, shape)
+    examples = next((index for index in along_axes if np.ptp(index)), along_axes[0])
+    return np.unique(examples, return_inverse=True)[1] % _FOLDS
 
 
 def _most_gates(dimension: int, thresholds: Thresholds) -> int:

@@ -29,7 +29,7 @@ from .taps import (
     tapped_names,
 )
 
-_KIND, _VERSION = "controller", 2
+_KIND, _VERSION = "controller", 3  # Version 2 added the origin, and 3 its end token.
 
 
 class Origin(NamedTuple):
@@ -38,10 +38,12 @@ class Origin(NamedTuple):
     Attributes:
         model: The name or the folder of its model.
         chat: Whether its prompts went through a chat template.
+        end_token: Whether it was taught to write an end token after its answers.
     """
 
     model: str | None = None
     chat: bool | None = None
+    end_token: bool | None = None
 
 
 class Controller(AbstractTap):
@@ -59,7 +61,7 @@ class Controller(AbstractTap):
         identity: The `fingerprint` of the one model that this controller is for.
         widths: The channel counts of the sites that the gates were chosen from. Controllers of
             equal size and widths share compiled programs.
-        origin: Its model's name, and whether it was fitted on chats.
+        origin: Its model's name, and whether it was fitted on chats and with an end token.
     """
 
     values: Float[Array, " gates"]

@@ -218,7 +218,10 @@ class DualityTest:
                 gates = draw_gates(widths, controller.size, gate_generator, controller.box)
                 gates = gates.with_values(np.zeros(gates.size, controller.values.dtype))
                 control = ladder_of(gates, np.inf).projection
-                controls.append(control.range_residual if control.converged else np.nan)
+                is_known = (
+                    control.converged or control.least_residual > 0.9 * control.range_residual
+                )
+                controls.append(control.range_residual if is_known else np.nan)
 
         projection = ladder.projection
         random_field_residual, *block_residuals = map(

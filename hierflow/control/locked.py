@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, PyTree
 
 from .._core.checks import check_count, check_positive
 from .._core.results import AbstractResult, Evidence, Status
+from .._core.stepping import Stepper
 from .chart import Chart, widen
 from .controller import Controller
 from .diagnosis import DualityTest, check_gates, scalars
@@ -137,7 +138,7 @@ def follow_field(
     model = frozen.model()
     gate_state = weight_state = step.optimizer_state
     if step.optimizer is not None and step.optimizer_state is None:
-        gate_state = weight_state = step.optimizer.init(frozen.parameters)
+        gate_state = weight_state = Stepper(step.optimizer).init(frozen.parameters)
 
     def on(batch: PyTree, state: PyTree) -> WeightStep:
         return dataclasses.replace(step, support=batch, optimizer_state=state)

@@ -1,5 +1,6 @@
 """The metric ridge projection of a field on the range of a tangent."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import equinox as eqx
@@ -9,12 +10,12 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from .._core.checks import as_float, check_finite, check_positive
-from .._core.linalg import normalise
+from .._core.linalg import norm, normalise
 from .._core.results import AbstractResult, Evidence, Status
 from .._core.trees import all_finite
 from .inputs import Inputs
-from .ridge import Solve, solve_in_box
-from .solvers import AbstractSolver, checked_solver
+from .ridge import TRUSTED_SHARE, solve_in_box
+from .solvers import AbstractSolver, Solved, checked_solver
 from .tangent import Tangent, whitening
 
 
@@ -27,7 +28,8 @@ class Projection(AbstractResult):
         update: `u`. Gates of zero metric stay at zero.
         range_residual: `|d - B u| / |d|`, recomputed from `u`. It includes the ridge bias and any
             solver error, so it bounds the distance to the range from above.
-        converged: Whether `optimality` met the tolerance and the probes were clean.
+        converged: Whether `optimality` met the tolerance, the probes were clean, and
+            `update_error` is below 0.2.
         remainder: `d - B u`.
         optimality: `|B^T (d - B u) - ridge M u| / |B^T d|` in the norm of `M^-1`, recomputed.
             Columns below a hundredth of the largest are first scaled up to that.
@@ -51,6 +53,10 @@ class Projection(AbstractResult):
         ridge: The ridge.
         tolerance: The tolerance on `optimality`.
         method: The route taken: "direct", "primal" or "dual".
+        update_error: How far rounding could move `u`, relative to its size in the norm of `M`.
+            It is estimated in float32, and taken as zero in float64.
+        least_residual: The lowest that an exact solve could make `range_residual`, given that
+            rounding. It is zero if `optimality` missed the tolerance.
     """
 
     update: Float[Array, " gates"]
@@ -79,6 +85,8 @@ class Projection(AbstractResult):
     status: Status
     method: str = eqx.field(static=True)
     evidence: Evidence = eqx.field(static=True, default=Evidence.MEASUREMENT)
+    update_error: Float[Array, ""] | None = None
+    least_residual: Float[Array, ""] | None = None
 
 
 def project(
@@ -139,7 +147,10 @@ def _project_function(
         if output not in (np.float32, np.float64):
             raise TypeError(f"The observable must return float32 or float64, not {output}.")
         dtype = min(output, gates.dtype, key=lambda dtype: dtype.itemsize)
-        flat = lambda values: jnp.ravel(observable(values.astype(gates.dtype))).astype(dtype)
+
+        def flat(values: Array) -> Array:
+            return jnp.ravel(observable(values.astype(gates.dtype))).astype(dtype)
+
         tangent = Tangent.of_function(flat, gates.astype(dtype))[1]
         return project_on(tangent, inputs, solver, probe_tolerance)
 
@@ -150,7 +161,7 @@ def project_on(
     """`project` on a pair of products. Call it under `jit`."""
     route, dtype = solver.route(tangent), tangent.dtype
     inputs.check_shapes(tangent)
-    cast = lambda value: jnp.asarray(value, dtype)
+    cast = functools.partial(jnp.asarray, dtype=dtype)
     metric = jnp.ones(tangent.columns, dtype) if inputs.metric is None else cast(inputs.metric)
     scales = whitening(metric)
     field, field_norm = map(cast, normalise(inputs.field.ravel()))
@@ -169,15 +180,19 @@ def project_on(
     solves, distance, singular_values = solved.solves, solved.distance, solved.singular_values
     adjoint_gap, symmetry_gap = solved.probed.probe()
 
-    solve: Solve = jax.tree.map(lambda leaf: leaf[0], solves)
+    solve = solves.pick(0)
+    update_error, least_residual = _rounding_errors(solved, ridge)
+    is_solved = solve.converged & (update_error <= TRUSTED_SHARE)
     residual = jnp.linalg.norm(solve.remainder)
     distance = jnp.minimum(distance, residual)
-    residuals = jnp.where(solves.converged, jnp.linalg.norm(solves.remainder, axis=1), jnp.nan)
+    # What hides a part of the step's field from the solver could hide a part of any other.
+    is_known = solves.converged & (is_solved | ~solve.converged | (least_residual > 0.9 * residual))
+    residuals = jnp.where(is_known, jnp.linalg.norm(solves.remainder, axis=1), jnp.nan)
     gap = jnp.maximum(adjoint_gap, symmetry_gap)
     status = (
         Status.of("non_finite", where=~all_finite((field, metric, gap, solve.remainder)))
         .then(Status.of("failed_probe", where=gap > cast(probe_tolerance)))
-        .then(Status.of("not_converged", where=~solve.converged, step=solve.steps))
+        .then(Status.of("not_converged", where=~is_solved, step=solve.steps))
     )
 
     to_gates = scales * field_norm
@@ -218,4 +233,24 @@ def project_on(
         tolerance=tolerance,
         status=status,
         method=route.name,
+        update_error=update_error,
+        least_residual=jnp.where(solve.converged, least_residual, 0),
     )
+
+
+def _rounding_errors(solved: Solved, ridge: Array) -> tuple[Array, Array]:
+    """The relative error of the first update, and the least that its residual could be."""
+    problem, solve = solved.problem, solved.solves.pick(0)
+    residual = norm(solve.remainder)
+    if solved.doubt is None:
+        return jnp.zeros_like(residual), residual
+    error, unseen = solved.doubt
+    # An update is never wrong by more than it takes to fit all of the remainder at this ridge.
+    error = jnp.fmin(error, residual / (2 * jnp.sqrt(ridge)))
+    share = error / problem.size_of(solve.update)
+    # An overlooked gradient lowers the objective by at most its size times the distance to the
+    # minimum, and the squared residual by twice that. If some direction is unresolved, only the
+    # ridge bounds that distance.
+    distance = jnp.where(share <= TRUSTED_SHARE, error, unseen / ridge)
+    least = jnp.sqrt(jnp.fmax(residual**2 - 2 * unseen * distance, 0))
+    return share, jnp.maximum(least - problem.eps * norm(problem.norms * solve.update), 0)

@@ -9,7 +9,7 @@ import lineax as lx
 from jaxtyping import Array
 
 from .._core.linalg import norm, normalise
-from .tangent import Product, Tangent
+from .tangent import Product, Tangent, fixed_noise
 
 # CG's recurrence drifts from the true residual, so it is started again at most this often.
 _RESTARTS = 6
@@ -18,7 +18,7 @@ _FAINT = 0.01
 # A column within this many roundings of the largest holds no signal.
 NOISE_ROUNDINGS = 8
 # The least that a short matrix product is assumed to round, in units of eps.
-_PRODUCT_ROUNDINGS = 4
+PRODUCT_ROUNDINGS = 4
 # The solve that measures the ridge bias keeps at most these shares of the ridge and of the
 # faintest column's squared norm as its own ridge.
 _BIAS_RIDGE_SHARE, _BIAS_COLUMN_SHARE = 1e-2, 1e-3
@@ -28,6 +28,14 @@ _BREAKDOWN_ROUNDINGS = 2000
 _GOAL_MARGIN = 0.5
 # Power iteration underestimates the largest curvature, which sets the box solver's step.
 _CURVATURE_MARGIN = 1.25
+# An update is trusted while rounding moves it by less than this share of its size.
+TRUSTED_SHARE = 0.2
+# A field outside the range has no update to speak of. Errors are then compared with the update
+# that would move the observable by this share of the field.
+_LEAST_EFFECT = 0.01
+# The error of CG is found from a random gradient with entries of up to this many times its goal.
+# That is solved far below the goal, so that no direction is missed for getting little by chance.
+_PUSH, _PUSH_GOAL = 6, 1e-3
 
 
 class Solve(NamedTuple):
@@ -38,6 +46,22 @@ class Solve(NamedTuple):
     optimality: Array
     converged: Array
     steps: Array
+
+    def pick(self, index: int | slice) -> "Solve":
+        """One or some of a stack of solves."""
+        return Solve(*(leaf[index] for leaf in self))
+
+
+class Doubt(NamedTuple):
+    """What float32 leaves open about a solve.
+
+    Attributes:
+        error: The size of a change of the update that the solver cannot tell from none.
+        unseen: The size of a gradient that it could have overlooked.
+    """
+
+    error: Array
+    unseen: Array
 
 
 class RidgeProblem(NamedTuple):
@@ -57,7 +81,7 @@ class RidgeProblem(NamedTuple):
     def resolution(self) -> float:
         """Singular values below this share of the largest cannot be told from rounding."""
         longest = max(self.tangent.rows, self.tangent.columns)
-        return max(longest**0.5, _PRODUCT_ROUNDINGS) * self.eps
+        return max(longest**0.5, PRODUCT_ROUNDINGS) * self.eps
 
     @property
     def significant(self) -> Array:
@@ -85,7 +109,7 @@ class RidgeProblem(NamedTuple):
         """
         vectors = jnp.stack([gains * gradient, gains * pull, update / gains])
         size, scale, length = jax.vmap(normalise)(vectors)[1]
-        rounding = self.top * (self.resolution + _PRODUCT_ROUNDINGS * self.eps * self.top * length)
+        rounding = self.top * (self.resolution + PRODUCT_ROUNDINGS * self.eps * self.top * length)
         return size / jnp.where(scale > 0, scale, 1), size <= self.tolerance * scale + rounding
 
     def check(self, field: Array, ridge: Array, update: Array, steps: Array) -> Solve:
@@ -95,22 +119,74 @@ class RidgeProblem(NamedTuple):
         verdict = self.judge(left - ridge * update, pull, update, self.gains(ridge))
         return Solve(update, remainder, *verdict, steps)
 
-    def primal(self, field: Array, ridge: Array, start: Array) -> Solve:
-        """CG on `(B^T B + ridge) u = B^T d` from `start`, preconditioned by the gains."""
+    def size_of(self, update: Array) -> Array:
+        """What an error of this update is compared with."""
+        return jnp.maximum(norm(update), _LEAST_EFFECT / jnp.where(self.top > 0, self.top, 1))
+
+    def primal(
+        self,
+        field: Array,
+        ridge: Array,
+        start: Array,
+        goal: Array | None = None,
+        push: Array | int = 0,
+    ) -> Solve:
+        """CG on `(B^T B + ridge) u = B^T d + push` from `start`, preconditioned by the gains.
+
+        It stops when the gradient is below `goal`, by default the tolerance times `|B^T d|`.
+        """
         forward, transpose = self.tangent.forward, self.tangent.transpose
         pull, gains = transpose(field), self.gains(ridge)
 
         def residual(point: Array, *_: Array) -> tuple[Array, Array]:
             remainder = field - forward(gains * point)
-            return gains * (transpose(remainder) - ridge * gains * point), remainder
+            return gains * (transpose(remainder) + push - ridge * gains * point), remainder
 
-        operator = lambda v: gains * (transpose(forward(gains * v)) + ridge * gains * v)
-        goal = self.tolerance * norm(gains * pull)
+        def operator(vector: Array) -> Array:
+            return gains * (transpose(forward(gains * vector)) + ridge * gains * vector)
+
+        goal = self.tolerance * norm(gains * pull) if goal is None else goal
         point, error, remainder, steps = self._restarted_cg(
             operator, residual, start / gains, field, ridge, goal
         )
         update = gains * point
         return Solve(update, remainder, *self.judge(error / gains, pull, update, gains), steps)
+
+    def refine(self, fields: Array, ridges: Array, solves: Solve) -> tuple[Solve, Doubt]:
+        """Take converged solves as far as float32 allows, and find what the first cannot see.
+
+        A direction of singular value `sigma` shows in the gradient only in proportion to `sigma`,
+        so a solve can meet its tolerance and yet miss a weak one altogether. The error of the
+        update is at most the gradient over the ridge, so CG goes on until that is small, or the
+        gradient is rounding. In the second case one more solve shows how far a random gradient of
+        that size moves the update.
+        """
+        sizes = jax.vmap(self.size_of)(solves.update)
+        residuals = jnp.linalg.norm(solves.remainder, axis=1)
+        harmless = _GOAL_MARGIN * TRUSTED_SHARE * ridges * sizes
+        goals = jnp.maximum(harmless, self.eps * self.top * residuals)
+        may_be_blind = solves.converged[0] & (goals[0] > harmless[0])
+        noise = fixed_noise(self.tangent.columns, fields.dtype) * (self.norms > 0)
+        push = jnp.where(may_be_blind, _PUSH * goals[0] * noise / self.gains(ridges[0]), 0)
+        tasks = (
+            jnp.vstack([fields, 0 * fields[0]]),
+            jnp.append(ridges, ridges[0]),
+            jnp.vstack([solves.update, 0 * push]),
+            jnp.append(jnp.where(solves.converged, goals, jnp.inf), _PUSH_GOAL * goals[0]),
+            jnp.vstack([0 * solves.update, push]),
+        )
+        runs = jax.lax.map(lambda task: self.primal(*task), tasks)
+        refined, probe = runs.pick(slice(-1)), runs.pick(-1)
+        # Near the limit of float32, CG can also run away from the minimum.
+        is_better = jnp.linalg.norm(refined.remainder, axis=1) <= residuals + self.tolerance**0.5
+        converged = solves.converged & refined.converged & is_better
+        at_most = goals[0] / ridges[0]
+        # With no field, `optimality` is the size of the gradient that the last solve left.
+        rounding = PRODUCT_ROUNDINGS * self.eps * self.top**2 * norm(probe.update)
+        is_measured = may_be_blind & (probe.optimality <= _PUSH_GOAL * goals[0] + rounding)
+        error = jnp.where(is_measured, jnp.fmin(norm(probe.update), at_most), at_most)
+        refined = refined._replace(converged=converged, steps=solves.steps + refined.steps)
+        return refined, Doubt(jnp.where(goals[0] > 0, error, 0), goals[0])
 
     def dual(self, field: Array, ridge: Array) -> Solve:
         """CG on `(B B^T + ridge) alpha = d`, then `u = B^T alpha`."""
@@ -123,9 +199,11 @@ class RidgeProblem(NamedTuple):
             update = update + transpose(moved)
             return field - forward(update) - ridge * multiplier, update
 
+        def operator(multiplier: Array) -> Array:
+            return forward(transpose(multiplier)) + ridge * multiplier
+
         # The primal optimality residual is B^T times the dual one.
         goal = self.tolerance * pull / jnp.where(self.top > 0, self.top, 1)
-        operator = lambda y: forward(transpose(y)) + ridge * y
         zero = jnp.zeros(self.tangent.columns, field.dtype)
         _, _, update, steps = self._restarted_cg(
             operator, residual, jnp.zeros_like(field), zero, ridge, goal
@@ -135,7 +213,6 @@ class RidgeProblem(NamedTuple):
     def sweep(self, method: str, fields: Array, ridges: Array, bias: bool) -> tuple[Solve, Solve]:
         """Solve each field at its ridge and, with `bias`, the first again at almost no ridge."""
         count, zero = len(fields), jnp.zeros(self.tangent.columns, fields.dtype)
-        pick = lambda solves, index: jax.tree.map(lambda leaf: leaf[index], solves)
         # The small ridge is also relative to the tangent. A fixed share of the user's ridge could
         # still be far larger than all of the tangent, and would then hide the bias.
         faintest = jnp.min(jnp.where(self.significant, self.norms, self.top))
@@ -144,7 +221,7 @@ class RidgeProblem(NamedTuple):
         if method == "dual":
             solves = jax.lax.map(lambda task: self.dual(*task), (fields, ridges))
             start = jnp.where(solves.converged[0], solves.update[0], zero)
-            return solves, self.primal(fields[0], floor, start) if bias else pick(solves, 0)
+            return solves, self.primal(fields[0], floor, start) if bias else solves.pick(0)
 
         def one(first: Array, task: tuple[Array, Array, Array]) -> tuple[Array, Solve]:
             field, ridge, position = task
@@ -154,7 +231,7 @@ class RidgeProblem(NamedTuple):
         if bias:  # In the same loop as the others, so that CG is compiled once.
             fields, ridges = jnp.vstack([fields, fields[0]]), jnp.append(ridges, floor)
         solves = jax.lax.scan(one, zero, (fields, ridges, jnp.arange(len(fields))))[1]
-        return pick(solves, slice(count)), pick(solves, -1 if bias else 0)
+        return solves.pick(slice(count)), solves.pick(-1 if bias else 0)
 
     def _restarted_cg(
         self,

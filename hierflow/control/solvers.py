@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from .._core.checks import MAX_BYTES, as_float, check_count, check_positive
 from .direct import solve_directly
-from .ridge import RidgeProblem, Solve
+from .ridge import Doubt, RidgeProblem, Solve
 from .tangent import Tangent
 
 # Past this many products, CG usually needs fewer, and the SVD stops being negligible.
@@ -33,6 +33,7 @@ class Solved(NamedTuple):
     distance_converged: Array
     singular_values: Array | None
     probed: Tangent
+    doubt: Doubt | None
 
 
 class AbstractSolver(eqx.Module):
@@ -108,10 +109,10 @@ class DirectSolver(AbstractRoute):
                 f"tangent, over max_bytes={self.max_bytes:,}. Raise max_bytes or use primal CG."
             )
         matrix, probed = tangent.dense(self.tangents)
-        problem, solves, distance, values = solve_directly(matrix, fields, ridges, tolerance)
+        problem, solves, distance, values, doubt = solve_directly(matrix, fields, ridges, tolerance)
         box_steps = int(np.clip(_BOX_WORK // matrix.size, _BOX_STEPS, 50 * _BOX_STEPS))
         problem = problem._replace(max_steps=self.max_steps or box_steps)
-        return Solved(problem, solves, distance, jnp.asarray(True), values, probed)
+        return Solved(problem, solves, distance, jnp.asarray(True), values, probed, doubt)
 
 
 class AbstractCG(AbstractRoute):
@@ -125,9 +126,12 @@ class AbstractCG(AbstractRoute):
         budget = int(np.clip(_CG_STEPS_PER_UNKNOWN * unknowns, *_CG_STEP_LIMITS))
         problem = RidgeProblem(tangent, *tangent.sizes(), tolerance, self.max_steps or budget)
         solves, floor = problem.sweep(self.name, fields, ridges, self.measure_bias)
+        doubt = None
+        if tangent.dtype == np.float32:
+            solves, doubt = problem.refine(fields, ridges, solves)
         problem = problem._replace(max_steps=self.max_steps or _BOX_STEPS)
         distance, converged = jnp.linalg.norm(floor.remainder), floor.converged & self.measure_bias
-        return Solved(problem, solves, distance, converged, None, tangent)
+        return Solved(problem, solves, distance, converged, None, tangent, doubt)
 
 
 class PrimalCG(AbstractCG):

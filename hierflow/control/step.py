@@ -15,7 +15,7 @@ from .._core.checks import check_choice, check_positive
 from .._core.parameters import value_and_gradient
 from .._core.patterns import Selection
 from .._core.results import Status
-from .._core.updates import optimizer_update
+from .._core.stepping import Slope, Stepper, as_carry
 from .batches import Weight, as_batch, each_batch, weighted_mean
 from .chart import widen
 from .controller import Controller
@@ -74,10 +74,13 @@ class WeightStep:
             return self
         weights, ungated = Weights.of(model), Controller([], [])
         names, state = weights.names(self.parameters), self.optimizer_state
-        state = self.optimizer.init(widen(weights.parameters)) if state is None else state
+        if state is None:
+            state = Stepper(self.optimizer).init(widen(weights.parameters))
         for batch in map(as_batch, each_batch(batches)):
             value, descent = _descent(weights, self.loss, batch, ungated, names)
-            given = _Given(weights, self.loss, batch, ungated, names, self.optimizer, state, value)
+            given = _UpdateInputs(
+                weights, self.loss, batch, ungated, names, self.optimizer, state, value
+            )
             state = jax.block_until_ready(_remember(given, descent))
         return dataclasses.replace(self, optimizer_state=state)
 
@@ -110,16 +113,21 @@ class Update(NamedTuple):
 def take(step: WeightStep, weights: Weights, controller: Controller) -> Update:
     """The update for the mean gradient of the loss on the support, with the controller attached."""
     names, state = weights.names(step.parameters), step.optimizer_state
-    on_batch = lambda batch: _descent(weights, step.loss, batch, controller, names)
+
+    def on_batch(batch: PyTree) -> tuple[Array, PyTree]:
+        return _descent(weights, step.loss, batch, controller, names)
+
     (value, direction), count = weighted_mean(on_batch, step.support, step.weight)
     if step.optimizer is not None:
         batch = None if isinstance(step.support, Iterator) else as_batch(step.support)
-        given = _Given(weights, step.loss, batch, controller, names, step.optimizer, state, value)
+        given = _UpdateInputs(
+            weights, step.loss, batch, controller, names, step.optimizer, state, value
+        )
         direction, state = _update(given, direction)
     return Update(direction, value, state, count)
 
 
-class _Given(NamedTuple):
+class _UpdateInputs(NamedTuple):
     """What an optimizer's update needs besides the gradient, whose memory it takes over."""
 
     weights: Weights
@@ -137,16 +145,19 @@ def _descent(
     weights: Weights, loss: GatedFunction, batch: PyTree, controller: Controller, names: tuple
 ) -> tuple[Array, PyTree]:
     weights, batch = widen((weights, batch))
-    of_chosen = lambda chosen: controller.apply(loss, weights.model(chosen), batch)
+
+    def of_chosen(chosen: PyTree) -> Array:
+        return controller.apply(loss, weights.model(chosen), batch)
+
     with jax.default_matmul_precision("highest"):
         value, gradient = value_and_gradient(of_chosen, keep(weights.parameters, names))
     return value, jax.tree.map(jnp.negative, gradient)
 
 
-def _optimize(given: _Given, descent: PyTree) -> tuple[PyTree, PyTree]:
+def _optimize(given: _UpdateInputs, descent: PyTree) -> tuple[PyTree, PyTree]:
     """The optimizer sees every weight, so that the state of a real run fits under any filter."""
     (weights, batch), names = widen((given.weights, given.batch)), given.names
-    parameters, optimizer = weights.parameters, given.optimizer
+    parameters, stepper = weights.parameters, Stepper(given.optimizer)
     gradient = eqx.combine(
         jax.tree.map(jnp.negative, descent), jax.tree.map(jnp.zeros_like, parameters)
     )
@@ -154,11 +165,10 @@ def _optimize(given: _Given, descent: PyTree) -> tuple[PyTree, PyTree]:
     def loss_of(other: PyTree) -> Array:
         return given.controller.apply(given.loss, weights.model(keep(other, names)), batch)
 
-    before = optimizer.init(parameters) if given.state is None else given.state
+    before = stepper.init(parameters) if given.state is None else as_carry(given.state)
+    slope = Slope(given.value, gradient, None if batch is None else loss_of)
     with jax.default_matmul_precision("highest"):
-        update, after = optimizer_update(
-            optimizer, gradient, before, parameters, given.value, None if batch is None else loss_of
-        )
+        update, after = stepper.update(slope, parameters, before)
     update = jax.tree.map(lambda new, old: new.astype(old.dtype), update, parameters)
     # A fresh state is not returned, so the compiler need not hold it: Adam's is twice the model.
     return keep(update, names), None if given.state is None else after
@@ -168,8 +178,14 @@ _update = eqx.filter_jit(_optimize, donate="all-except-first")
 
 
 @eqx.filter_jit(donate="all-except-first")
-def _remember(given: _Given, descent: PyTree) -> PyTree:
+def _remember(given: _UpdateInputs, descent: PyTree) -> PyTree:
     """The next state alone. With its old status, the compiler can drop Muon's factorisations."""
-    is_status = lambda node: isinstance(node, Status)
-    choose = lambda new, old: old if is_status(new) else new
-    return jax.tree.map(choose, _optimize(given, descent)[1], given.state, is_leaf=is_status)
+
+    def is_status(node: PyTree) -> bool:
+        return isinstance(node, Status)
+
+    def choose(new: PyTree, old: PyTree) -> PyTree:
+        return old if is_status(new) else new
+
+    after = _optimize(given, descent)[1]
+    return jax.tree.map(choose, after, as_carry(given.state), is_leaf=is_status)

@@ -66,7 +66,7 @@ class Tangent(NamedTuple):
         Each is `sum |left - right| / sum (|left| + |right|)` over several random pairs, since a
         single inner product can be small by chance.
         """
-        noise = _noise(_PROBES * (self.rows + self.columns), self.dtype).reshape(_PROBES, -1)
+        noise = fixed_noise(_PROBES * (self.rows + self.columns), self.dtype).reshape(_PROBES, -1)
         left, right = noise[:, : self.rows], noise[:, self.rows :]
         pulled = jax.lax.map(self.transpose, left)
         pushed = jax.lax.map(self.forward, jnp.concatenate([right, pulled]))
@@ -82,9 +82,9 @@ class Tangent(NamedTuple):
             image, size = normalise(self.forward(vector))
             return normalise(self.transpose(image))[0], size
 
-        start = normalise(_noise(self.columns, self.dtype))[0]
+        start = normalise(fixed_noise(self.columns, self.dtype))[0]
         top = jax.lax.scan(step, start, length=_ESTIMATES)[1][-1]
-        noise = _noise(_ESTIMATES * self.rows, self.dtype).reshape(_ESTIMATES, -1)
+        noise = fixed_noise(_ESTIMATES * self.rows, self.dtype).reshape(_ESTIMATES, -1)
         return top, jnp.sqrt(3 * jnp.mean(jnp.square(jax.lax.map(self.transpose, noise)), axis=0))
 
 
@@ -108,7 +108,7 @@ def relative_error(value: Array, target: Array) -> Array:
     return jnp.where(error == 0, 0, error / norm(target))
 
 
-def _noise(size: int, dtype: jnp.dtype) -> Array:
+def fixed_noise(size: int, dtype: jnp.dtype) -> Array:
     """Fixed uniform noise on (-1, 1) from MurmurHash3's mixer; `jax.random` is slow to compile."""
     bits = jnp.arange(1, size + 1, dtype=np.uint32) * np.uint32(0x9E3779B9)
     for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):

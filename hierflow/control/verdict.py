@@ -131,13 +131,13 @@ def _read_high_residual(
     ladder: Mapping[str, Any], thresholds: Thresholds
 ) -> tuple[Verdict, str, str]:
     residual, distance, epsilon = ladder["range_residual"], ladder["distance"], thresholds.epsilon
-    unconverged = (
-        Verdict.UNCONVERGED,
-        f"The solve did not converge, so its residual of {residual:.3g} is only an upper bound.",
-        "Raise max_steps, use the direct solver, or work in float64.",
-    )
-    if not ladder["converged"]:
-        return unconverged
+    solve_better = "Work in float64, raise max_steps or the ridge, or use the direct solver."
+    if ladder["least_residual"] <= epsilon:
+        reason = (
+            f"The residual of {residual:.3g} is only an upper bound: the solve did not converge, "
+            "or the tangent has directions that are lost in rounding."
+        )
+        return Verdict.UNCONVERGED, reason, solve_better
     if distance <= max(epsilon, (1 - thresholds.ridge_share) * residual):
         return (
             Verdict.RIDGE_DOMINATED,
@@ -150,7 +150,7 @@ def _read_high_residual(
             f"The residual is {residual:.3g}, but the solve that measures its ridge bias did not "
             "converge, so it is only an upper bound."
         )
-        return unconverged[0], reason, unconverged[2]
+        return Verdict.UNCONVERGED, reason, solve_better
     # Distance to a subspace is 1-Lipschitz, so the exact field is at least this far from the range.
     gap = ladder["field_gap"]
     if ladder["field"] == "measured" and not distance * max(1 - gap, 0) - gap > epsilon:
@@ -163,7 +163,7 @@ def _read_high_residual(
     return (
         Verdict.REFUTED,
         f"The range residual is {residual:.3g}, above epsilon = {epsilon:g}, with clean probes and "
-        "a converged solve: these gates cannot express this step.",
+        "beyond the error of the solve: these gates cannot express this step.",
         f"{_FIT_MAY_WORK} To imitate more of the step, try more gates or other sites; the gate "
         "budget says how many and where.",
     )

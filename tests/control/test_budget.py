@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import hierflow as hf
-from hierflow.control.budget import nested_distances
+from hierflow.control.budget import _folds, nested_residuals
 from tests.control.helpers import by_hand, hidden_gates, logits, loss, problem
 
 PARAMS, SUPPORT, CALIBRATION = problem(examples=3)
@@ -38,20 +38,39 @@ def test_each_point_is_the_least_squares_residual_of_the_most_salient_gates(budg
         order = np.argsort(-np.abs(np.concatenate([slope[site] for site in sites])))
         columns = np.hstack([tangent[site].reshape(48, -1) for site in sites])[:, order]
         wanted = [distance(columns[:, :k], field) for k in range(len(order) + 1)]
-        assert_allclose(budget.residuals[name], wanted / np.linalg.norm(field), atol=1e-6)
+        assert_allclose(budget.fitted[name], wanted / np.linalg.norm(field), atol=1e-6)
+        example = np.arange(48) // 16
+        for k in range(len(order) + 1):
+            missed = []
+            for held in (example == index for index in range(3)):
+                update = np.linalg.lstsq(columns[~held, :k], field[~held], 1e-10)[0]
+                missed.extend(field[held] - columns[held, :k] @ update)
+            expected = np.linalg.norm(missed) / np.linalg.norm(field)
+            assert budget.residuals[name][k] == pytest.approx(expected, rel=1e-4)
+
+
+def test_gates_that_only_memorise_the_observed_numbers_score_nothing():
+    """Each example is observed twice, so leaving out single numbers would not be enough."""
+    random = np.random.default_rng(0)
+    matrix, field = np.repeat(random.normal(size=(200, 100)), 2, 0), random.normal(size=200)
+    field = np.repeat(field, 2) / np.linalg.norm(field) / 2**0.5
+    fitted, held_out = nested_residuals(matrix, field[None], _folds(np.arange(400), (1, 200, 2)))
+    assert fitted[0, -1] == pytest.approx(0.5**0.5, abs=0.08) and held_out.min() > 0.98
 
 
 def test_the_advised_gates_reach_the_residual_in_a_diagnosis_and_one_fewer_do_not(budget):
-    goal = budget.residuals["hidden"][2:4].mean()
-    assert budget.needed(goal)["hidden"] == 3 and budget.needed(1e-3)["hidden"] is None
-    gates, solver = budget.controller("hidden", 3), hf.control.DirectSolver(1e-12)
+    curve = budget.residuals["hidden"]
+    count = int(curve.argmin())
+    goal = curve[count] + 1e-9
+    assert budget.needed(goal)["hidden"] == count and budget.needed(1e-3)["hidden"] is None
+    gates, solver = budget.controller("hidden", count), hf.control.DirectSolver(1e-12)
     found = hf.control.diagnose_step(PARAMS, PROBE, STEP, gates, solver=solver)
-    assert found.range_residual == pytest.approx(budget.residuals["hidden"][3])
-    assert found.range_residual <= goal < budget.residuals["hidden"][2]
+    assert found.range_residual == pytest.approx(budget.fitted["hidden"][count])
+    assert found.range_residual <= goal < curve[count - 1]
     assert found.verdict == "refuted" and "does not mean a failed fit" in found.advice
     fewest = min(count for count in budget.needed(goal).values() if count)
     assert f"takes {fewest} gate" in budget.advice(goal) and "at site" in budget.advice(goal)
-    least = min(curve[-1] for curve in budget.residuals.values())
+    least = min(curve.min() for curve in budget.residuals.values())
     assert f"The least is {least:.2f}" in budget.advice(1e-3)
 
 
@@ -70,10 +89,12 @@ def test_the_worked_example_and_the_end_of_a_curve_at_half_the_dimension():
     params, support, calibration = problem()
     known = by_hand(params, support, calibration, np.zeros(6))
     probe = hf.control.Probe(calibration, logits)
-    step = hf.control.WeightStep(loss, support, blocks="layers")
-    found = hf.control.gate_budget(params, probe, step, {"own": hidden_gates(), "all": ["x", "h"]})
+    step = hf.control.WeightStep(loss, support, parameters="W2")
+    upstream = hf.control.step_field(params, probe, dataclasses.replace(step, parameters="W1"))
+    families, others = {"own": hidden_gates(), "all": ["x", "h"]}, {"W1": upstream.exact}
+    found = hf.control.gate_budget(params, probe, step, families, other_fields=others)
     wanted = distance(known["tangent"], known["W2"]) / np.linalg.norm(known["W2"])
-    assert_allclose([found.others[name]["own"][6] for name in ("W1", "W2")], [0, wanted], atol=1e-6)
+    assert_allclose([found.others["W1"]["own"][6], found.fitted["own"][6]], [0, wanted], atol=1e-6)
     assert found.dimension == 16 and len(found.residuals["all"]) == 9
 
 
@@ -81,7 +102,7 @@ def test_repeated_faint_and_silent_columns_in_float32_fit_no_noise():
     random = np.random.default_rng(0)
     base, field = random.normal(size=(40, 6)), random.normal(size=40)
     columns = np.hstack([base * [1, 1, 1, 1, 1, 1e-4], base @ random.normal(size=(6, 8)), 0 * base])
-    curve = nested_distances(columns.astype(np.float32), field[None])[0]
+    curve = nested_residuals(columns.astype(np.float32), field[None], np.arange(40) % 8)[0][0]
     assert_allclose(curve[6:], distance(base, field), rtol=2e-3)
 
 

@@ -46,6 +46,32 @@ def test_a_fit_continues_from_its_state():
     assert whole.losses[-1] < whole.losses[0]
 
 
+@pytest.mark.parametrize("name", ["schedule-free", "lookahead"])
+def test_an_averaging_optimizer_is_scored_and_returned_at_its_evaluation_weights(name):
+    gates = hidden_gates().clip(box=5.0)
+    if name == "lookahead":
+        optimizer = optax.lookahead(optax.sgd(0.1), 2, 0.5)
+        weights = optax.LookaheadParams.init_synced(gates.values)
+    else:
+        optimizer, weights = optax.contrib.schedule_free_sgd(0.1), gates.values
+    state = optimizer.init(weights)
+    for _ in range(5):
+        exact = by_hand(PARAMS, SUPPORT, SUPPORT, np.asarray(getattr(weights, "fast", weights)))
+        update, state = jax.jit(optimizer.update)(exact["error"] @ exact["tangent"], state, weights)
+        weights = optax.apply_updates(weights, update)
+    if name == "lookahead":
+        expected = weights.slow
+    else:
+        expected = optax.contrib.schedule_free_eval_params(state, weights)
+    half = control.fit_gates(PARAMS, loss, SUPPORT, gates, optimizer, steps=3)
+    options = {"steps": 2, "optimizer_state": half.optimizer_state}
+    rest = control.fit_gates(PARAMS, loss, SUPPORT, half.controller, optimizer, **options)
+    assert_allclose(rest.controller.values, expected, atol=1e-7)
+    assert rest.losses[-1] == pytest.approx(rest.controller.apply(loss, PARAMS, SUPPORT))
+    boxed = control.fit_gates(PARAMS, loss, SUPPORT, hidden_gates(), optimizer, steps=60)
+    assert_allclose(boxed.controller.values, fit(SUPPORT, steps=200).controller.values, atol=0.02)
+
+
 def test_a_bad_or_short_stream_loses_nothing():
     broken = (np.nan * SUPPORT[0], SUPPORT[1])
     result = fit(iter([SUPPORT, SUPPORT, broken, SUPPORT]), steps=4)

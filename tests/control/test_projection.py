@@ -147,6 +147,33 @@ def test_faint_columns_are_not_mistaken_for_a_range_failure(method, x64):
         assert not fit.converged and fit.range_residual >= exact
 
 
+def weak_direction(condition, ridge, top=1e4):
+    """A float32 tangent whose one weak direction carries most of what the field could miss."""
+    random = np.random.default_rng(0)
+    left = np.linalg.qr(random.normal(size=(990, 129)))[0]
+    right = np.linalg.qr(random.normal(size=(128, 128)))[0]
+    matrix = (left[:, :128] * top * np.r_[np.geomspace(1, 0.1, 127), 1 / condition]) @ right.T
+    field = left @ np.r_[np.full(127, 0.087), 0.15, 0.06]
+    matrix, field, metric = np.float32(matrix), np.float32(field), np.ones(128, np.float32)
+    return (matrix, field, metric, ridge), ridge_solve(matrix, field, metric, ridge)
+
+
+@pytest.mark.parametrize(("method", "x64"), [("auto", False), ("primal", True)])
+@pytest.mark.parametrize("ridge", [1e-4, 1e-8])
+def test_float32_gives_the_right_update_and_residual_or_says_that_it_cannot(method, x64, ridge):
+    trusted = []
+    for condition in (1e2, 3e5, 1e7, 1e9):
+        inputs, (update, residual) = weak_direction(condition, ridge)
+        with jax.enable_x64(x64):
+            fit = project(*inputs, method=method)
+        assert fit.least_residual <= residual + 2e-3
+        if fit.converged:
+            assert np.linalg.norm(fit.update - update) < 0.2 * np.linalg.norm(update)
+            assert fit.range_residual == pytest.approx(residual, abs=0.01)
+        trusted.append(bool(fit.converged))
+    assert trusted[:2] == [True, True] and not (trusted[-1] and ridge < 1e-4)
+
+
 def test_too_few_dual_steps_return_the_iterate_marked_unconverged():
     fit = project(REAL["tangent"], REAL["field"], REAL["metric"], method="dual", max_steps=16)
     assert fit.steps == 16 and not fit.converged and fit.status.name == "not_converged"

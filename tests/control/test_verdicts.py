@@ -57,6 +57,30 @@ def test_an_unconverged_solve_can_establish_but_never_refute():
     assert result.verdict == "dual" and not result.projection.converged
 
 
+def test_a_direction_near_rounding_never_gives_a_false_refutation():
+    """The model is linear in its gates. Exactly, the residual is 0.06 whatever the condition."""
+    random = np.random.default_rng(0)
+    left = np.linalg.qr(random.normal(size=(2048, 13)))[0]
+    right = np.linalg.qr(random.normal(size=(12, 12)))[0]
+    field = np.float32(left @ np.r_[np.full(11, 0.3), 0.15, 0.06])
+
+    def observable(model, batch, tap):
+        return (tap("h", batch[0]) - 1) @ batch[1].T + model["bias"]
+
+    def linear_loss(model, batch, tap):
+        return -(observable(model, batch, tap) * field).sum()
+
+    for condition, expected in ((3e5, 0.06), (1e7, None)):
+        sizes = 1e7 * np.r_[np.geomspace(1, 0.1, 11), 1 / condition]
+        with jax.enable_x64(False):
+            batch = jnp.ones((1, 12)), jnp.asarray((left[:, :12] * sizes) @ right.T)
+            probe, step = control.Probe(batch, observable), control.WeightStep(linear_loss, batch)
+            gates = control.Controller(["h"] * 12, range(12))
+            result = control.diagnose_step({"bias": jnp.zeros(2048)}, probe, step, gates)
+        assert result.verdict != "refuted" and (result.verdict == "unconverged") == (not expected)
+        assert not expected or result.range_residual == pytest.approx(expected, abs=3e-3)
+
+
 def teacher_logit(params, batch, tap):
     return logits(params, batch, tap)[:, 0]
 
