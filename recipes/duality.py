@@ -192,7 +192,7 @@ def run(options: Options, study: hf.runner.Study) -> None:
 def report(options: Options, study: hf.runner.Study, table: list, every: list) -> None:
     curve = [r for r in table if r["hook"] == table[0]["hook"] and r["metric"] == "activation"]
     low, high = curve[0], curve[-1]
-    show = lambda row, name: format(hf.runner.Estimate(row[name], row[f"{name}_error"]), ".3f")
+    show = lambda row, name: format(hf.Estimate(row[name], row[f"{name}_error"]), ".3f")
     study.answer(
         f"With {high['k']} gates ({high['hook']}) and {high['D']} observed dimensions, the range "
         f"residual of a gradient step is {show(high, 'saliency')}, against "

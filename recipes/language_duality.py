@@ -180,7 +180,7 @@ def report(
 
     def mean(rows: list, column: str, **where: object) -> str:
         chosen = [row[column] for row in rows if where.items() <= row.items()]
-        return f"{hf.runner.Estimate.of(chosen):.2f}"
+        return f"{hf.Estimate.of(chosen):.2f}"
 
     for task, repeats in budgets.items():
         k = min(largest, *(budget.ranked[family].size for budget in repeats))

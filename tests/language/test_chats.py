@@ -102,7 +102,7 @@ def test_smollm2_has_the_ids_and_spans_of_transformers(key):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:
         source = hf.language.network.hub.find_source(name, None)
-    except (ConnectionError, FileNotFoundError) as error:
+    except OSError as error:
         pytest.skip(str(error))
     config = hf.language.DecoderConfig(49152, 2, 1, 1)
     decoder = hf.language.Decoder(config, key=key)
@@ -165,6 +165,18 @@ def test_tools_reach_the_template_and_are_otherwise_none(roomy, tmp_path):
     (tmp_path / "a.jsonl").write_text(json.dumps({"messages": FIRST, "tools": [{"most": 2}]}))
     assert texts(model, tmp_path / "a.jsonl")[0].startswith('[{"most": 2}]<|start|>')
     assert texts(model, [{"messages": FIRST}])[0].startswith("<|start|>")
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("content", [{}, {"content": None}, {"content": ""}, {"content": "So:"}])
+def test_a_turn_with_tool_calls_is_supervised_and_the_tools_answer_is_not(content, roomy):
+    calls = "{% for c in m.tool_calls or [] %}<call>{{ c.function | tojson }}</call>{% endfor %}"
+    text = template("[[{{ m.content }}" + calls + "<|end|>]]")
+    call = {"type": "function", "function": {"name": "add", "arguments": {"a": 1.5}}}
+    asks = {"role": "assistant", **content, "tool_calls": [call]}
+    reference = with_template(roomy, text, tagged=True).tokenizer.chat_template
+    for messages in ([FIRST[0], asks], [FIRST[0], asks, turn("tool", "3"), *LAST]):
+        assert_same_as_transformers(with_template(roomy, text), reference, messages)
 
 
 def test_what_a_template_leaves_out_is_reported(roomy):

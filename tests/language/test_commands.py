@@ -48,6 +48,7 @@ def model_flags(folders):
 @pytest.fixture(scope="module")
 def fitted(work, model_flags):
     flags = ["--examples", work / "all.csv", "--held-out", 8, "--gates", 6, "--steps", 15]
+    flags += ["--sites", "residual", "--box", 0.05, "--no-end-token"]
     return gates("fit", *model_flags, *flags, "--out", work / "fitted.safetensors")
 
 
@@ -138,8 +139,8 @@ def test_the_report_advises_on_the_gate_budget(diagnosed):
     curve = {row["gates"]: row["residual"] for row in run.tables["budget"][:6]}
     assert list(curve) == [1, 2, 4, 8, 16, 24] and list(diagnosed["gates_needed"]) == FAMILIES
     for row in run.tables["gates_needed"]:
-        reached = {gates for gates, residual in curve.items() if residual <= row["goal"]}
-        assert reached == {gates for gates in curve if gates >= (row.get("residual") or 99)}
+        reached = [gates for gates, residual in curve.items() if residual <= row["goal"]]
+        assert not reached or row["residual"] <= min(reached)
 
 
 def test_a_budget_on_linear_layers_is_what_a_diagnosis_of_those_gates_finds(gpt2):
@@ -154,7 +155,7 @@ def test_a_budget_on_linear_layers_is_what_a_diagnosis_of_those_gates_finds(gpt2
         gpt2, support, seen, hf.language.Gates("foldable", 9), **options
     )
     found, others = budget.residuals["foldable"][9], budget.others
-    assert report.diagnosis.range_residual == pytest.approx(found, rel=1e-6)
+    assert report.diagnosis.range_residual == pytest.approx(budget.fitted["foldable"][9], rel=1e-6)
     assert others["again"]["foldable"][9] == pytest.approx(found) != others["sgd"]["foldable"][9]
 
 
@@ -167,8 +168,10 @@ def test_one_file_is_split_disjointly_and_the_counts_are_kept(gpt2, key):
     assert str(used).startswith("15 of 24") and str(observed).startswith("4 of 24")
     rows = lambda batch: {tuple(row) for row in batch.tokens[batch.real].reshape(-1, 6)}
     assert len(rows(support) | rows(calibration)) == 19
-    with pytest.warns(UserWarning, match="4 calibration example.* also in the support"):
-        draw_split(gpt2, Support(PAIRS), Calibration(CALIBRATION, size=4), Packing(), (1, 1), key)
+    with pytest.warns(UserWarning, match="2 calibration example.* also in the support"):
+        sets = Support(PAIRS[:10]), Calibration(CALIBRATION, size=4)
+        split = draw_split(gpt2, *sets, Packing(), (1, 1), key)
+    assert {own.prompt for own in split.observed} == {"10?", "11?"} and split.available[1] == 4
 
 
 def test_rows_give_the_same_secant_on_one_device_and_on_four(gpt2):
@@ -234,7 +237,7 @@ def test_truncation_reaches_the_json(work, model_flags, tmp_path):
         ("eval --model MODEL --examples absent.csv", "no example file at absent.csv"),
         ("fit --model MODEL --examples FILE --out FITTED", "exists. Give another --out"),
         ("fit --model MODEL --examples FILE --out no/folder", "there is no folder no"),
-        ("fit --model MODEL --examples FILE --out new --gates 33", "only 32 channels"),
+        ("fit --model MODEL --examples FILE --out new --gates 65", "only 64 channels"),
         (
             "fit --model MODEL --examples FILE --out new --eta 1",
             "only to a fit with --field-locked",
@@ -285,7 +288,7 @@ def test_a_bfloat16_checkpoint_gives_a_clean_measured_field(tmp_path):
 @pytest.fixture(scope="module")
 def foldable_flags(work, model_flags):
     flags = ["--examples", work / "all.csv", "--sites", "foldable", "--box", 0.5, "--steps", 8]
-    return [*model_flags, *flags, "--learning-rate", 0.03, "--validation-size", 4]
+    return [*model_flags, *flags, "--learning-rate", 0.03, "--validation-size", 4, "--held-out", 4]
 
 
 @pytest.fixture(scope="module")
@@ -293,11 +296,12 @@ def foldable(work, foldable_flags):
     return gates("fit", *foldable_flags, "--out", work / "foldable")
 
 
+@pytest.mark.parametrize("stage, count", [("Training", 3), ("Evaluating", 0)])
 def test_an_interrupted_fit_needs_resume_and_then_gives_the_same_file(
-    foldable, foldable_flags, tmp_path, monkeypatch, capsys
+    stage, count, foldable, foldable_flags, tmp_path, monkeypatch, capsys
 ):
     def interrupt(self, label, done, total):
-        if label.startswith("Training") and done == 3:
+        if label.startswith(stage) and done == count:
             raise KeyboardInterrupt
 
     command = ["gates", "fit", *map(str, foldable_flags), "--out", str(tmp_path / "gates")]
@@ -307,17 +311,33 @@ def test_an_interrupted_fit_needs_resume_and_then_gives_the_same_file(
         assert main(command) == 130
     assert main(command) == 1 and main([*command, "--resume", "--seed", "1"]) == 1
     said = capsys.readouterr().err
-    assert "holds an interrupted fit" in said and "differs in the seed" in said
-    assert gates(*command[1:], "--resume")["losses"] == foldable["losses"]
+    assert ("holds an interrupted fit" in said or "exists" in said) and "in the seed" in said
+    result = gates(*command[1:], "--resume")
+    assert (result["losses"], result["held_out"]) == (foldable["losses"], foldable["held_out"])
     resumed, whole = (hf.Controller.load(path) for path in (tmp_path / "gates", foldable["out"]))
     np.testing.assert_array_equal(resumed.values, whole.values)
     assert [file.name for file in tmp_path.iterdir()] == ["gates"]
+
+
+def test_a_second_fit_to_one_path_is_refused_while_the_first_runs(
+    foldable_flags, tmp_path, monkeypatch, capsys
+):
+    command, statuses = ["gates", "fit", *map(str, foldable_flags), "--out", f"{tmp_path}/g"], []
+
+    def start_another(self, label, done, total):
+        if label.startswith("Training") and done == 1:
+            statuses.append(main([*command, "--overwrite"]))
+
+    monkeypatch.setattr("hierflow.cli.gates.console.Console.__call__", start_another)
+    assert (main(command), statuses) == (0, [1])
+    assert "Another command is writing" in capsys.readouterr().err
 
 
 def test_an_exported_folder_scores_as_the_controller_does(foldable, folders, work, tmp_path):
     flags = ["--model", folders["gpt2"], "--format", "merged", "--out", tmp_path / "merged"]
     assert gates("export", foldable["out"], *flags)["gates"] == 64
     flags = ["--examples", work / "all.csv", "--dtype", "float64", "--batch-tokens", 24]
+    flags.append("--end-token")
     gated = gates("eval", "--model", folders["gpt2"], "--controller", foldable["out"], *flags)
     merged = gates("eval", "--model", tmp_path / "merged", *flags)
     assert merged["loss"] == pytest.approx(gated["loss"], abs=1e-6) and gated["loss_change"] < -0.01

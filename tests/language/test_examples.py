@@ -115,7 +115,7 @@ def test_texts_chats_and_instructions(tmp_path):
         ("a.csv", "prompt,answer,output\na,b,c\n", "both 'output' and 'answer'"),
         ("a.csv", "prompt,completion\n", "no examples"),
         ("a.csv", "id,text,target\n1,a,b\n", "Rename 'text' to 'prompt'"),
-        ("a.txt", "é à then\n".encode() + b"\xe9", "line 2: the text is not valid utf-8"),
+        ("a.txt", "é à then\n".encode() + b"\xe9s", "line 1: .*neither UTF-8 nor Western"),
         ("a.jsonl", '{"messages": [{"from": "gpt", "value": "a", "weight": 0.5}]}', "0 or 1"),
         ("a.csv", b"PK\x03\x04...", "spreadsheet"),
         ("a.jsonl", "", "no examples"),
@@ -139,11 +139,11 @@ def test_a_bad_row_is_named_by_its_line(name, content, message, tmp_path):
 @pytest.mark.parametrize(
     "text",
     [
-        "café",
+        "Un café, please.",
         "text\néa\n",
         "ÀÉ ÕÜ ½ ± § ©\n",
         "L’été à Noël, ça coûte 5 €.\n",
-        "abc\n" * 3000 + "é",
+        "abc\n" * 3000 + "é\n",
     ],
     ids=range(5),
 )
@@ -192,7 +192,7 @@ def test_a_field_that_is_not_used_is_named(tmp_path):
 
 def test_a_file_of_prompts_needs_no_completions_but_has_no_empty_prompt(tmp_path):
     (file := tmp_path / "prompts.csv").write_text("id,prompt\n1,Tide?\n")
-    assert read_prompts(file) == ["Tide?"]
+    assert [example.prompt for example in read_prompts(file)] == ["Tide?"]
     file.write_text("id,prompt\n1,Tide?\n2,\n")
     with pytest.raises(ValueError, match="line 3: the prompt is empty"):
         read_prompts(file)
@@ -218,6 +218,8 @@ def test_a_line_cut_inside_a_long_text_is_refused_in_linear_time(tmp_path):
 
 def test_a_split_is_disjoint_even_with_copies(key):
     examples = hf.language.sample_examples()
-    rest, aside = hf.language.split_examples(examples * 2, 5, key=key)
+    respaced = [Example(own.prompt + " ", own.completion.strip()) for own in examples]
+    with pytest.warns(UserWarning, match="5 copies"):
+        rest, aside = hf.language.split_examples(examples + respaced, 5, key=key)
     assert len(aside) == 5 and len(rest) == 2 * (len(examples) - 5)
     assert not set(rest) & set(aside)

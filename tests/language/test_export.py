@@ -88,6 +88,13 @@ def test_an_export_replaces_nothing_and_refuses_another_model(export, gpt2, llam
     assert not list(tmp_path.iterdir())
 
 
+def test_a_rerun_clears_what_a_killed_export_left(gpt2, tmp_path):
+    (tmp_path / ".out.partial/export").mkdir(parents=True)
+    (tmp_path / ".out.lock").touch()
+    export_peft(gpt2, everywhere(gpt2, "foldable"), tmp_path / "out")
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
 @pytest.mark.parametrize(
     "sites, hook", [([0, 1], "layer_output"), (["0.input", "1.input"], "layer_input")]
 )

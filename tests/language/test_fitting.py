@@ -24,7 +24,7 @@ DATA = Path(__file__).parents[1] / "data"
 
 
 def fit(model, box=1.0, steps=12, rate=0.1, **options):
-    gates = Gates("foldable", box=box)
+    gates, options = Gates("foldable", box=box), {"retention": None} | options
     return fit_controller(model, PAIRS, gates, Training(steps, rate), packing=PACKING, **options)
 
 
@@ -125,10 +125,61 @@ def test_an_interrupted_fit_resumes_to_the_same_bits(stop_after, gpt2, tmp_path,
         fit(gpt2, **options, checkpoint=path)
 
 
+def test_a_released_checkpoint_resumes(gpt2, tmp_path):
+    path, labels = shutil.copy(DATA / "fit_checkpoint_v1.safetensors", tmp_path), []
+    options = {"checkpoint": path, "progress": lambda label, *_: labels.append(label)}
+    result = fit(
+        gpt2, validation=Validation(NEAR, every=5), retention=Retention(weight=0), **options
+    )
+    assert result.losses[-1] == pytest.approx(5.425139133311831, rel=1e-9)
+    assert labels[0] == "Training gates from step 7"
+
+
+def test_a_fit_with_no_options_validates_stops_and_can_be_exported(gpt2, tmp_path):
+    pairs = [(f"{i:02}?", " yes") for i in range(25)]
+    result = fit_controller(gpt2, pairs)
+    seen, gates = result.validation, result.controller
+    assert (result.usage.examples, seen.usage.examples, seen.usage.tokens) == (20, 5, 25)
+    assert gates.widths == gpt2.sites("foldable") and gates.box == 2 and gates.origin.end_token
+    assert seen.best.loss < seen.losses[0] - 0.2 and np.isfinite(result.forgetting.loss_change)
+    assert seen.steps[-1] == 150 or seen.losses[-5:].min() > seen.losses[:-5].min() - 0.002
+    scores = hf.language.evaluate(gpt2, pairs[:5], gates)
+    assert scores.usage.tokens == 25 > hf.language.evaluate(gpt2, pairs[:5]).usage.tokens
+    hf.language.export_peft(gpt2, gates, tmp_path / "adapter")
+    few = fit_controller(gpt2, pairs[:20])
+    assert few.validation is None and len(few.losses) == 51 and few.usage.examples == 20
+
+
+def test_a_fit_of_no_set_length_stops_fifty_steps_after_its_last_gain(gpt2):
+    result = fit(gpt2, steps=None, validation=Validation(FAR))
+    assert len(result.losses) - 1 <= result.validation.best.step + 50 < 150
+
+
+def test_validation_leaves_out_what_is_trained_on(gpt2):
+    with pytest.warns(UserWarning, match="3 validation example.* also trained on"):
+        seen = fit(gpt2, steps=1, validation=Validation(PAIRS[:3] + NEAR)).validation
+    assert str(seen.usage).startswith("4 of 7")
+    with pytest.raises(ValueError, match="Every validation example is also trained on"):
+        fit(gpt2, validation=Validation(PAIRS))
+
+
+def test_a_schedule_free_fit_is_validated_at_the_gates_that_it_returns(gpt2, key):
+    optimizer, keys = optax.contrib.schedule_free_adamw(0.1), jax.random.split(key, 3)
+    options = {"packing": PACKING, "validation": Validation(NEAR), "retention": None}
+    result = fit_controller(gpt2, PAIRS, Gates(), Training(8, optimizer=optimizer), **options)
+    assert result.validation.best.loss == pytest.approx(loss(gpt2, NEAR, result.controller))
+    rows = epochs(PACKING.pack(gpt2, shuffled(PAIRS, keys[0]))[0], keys[2])
+    start, model = 0 * result.controller, gpt2.with_sites("foldable")
+    plain = hf.control.fit_gates(
+        model, hf.language.completion_loss, rows, start, optimizer, steps=8
+    )
+    np.testing.assert_allclose(result.controller.values, plain.controller.values, atol=1e-9)
+
+
 def test_another_name_or_chat_setting_warns(gpt2, folders, tmp_path):
     fit(gpt2).controller.save(tmp_path / "gates")
     controller = hf.Controller.load(tmp_path / "gates")
-    assert controller.origin == (str(folders["gpt2"]), False)
+    assert controller.origin == (str(folders["gpt2"]), False, False)
     copy = hf.language.load(shutil.copytree(folders["gpt2"], tmp_path / "copy"), dtype="float64")
     with pytest.warns(UserWarning, match="made for .*gpt2.* used on .*copy.*same weights"):
         loss(copy, NEAR, controller)
@@ -136,17 +187,18 @@ def test_another_name_or_chat_setting_warns(gpt2, folders, tmp_path):
     with pytest.warns(UserWarning, match="fitted with the chat template"):
         loss(gpt2, NEAR, on_chats)
     with pytest.warns(UserWarning, match="Only one of these"):
-        assert (controller + on_chats).origin == (str(folders["gpt2"]), None)
+        assert (controller + on_chats).origin == (str(folders["gpt2"]), None, False)
 
 
-def test_both_versions_of_the_file_open():
+def test_every_version_of_the_file_opens():
     model = {"w": np.arange(6.0).reshape(2, 3)}
-    first, second = (
-        hf.Controller.load(DATA / f"controller_v{n}.safetensors", model=model) for n in (1, 2)
+    first, second, third = (
+        hf.Controller.load(DATA / f"controller_v{n}.safetensors", model=model) for n in (1, 2, 3)
     )
-    assert (first.sites, first.origin) == ((0, "0", "mlp:input"), (None, None))
-    assert (second.sites, second.origin) == ((0, "1.attention.key"), ("some/model", True))
+    assert (first.sites, first.origin) == ((0, "0", "mlp:input"), (None, None, None))
+    assert (second.sites, second.origin) == ((0, "1.attention.key"), ("some/model", True, None))
     np.testing.assert_allclose(second.values, [0.05, -0.25])
+    assert third.origin == ("some/model", True, True)
 
 
 @pytest.mark.parametrize(

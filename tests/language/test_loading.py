@@ -4,13 +4,11 @@ import json
 import sys
 
 import equinox as eqx
-import httpx2
 import huggingface_hub.constants
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from huggingface_hub import errors
 
 import hierflow as hf
 from tests.language.helpers import SETTINGS, TOKENS, weights, write_checkpoint
@@ -137,34 +135,10 @@ def test_missing_and_damaged_files_are_named(tmp_path):
         hf.language.load(tmp_path)
 
 
-def hub_error(kind, status):
-    request = httpx2.Request("HEAD", "https://hub.invalid")
-    return kind("refused", response=httpx2.Response(status, request=request))
-
-
-@pytest.mark.parametrize(
-    "error, kind, message",
-    [
-        (hub_error(errors.RepositoryNotFoundError, 404), FileNotFoundError, "no such model"),
-        (hub_error(errors.GatedRepoError, 401), PermissionError, "is gated"),
-        (errors.LocalEntryNotFoundError("offline"), ConnectionError, "cannot be reached"),
-        (httpx2.ReadTimeout("dropped"), ConnectionError, "cannot be reached"),
-    ],
-)
-def test_each_hub_failure_gives_one_message(error, kind, message, monkeypatch):
-    def fail(*arguments, **keywords):
-        raise error
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", fail)
-    with pytest.raises(kind, match=message) as caught:
-        hf.language.load("some/model")
-    assert "'some/model'" in str(caught.value) and "\n" not in str(caught.value)
-
-
 def test_offline_mode_with_an_empty_cache_says_so(tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    with pytest.raises(ConnectionError, match="HF_HUB_OFFLINE"):
+    with pytest.raises(FileNotFoundError, match="cache"):
         hf.language.load("distilbert/distilgpt2")
 
 

@@ -1,5 +1,7 @@
 """A memory picks the controller whose examples resemble the prompt."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -55,3 +57,14 @@ def test_entries_are_listed_removed_and_never_replaced(memory, gpt2, llama):
     with pytest.raises(FileNotFoundError, match="no 'third'; it holds 'shouts', 'sums'"):
         memory.remove("third")
     assert memory.controller("sums").channels.tolist() == [3]
+
+
+def test_a_released_memory_opens(memory, gpt2):
+    prompts, stored = (
+        ["211+2+3+4=", "the tide turns"],
+        Memory(Path(__file__).parents[1] / "data/memory_v1"),
+    )
+    for old, new in zip(stored.match(gpt2, prompts), memory.match(gpt2, prompts)):
+        assert old.name == new.name
+        assert old.similarities["sums"] == pytest.approx(new.similarities["sums"])
+    assert stored.controller("sums").values.tolist() == [2.0]

@@ -1,5 +1,6 @@
 """The public models, against logits that PyTorch gave."""
 
+import importlib.util
 import json
 from pathlib import Path
 
@@ -9,6 +10,8 @@ import scipy.special
 
 import hierflow as hf
 from hierflow.language.gating.ntkmirror import from_state, to_state
+from tests.benchmarks.language_defaults import adapter_answers
+from tests.benchmarks.language_tasks import draw
 
 pytestmark = pytest.mark.download
 
@@ -20,7 +23,7 @@ DISTILGPT2, _, SMOLLM2 = MODELS
 def named(request):
     try:
         return request.param, hf.language.load(request.param)
-    except (ConnectionError, FileNotFoundError) as error:
+    except OSError as error:
         pytest.skip(str(error))
 
 
@@ -43,14 +46,17 @@ def test_logits_match_pytorch_with_and_without_gates(named):
 
 
 @pytest.mark.parametrize("named", [DISTILGPT2], indirect=True)
-def test_a_fit_lowers_held_out_loss_and_detaching_restores_the_logits(named):
-    (_, model), examples, ids = named, hf.language.sample_examples(), list(range(100, 118))
-    before = np.asarray(model.logits(ids))
-    options = {"training": hf.language.Training(3, 0.02), "packing": hf.language.Packing(56)}
-    fit = hf.language.fit_controller(model, examples[:16], **options)
-    scores = hf.language.evaluate(model, examples[-4:], fit.controller)
-    assert scores.loss_change < -3 * scores.loss_change_error
+def test_a_default_fit_learns_labels_and_its_adapter_gives_them_in_bfloat16(named, tmp_path):
+    (name, model), ids = named, list(range(100, 118))
+    before, (train, test) = np.asarray(model.logits(ids)), draw("intents", 0, (100, 16))
+    fit = hf.language.fit_controller(model, train, retention=None)
     np.testing.assert_array_equal(model.logits(ids), before)
+    prompts = [example.prompt for example in test]
+    written = [own.text for own in hf.language.generate_batch(model, prompts, fit.controller)]
+    assert np.mean([text == own.completion for text, own in zip(written, test)]) >= 0.9
+    if importlib.util.find_spec("peft"):
+        hf.language.export_peft(model, fit.controller, tmp_path / "adapter")
+        assert adapter_answers(name, tmp_path / "adapter", prompts, "bfloat16") == written
 
 
 @pytest.mark.parametrize("named", [DISTILGPT2], indirect=True)

@@ -43,13 +43,20 @@ def main(arguments: list[str]) -> int:
     # Imported late, so that help and mistyped flags do not wait for JAX.
     function = f"run_{name.replace(' ', '_')}"
     command = getattr(importlib.import_module(f".{module}", __package__), function)
-    with contextlib.closing(Console()) as console, console.keeping_warnings():
-        result, text = command(options, console)
-    if options.json:
-        print(to_json(plain({**result, "notes": console.notes}, "The result")).decode(), end="")
-    else:
-        encoding = sys.stdout.encoding or "utf-8"
-        print(display.printable(text).encode(encoding, "backslashreplace").decode(encoding))
+    console = Console()
+    with console.held:
+        with contextlib.closing(console), console.keeping_warnings():
+            result, text = command(options, console)
+        if options.json:
+            text = (
+                to_json(plain({**result, "notes": console.notes}, "The result")).decode().rstrip()
+            )
+        else:
+            encoding = sys.stdout.encoding or "utf-8"
+            text = display.printable(text).encode(encoding, "backslashreplace").decode(encoding)
+        print(text, flush=True)
+        for file in console.obsolete:
+            file.unlink(missing_ok=True)
     return 0
 
 

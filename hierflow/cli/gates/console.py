@@ -1,17 +1,25 @@
-"""What a `hierflow gates` command shows while it works."""
+"""What a `hierflow gates` command shows, and what it holds, while it works."""
 
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from ..._core import display
 
 
 class Console:
-    """Progress and notes on standard error, which leaves standard output to the result."""
+    """Progress and notes on standard error, which leaves standard output to the result.
+
+    Attributes:
+        held: Locks to keep until the result is printed.
+        obsolete: Files to remove once it is, so that a kill before then can be resumed.
+    """
 
     def __init__(self) -> None:
         self.notes: list[str] = []
+        self.held = contextlib.ExitStack()
+        self.obsolete: list[Path] = []
         self._task = contextlib.ExitStack()
         self._advance: Callable[[], None] = lambda: None
 

@@ -1,25 +1,17 @@
-"""The `hierflow gates` commands that show, combine and convert controller files."""
+"""The `hierflow gates` commands that show, combine, convert and store controller files."""
 
 import numpy as np
 
 from ... import control, language
-from ...language.gating.export import check_new
 from ...language.network.model import check_controller
 from . import options as flags
 from .console import Console
-from .shared import (
-    Outcome,
-    check_target,
-    computing,
-    given,
-    load,
-    table,
-)
+from .shared import Outcome, claim_target, computing, given, load, read, table
 
 
 def run_compose(options: flags.Compose, console: Console) -> Outcome:
     """Add controllers and write the sum."""
-    check_target(options.out, options.overwrite)
+    claim_target(options.out, options.overwrite, console)
     parts = [control.Controller.load(path) for path in options.controllers]
     total = control.compose(parts, options.weights or None, box=options.box)
     total.controller.save(options.out)
@@ -61,7 +53,6 @@ def run_inspect(options: flags.Inspect, console: Console) -> Outcome:
 
 def run_export(options: flags.Export, console: Console) -> Outcome:
     """Write a controller for another library."""
-    check_new(options.out)
     write, reader = {
         "merged": (language.export_merged, "transformers' AutoModelForCausalLM.from_pretrained"),
         "peft": (language.export_peft, "PEFT's PeftModel.from_pretrained, on the base model"),
@@ -77,7 +68,7 @@ def run_export(options: flags.Export, console: Console) -> Outcome:
 
 def run_import(options: flags.Import, console: Console) -> Outcome:
     """Read a controller of ntkmirror's."""
-    check_target(options.out, options.overwrite)
+    claim_target(options.out, options.overwrite, console)
     controller = language.import_ntkmirror(options.file)
     tie = "It has no fingerprint; --model would tie it to one model."
     if options.model is not None:
@@ -91,3 +82,26 @@ def run_import(options: flags.Import, console: Console) -> Outcome:
     controller.save(options.out)
     result = {"out": options.out, "gates": controller.size, "model": controller.origin.model}
     return result, f"Wrote {options.out} with {controller.size} gates. {tie}"
+
+
+def run_memory_add(options: flags.MemoryAdd, console: Console) -> Outcome:
+    """Store a controller."""
+    examples = read(options.examples, options)
+    with computing(options):
+        model, controller = load(options, options.controller)
+        entry = language.Memory(options.memory).add(options.name, model, controller, examples)
+    text = f"Stored {entry.name!r} in {options.memory}, with {entry.examples} prompts."
+    return entry._asdict(), text
+
+
+def run_memory_list(options: flags.MemoryList, console: Console) -> Outcome:
+    """Show what is stored."""
+    rows = [entry._asdict() for entry in language.Memory(options.memory).entries()]
+    text = table(rows, ("name", "gates", "examples", "threshold")) if rows else "It is empty."
+    return {"entries": rows}, text
+
+
+def run_memory_remove(options: flags.MemoryRemove, console: Console) -> Outcome:
+    """Delete a controller."""
+    language.Memory(options.memory).remove(options.name)
+    return {"removed": options.name}, f"Removed {options.name!r} from {options.memory}."

@@ -1,26 +1,29 @@
 """`hierflow gates fit`."""
 
+import dataclasses
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from ... import control, language, runner
+from ... import control, language
 from ..._core.checks import check_count
+from ..._core.results import Estimate
+from ...language.gating.fitting import usual_packing
+from ...language.text.splits import unseen
 from . import options as flags
 from .console import Console
 from .shared import (
-    PACKING,
     Outcome,
-    check_target,
+    claim_target,
     computing,
     duality_arguments,
     given,
-    is_sample,
     key_of,
+    packing_flags,
     read,
     table,
     with_gates,
@@ -36,25 +39,29 @@ _LOCKED_STEPS, _LOCKED_ETA = 5, 1e-4
 
 def run_fit(options: flags.Fit, console: Console) -> Outcome:
     """Fit a controller and write it."""
-    check_target(options.out, options.overwrite)
+    # The controller is written before the last scores, so an interrupted fit may have left one.
+    is_resumed = options.resume and _checkpoint(options).exists()
+    claim_target(options.out, options.overwrite or is_resumed, console)
     _check_flags(options)
-    examples, held_out = read(options.examples, options), None
+    examples, held_out = read(options.examples, options), []
     with computing(options):
         split_key, key = jax.random.split(key_of(options.seed))
         if check_count("--held-out", options.held_out, 0):
             examples, held_out = language.split_examples(examples, options.held_out, key=split_key)
-        model, fit = (_locked if options.field_locked else _ordinary)(
-            options, examples, key, console
-        )
+        if options.field_locked:
+            model, fit = _locked(options, examples, key, console)
+        else:
+            model, fit = _ordinary(options, examples, held_out, key, console)
+            console.obsolete.append(_checkpoint(options))
         if fit.status or fit.status.step > 0:
-            fit.controller.save(options.out)
-        if not options.field_locked:
-            _checkpoint(options).unlink(missing_ok=True)
+            _save(fit.controller, options)
         if not fit.status:
+            for file in console.obsolete:
+                file.unlink(missing_ok=True)
             kept = f"; {options.out} holds the gates until then" if fit.status.step > 0 else ""
             raise RuntimeError(f"The fit stopped ({fit.status.message}){kept}.")
         result, lines = _describe(fit)
-        if held_out is not None:
+        if held_out:
             result["held_out"], text = score(model, held_out, fit.controller, options, console)
             lines.append(f"Held out: {text}")
     lines += [f"Advice: {fit.advice}"] if fit.advice else []
@@ -62,12 +69,21 @@ def run_fit(options: flags.Fit, console: Console) -> Outcome:
 
 
 def _check_flags(options: flags.Fit) -> None:
-    unused = list(given(options, _ORDINARY if options.field_locked else _LOCKED))
-    for name in unused + ["resume"] * (options.resume and options.field_locked):
+    misplaced = list(given(options, _ORDINARY if options.field_locked else _LOCKED))
+    if options.resume and options.field_locked:
+        misplaced.append("resume")
+    if misplaced:
         kind = "an ordinary fit" if options.field_locked else "a fit with --field-locked"
-        raise ValueError(f"--{name.replace('_', '-')} applies only to {kind}.")
+        raise ValueError(f"--{misplaced[0].replace('_', '-')} applies only to {kind}.")
     if options.validation and options.validation_size is not None:
         raise ValueError("Give --validation or --validation-size, not both.")
+
+
+def _save(controller: control.Controller, options: flags.Fit) -> None:
+    is_kept = options.out.exists() and not options.overwrite
+    if is_kept and not np.array_equal(controller.load(options.out).values, controller.values):
+        raise FileExistsError(f"{options.out} is not from this fit. Move it, or --overwrite.")
+    controller.save(options.out)
 
 
 def _checkpoint(options: flags.Fit) -> Path:
@@ -75,7 +91,11 @@ def _checkpoint(options: flags.Fit) -> Path:
 
 
 def _ordinary(
-    options: flags.Fit, examples: list[language.Example], key: PRNGKeyArray, console: Console
+    options: flags.Fit,
+    examples: list[language.Example],
+    held_out: list[language.Example],
+    key: PRNGKeyArray,
+    console: Console,
 ) -> tuple[language.LanguageModel, language.Fit]:
     checkpoint = _checkpoint(options)
     if checkpoint.exists() and not (options.resume or options.overwrite):
@@ -86,9 +106,9 @@ def _ordinary(
     if options.resume and not checkpoint.exists():
         warnings.warn(f"There is no {checkpoint}, so the fit starts afresh.", stacklevel=1)
     training = language.Training(**given(options, ("steps", "learning_rate")))
-    packing = language.Packing(**given(options, PACKING))
-    validation, retention = _validation(options), _retention(options)
+    validation, retention = _validation(options, held_out), _retention(options)
     model, gates = with_gates(options)
+    packing = dataclasses.replace(usual_packing(model), **packing_flags(options))
     if not options.resume:
         checkpoint.unlink(missing_ok=True)
     try:
@@ -110,23 +130,26 @@ def _ordinary(
         raise
 
 
-def _validation(options: flags.Fit) -> language.Validation | None:
+def _validation(
+    options: flags.Fit, held_out: list[language.Example]
+) -> language.Validation | Literal["auto"] | None:
     if not given(options, _VALIDATION):
+        return "auto"
+    if options.validation_size == 0:
         return None
-    if options.validation_size is not None:
-        check_count("--validation-size", options.validation_size)
-    examples = read(options.validation, options) if options.validation else options.validation_size
+    examples: list[language.Example] | int | None = options.validation_size
+    if options.validation:
+        examples = unseen(read(options.validation, options), held_out, "validation", "held out")
     every = language.Validation.every if options.validate_every is None else options.validate_every
     return language.Validation(examples, every, options.patience)
 
 
-def _retention(options: flags.Fit) -> language.Retention | None:
-    if options.retain is None and options.retain_weight is None:
-        return None
-    text = (
-        read(options.retain, options) if options.retain and not is_sample(options.retain) else None
-    )
-    weight = language.Retention.weight if options.retain_weight is None else options.retain_weight
+def _retention(options: flags.Fit) -> language.Retention:
+    text, weight = None, options.retain_weight
+    if options.retain and (str(options.retain) != "sample" or options.retain.is_file()):
+        text = read(options.retain, options)
+    if weight is None:
+        weight = language.Retention.weight if options.retain else 0.0
     return language.Retention(text, weight)
 
 
@@ -164,9 +187,11 @@ def _describe(fit: language.Fit) -> tuple[dict[str, Any], list[str]]:
             f"{seen.losses[0]:.4f} at the start, on {seen.usage}."
         )
         lines += [table(tried)] if len(tried) > 1 else []
+    elif fit.locked is None:
+        lines.append("There was no validation, so these are the gates of the last step.")
     if (other := fit.forgetting) is not None:
         result["forgetting"] = numbers(other)
-        change = runner.Estimate(other.loss_change, other.loss_change_error)
+        change = Estimate(other.loss_change, other.loss_change_error)
         lines.append(
             f"Forgetting: on other text that was never trained on, the loss of "
             f"{other.base_loss:.4f} changed by {change:.4f} ({other.usage})."

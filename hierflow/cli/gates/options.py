@@ -44,22 +44,24 @@ class Model(Weights):
 class Examples(Model):
     max_length: int | None = None
     """Cut longer examples to this many tokens; by default the context, up to 1,024."""
-    batch_tokens: int = 256
-    """Tokens computed at once. It sets the memory, and the size of a training batch."""
+    batch_tokens: int | None = None
+    """Tokens computed at once; by default 256, or about eight examples in an ordinary fit."""
     end_token: bool = False
-    """End each plain completion with the model's end token, so that it learns to stop."""
+    """End each answer with a stop token. A fit does by default, and eval if the fit did."""
+    no_end_token: bool = False
+    """Add no stop token."""
 
 
 @_options
 class Experiment(Examples):
     gates: int | None = None
-    """The number of gates. An ordinary fit takes 5,000, or all on linear layers; otherwise 128."""
+    """The number of gates: by default all on linear layers in an ordinary fit, else 128."""
     sites: tuple[str, ...] = ()
-    """Where gates may be: residual (the default), foldable, or sites such as attention.value."""
+    """Such as attention.value. By default foldable in an ordinary fit, and otherwise residual."""
     select: Literal["saliency", "random"] | None = None
     """How gates are chosen; by default by saliency."""
     box: float | Literal["auto"] | None = None
-    """The bound on each log-gate; by default 0.05. With auto, validation picks it and the rate."""
+    """The bound on each log-gate: by default 2 in an ordinary fit, else 0.05; auto tries four."""
     controller: Path | None = None
     """Start from this controller file, in place of the four flags above."""
     calibration: Path | None = None
@@ -88,28 +90,28 @@ class Experiment(Examples):
 
 @_options
 class Fit(Experiment):
-    """Select gates and train them, on the loss or locked to the field of a weight step."""
+    """Teach a model examples with gates, or lock the gates to the field of a weight step."""
 
     examples: _File
     """A JSONL, JSON, CSV or text file; or sample, sample:routing or sample:extraction."""
     out: _File
     """The controller file to write, such as gates.safetensors."""
     steps: int | None = None
-    """Steps; by default 60, or 5 in a field-locked fit."""
+    """Steps; by default until validation stops improving, or 5 in a field-locked fit."""
     learning_rate: float | None = None
-    """Adam's rate in an ordinary fit; by default 0.005."""
+    """Adam's rate in an ordinary fit; by default 0.05, and at most a tenth of the box."""
     held_out: int = 0
     """Keep this many examples out of the fit, and score them afterwards."""
     validation: Path | None = None
     """Score these examples during the fit, and keep the gates that do best on them."""
     validation_size: int | None = None
-    """Or split this many off the examples; by default a fifth, up to 64."""
+    """Or split this many off the examples; by default a fifth of 25 or more. 0 is none."""
     validate_every: int | None = None
     """Steps between two validation scores; by default 10."""
     patience: int | None = None
     """Stop after this many validation scores without a new best."""
     retain: Path | None = None
-    """Other text, or `sample`, on which to penalise change and to report what was forgotten."""
+    """Other text, or `sample`, on which to penalise change. By default it is only reported."""
     retain_weight: float | None = None
     """The weight of that penalty; by default 1. With 0, forgetting is only reported."""
     resume: bool = False
@@ -286,7 +288,7 @@ COMMANDS: dict[str, tuple[type[Output], str]] = {
     "inspect": (Inspect, "files"),
     "export": (Export, "files"),
     "import": (Import, "files"),
-    "memory add": (MemoryAdd, "memory"),
-    "memory list": (MemoryList, "memory"),
-    "memory remove": (MemoryRemove, "memory"),
+    "memory add": (MemoryAdd, "files"),
+    "memory list": (MemoryList, "files"),
+    "memory remove": (MemoryRemove, "files"),
 }

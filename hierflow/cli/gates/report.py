@@ -124,8 +124,8 @@ def _answer(
 def _write_budget(study: runner.Study, budget: control.GateBudget) -> None:
     study.heading("The gate budget")
     caption = (
-        "The distance of the field from the span of each family's most salient gates, with no "
-        "ridge and no box. A random field shows what the count of gates alone explains."
+        "What each family's most salient gates miss of the field, on examples that their step was "
+        "not fitted on, with no ridge and no box."
     )
     study.figure("budget", plot.gate_budget(budget), caption=caption, evidence=_MEASURED)
     goals = sorted({*_GOALS, budget.thresholds.epsilon}, reverse=True)

@@ -4,20 +4,21 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, overload
+from typing import Any
 
 import jax
 from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
 from ... import control, language, runner
+from ...language.gating.locks import claimed
 from ...runner.devices import computing_on, find_devices
 from . import options as flags
+from .console import Console
 
 # A command's result, and the same as text.
 Outcome = tuple[dict[str, Any], str]
 
-PACKING = ("batch_tokens", "max_length", "chat", "end_token")
 _SOLVERS = {
     "auto": control.AutoSolver,
     "direct": control.DirectSolver,
@@ -45,11 +46,6 @@ def key_of(seed: int) -> PRNGKeyArray:
     return jax.random.key(seed)
 
 
-def is_sample(path: Path) -> bool:
-    """Whether a flag asks for the built-in text, and names no file."""
-    return str(path) == "sample" and not path.is_file()
-
-
 def read(path: Path, options: flags.Model | flags.MemoryAdd) -> list[language.Example]:
     """The examples that a flag names."""
     name, *task = str(path).split(":", 1)
@@ -58,15 +54,7 @@ def read(path: Path, options: flags.Model | flags.MemoryAdd) -> list[language.Ex
     return language.read_examples(path, encoding=options.encoding)
 
 
-@overload
-def load(
-    options: flags.Weights, path: Path
-) -> tuple[language.LanguageModel, control.Controller]: ...
-@overload
-def load(options: flags.Weights, path: None) -> tuple[language.LanguageModel, None]: ...
-def load(
-    options: flags.Weights, path: Path | None
-) -> tuple[language.LanguageModel, control.Controller | None]:
+def load(options: flags.Weights, path: Path | None) -> tuple[language.LanguageModel, Any]:
     """The model, and any controller. The small file comes first, so that it can fail first."""
     controller = control.Controller.load(path) if path else None
     model = language.load(options.model, **given(options, ("revision", "dtype", "ignore")))
@@ -96,21 +84,29 @@ def with_gates(
     return model, start
 
 
-def check_target(path: Path, overwrite: bool) -> None:
-    """Fail before the work, not after it."""
+def claim_target(path: Path, overwrite: bool, console: Console) -> None:
+    """Keep other commands from writing `path`, and fail before the work, not after it."""
     if path.is_dir():
         raise IsADirectoryError(f"--out must name a file, but {path} is a folder.")
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"Cannot write {path}: there is no folder {path.parent}.")
+    console.held.enter_context(claimed(path))
     if path.exists() and not overwrite:
         raise FileExistsError(f"{path} exists. Give another --out, or --overwrite.")
 
 
 def given(options: object, names: Sequence[str]) -> dict[str, Any]:
     """The flags that have a value. The others keep the library's defaults."""
-    values = {name: getattr(options, name) for name in names}
-    unset = lambda value: value is None or isinstance(value, tuple) and not value
-    return {name: value for name, value in values.items() if not unset(value)}
+    values = {name: getattr(options, name) for name in names if getattr(options, name) is not None}
+    return {name: v for name, v in values.items() if not isinstance(v, tuple) or v}
+
+
+def packing_flags(options: flags.Examples) -> dict[str, Any]:
+    """The fields of a `Packing` that the flags set."""
+    if options.end_token and options.no_end_token:
+        raise ValueError("Give --end-token or --no-end-token, not both.")
+    values = given(options, ("batch_tokens", "max_length", "chat"))
+    if options.end_token or options.no_end_token:
+        values["end_token"] = options.end_token
+    return values
 
 
 def duality_arguments(
@@ -134,7 +130,7 @@ def duality_arguments(
     return {
         "support": language.Support(**_fields_of(language.Support, support)),
         "calibration": language.Calibration(**_fields_of(language.Calibration, calibration)),
-        "packing": language.Packing(**given(options, PACKING)),
+        "packing": language.Packing(**packing_flags(options)),
         "solver": solver(**_fields_of(solver, values)),
     }
 
@@ -147,7 +143,10 @@ def _fields_of(cls: type, values: Mapping[str, Any]) -> dict[str, Any]:
 def table(rows: Sequence[Mapping[str, Any]], columns: Sequence[str] = ()) -> str:
     """The rows as aligned text."""
     names = list(columns or rows[0])
-    show = lambda value: f"{value:.4g}" if isinstance(value, float) else str(value)
-    cells = [names, *([show(row[name]) for name in names] for row in rows)]
+    cells = [names, *([_cell(row[name]) for name in names] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells)]
     return "\n".join("  ".join(map(str.rjust, line, widths)) for line in cells)
+
+
+def _cell(value: object) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else str(value)

@@ -3,20 +3,13 @@
 import dataclasses
 from typing import Any
 
-from ... import control, language, runner
+from ... import control, language
+from ..._core.results import Estimate
+from ...language.gating.generation import as_prompt
 from ...language.text.examples import read_prompts
 from . import options as flags
 from .console import Console
-from .shared import (
-    PACKING,
-    Outcome,
-    computing,
-    given,
-    key_of,
-    load,
-    read,
-    table,
-)
+from .shared import Outcome, computing, given, key_of, load, packing_flags, read, table
 
 
 def run_eval(options: flags.Eval, console: Console) -> Outcome:
@@ -35,17 +28,17 @@ def score(
     console: Console,
 ) -> Outcome:
     """The scores of the base model and of any controller, and their table."""
-    packing = given(options, PACKING)
+    packing = packing_flags(options)
     scores = language.evaluate(model, examples, controller, **packing, progress=console)
     scores.status.raise_if_failed("The evaluation")
-    result, patterns = numbers(scores), {"base": "base_{}", "gated": "{}", "change": "{}_change"}
-    cell = lambda name: f"{runner.Estimate(result[name], result[f'{name}_error']):.4f}"
+    result, patterns = numbers(scores), {"base": "base_{}"}
+    if controller is not None:
+        patterns |= {"gated": "{}", "change": "{}_change"}
     columns = {"loss": "loss", "token accuracy": "accuracy", "exact match": "exact_match"}
-    rows = [
-        {"": label, **{title: cell(pattern.format(name)) for title, name in columns.items()}}
-        for label, pattern in patterns.items()
-        if label == "base" or controller is not None
-    ]
+    rows = [{"": label} for label in patterns]
+    for row, pattern in zip(rows, patterns.values()):
+        for title, name in zip(columns, map(pattern.format, columns.values())):
+            row[title] = f"{Estimate(result[name], result[f'{name}_error']):.4f}"
     return result, f"{scores.usage}. Errors are standard errors over examples.\n{table(rows)}"
 
 
@@ -66,7 +59,7 @@ def run_generate(options: flags.Generate, console: Console) -> Outcome:
     decoding = language.Decoding(**given(options, names))
     prompts: list[Any] = [options.prompt]
     if options.prompts is not None:
-        prompts = read_prompts(options.prompts, encoding=options.encoding, chat=options.chat)
+        prompts = read_prompts(options.prompts, encoding=options.encoding)
     with computing(options):
         common: dict[str, Any] = {"key": key_of(options.seed), "progress": console}
         model, controller = load(options, options.controller)
@@ -81,10 +74,10 @@ def run_generate(options: flags.Generate, console: Console) -> Outcome:
     shown = [_shown(result, options) for result in results]
     if options.prompts is None:
         return results[0], shown[0]
-    last = lambda prompt: prompt if isinstance(prompt, str) else prompt[-1]["content"]
-    listed = [{"prompt": prompt, **result} for prompt, result in zip(prompts, results)]
-    text = "\n\n".join(f"=== {last(prompt)}\n{own}" for prompt, own in zip(prompts, shown))
-    return {"generations": listed}, text
+    asked = [as_prompt(prompt, options.chat)[0] for prompt in prompts]
+    titles = [own if isinstance(own, str) else own[-1].get("content") for own in asked]
+    listed = [{"prompt": prompt, **result} for prompt, result in zip(asked, results)]
+    return {"generations": listed}, "\n\n".join(map("=== {}\n{}".format, titles, shown))
 
 
 def _shown(result: dict[str, Any], options: flags.Generate) -> str:

@@ -3,11 +3,12 @@
 import dataclasses
 import warnings
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import equinox as eqx
 import jax
 import numpy as np
+import optax
 from jaxtyping import PRNGKeyArray
 
 from ... import control
@@ -15,15 +16,18 @@ from ..._core.checks import check_count
 from ..._core.results import AbstractResult, Evidence, Status
 from ...control.solvers import AbstractSolver
 from ..gating.choice import Gates
-from ..gating.fitting import Fit, train
+from ..gating.fitting import Fit
+from ..gating.losses import completion_loss
 from ..network.model import LanguageModel, check_controller, tied_to
 from ..text.batches import Batch, Packing, Usage
 from ..text.encoding import is_templated
-from ..text.splits import Progress, epochs, silent
+from ..text.splits import Progress, counted, epochs, silent
 from .budget import Budget, budget_on_rows, short_rows
 from .setting import Calibration, Split, Support, draw_split, solver_for
 
-_DEFAULT_GATES = 128
+# The settings of the duality article: gates this few and this small stay near their tangent.
+_SITES, _BOX, _GATES = "residual", 0.05, 128
+_SECANT_ADAM = optax.adam(0.005)
 # At `D = 8 k` a random field leaves 0.94, so a low residual cannot come from counting alone.
 _DIMENSIONS_PER_GATE, _MOST_CALIBRATION_EXAMPLES = 8, 32
 # A diagnosis adds the gate budget only if its tangent passes over no more tokens than this.
@@ -133,7 +137,10 @@ def diagnose_step(
     if controls.secant_steps:
         end = tested
         if not np.any(tested.values):
-            end = train(model, test.batch, tested, controls.secant_steps, keys[3], progress)
+            steps = controls.secant_steps
+            batches = counted(epochs(test.batch, keys[3]), steps, "Training gates", progress)
+            trained = (test.model, completion_loss, batches, tested, _SECANT_ADAM)
+            end = control.fit_gates(*trained, steps=steps).controller
         observed = (test.model, probe.observable, probe.calibration)
         secant = control.secant(*observed, end, chunk_size=probe.chunk_size, mesh=probe.mesh)
     if controls.budget is not None:
@@ -184,7 +191,8 @@ def follow_field(
         thresholds=thresholds,
         progress=lambda done, _: progress("Following the field", done, following.steps),
     )
-    controller = tied_to(model, run.controller, is_templated(test.split.support, packing.chat))
+    chat = is_templated(test.split.support, packing.chat)
+    controller = tied_to(model, run.controller, chat, packing.end_token)
     passes = len(run.verdicts) / len(test.batch)
     return Fit(controller, run.losses, run, run.status, passes, *test.usages)
 
@@ -212,7 +220,8 @@ def _prepare(
     if isinstance(gates, Gates):
         if gates.box == "auto":
             raise ValueError("The box 'auto' is for an ordinary fit; give a number here.")
-        size, attached = gates.size(model, _DEFAULT_GATES), None
+        gates = gates.settled(model, _SITES, _BOX, _GATES)
+        size, attached = cast(int, gates.count), None
     else:
         check_controller(model, gates)
         size, attached = gates.size, gates
@@ -221,7 +230,7 @@ def _prepare(
     (batch, usage), (observed, observed_usage) = split.pack(model, packing)
     probe = calibration.probe(model, observed, attached)
     if isinstance(gates, Gates):
-        gates = gates.make(model, size, batch, keys[1], progress)
+        gates = gates.make(model, batch, keys[1], progress)
     return _Test(
         model.with_sites(gates.widths), batch, probe, gates, split, (usage, observed_usage)
     )

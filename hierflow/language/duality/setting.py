@@ -22,7 +22,7 @@ from ..gating.losses import completion_loss
 from ..network.model import LanguageModel
 from ..text.batches import Batch, Packing, Usage
 from ..text.examples import Example, Examples, as_examples
-from ..text.splits import Progress, counted, per_example, shuffled, split_examples
+from ..text.splits import Progress, counted, distinct, per_example, shuffled, split_examples, unseen
 from .observables import LogitObservable
 
 Optimizer: TypeAlias = str | optax.GradientTransformation
@@ -119,6 +119,7 @@ class Calibration:
 
     Attributes:
         examples: As in `pack`; by default they are split off the support at random, up to half.
+            Those that are also in the support are left out.
         observable: Which logits.
         size: How many examples to use. By default a diagnosis takes the fewest that give
             `D >= 8 k`, up to 32.
@@ -184,21 +185,20 @@ def draw_split(
         if not isinstance(value, kind):
             raise TypeError(f"Give the examples as hf.language.{kind.__name__}(examples).")
     given, is_shared = as_examples(support.examples), calibration.examples is None
-    offered = given if calibration.examples is None else calibration.examples
-    pool = list(dict.fromkeys(shuffled(offered, key)))
+    rest = shuffled(given, key)[: support.size]
+    offered = distinct(
+        shuffled(given if calibration.examples is None else calibration.examples, key)
+    )
+    pool = offered if is_shared else unseen(offered, rest, "calibration", "in the support")
     if is_shared and len(pool) < 2:
         raise ValueError("One example cannot be split into support and calibration; add another.")
     dimension, most = wanted
     first = pool[: min(len(pool) // (2 if is_shared else 1), most)]
     size = calibration.size or _enough(model, first, calibration.observable, dimension, packing)
-    if is_shared:
-        rest, observed = split_examples(given, size, key=key)
-    else:
-        rest, observed = shuffled(given, key), pool[:size]
-    rest = rest[: support.size]
-    if shared := len(set(rest) & set(observed)):
-        warnings.warn(f"{shared} calibration example(s) are also in the support.", stacklevel=3)
-    return Split(rest, observed, (len(given), len(given if is_shared else pool)))
+    if not is_shared:
+        return Split(rest, pool[:size], (len(given), len(offered)))
+    rest, observed = split_examples(given, size, key=key)
+    return Split(rest[: support.size], observed, (len(given), len(given)))
 
 
 def solver_for(probe: control.Probe, solver: AbstractSolver | None) -> AbstractSolver:

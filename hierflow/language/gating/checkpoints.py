@@ -5,13 +5,13 @@ import os
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TypeGuard
 
 import jax
 import numpy as np
 from jaxtyping import PyTree
 
 from ..._core.files import load_tensors, save_tensors
+from ..._core.trees import is_key
 from .trials import Trial
 
 _KIND, _VERSION = "fit checkpoint", 1
@@ -57,17 +57,13 @@ class Checkpoint:
             self._written = time.monotonic()
 
 
-def _is_key(leaf: object) -> TypeGuard[jax.Array]:
-    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
-def _plain(leaf: object) -> np.ndarray:
+def _plain(leaf: PyTree) -> np.ndarray:
     """A leaf as a NumPy array. A noisy optimizer keeps a key in its state."""
-    return np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
+    return np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
 
 
-def _like(blank: object, stored: np.ndarray) -> np.ndarray | jax.Array:
-    if _is_key(blank):
+def _like(blank: PyTree, stored: np.ndarray) -> np.ndarray | jax.Array:
+    if is_key(blank):
         return jax.random.wrap_key_data(jax.device_put(stored), impl=jax.random.key_impl(blank))
     return stored
 

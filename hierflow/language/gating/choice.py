@@ -1,7 +1,7 @@
 """Which gates a fit or a diagnosis starts from."""
 
 import dataclasses
-from typing import Literal
+from typing import Literal, cast
 
 import numpy as np
 from jaxtyping import PRNGKeyArray
@@ -15,7 +15,6 @@ from ..text.splits import Progress, counted, silent
 from .losses import completion_loss
 
 _SALIENCY_ROWS = 32
-DEFAULT_BOX = 0.05
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,39 +22,38 @@ class Gates:
     """How to choose gates.
 
     Attributes:
-        sites: Where they may be, as for `LanguageModel.sites`; by default the blocks' outputs.
-        count: The budget `k`. By default a fit takes up to 5,000 on the residual stream, and
-            every channel where there are linear layers among the sites.
+        sites: Where they may be, as for `LanguageModel.sites`. By default `"foldable"` in a fit,
+            and `"residual"` in the duality test and a field-locked fit.
+        count: The budget `k`. By default the duality test takes 128, and a fit takes every
+            channel, or up to 5,000 on the residual stream.
         select: `"saliency"`, on up to 32 random rows, or `"random"`.
-        box: The bound on each log-gate. With `"auto"` a fit chooses it on validation.
+        box: The bound on each log-gate; by default 2 in a fit, and otherwise 0.05. With `"auto"` a
+            fit chooses it on validation.
     """
 
     sites: Sites | None = None
     count: int | None = None
     select: str = "saliency"
-    box: float | Literal["auto"] = DEFAULT_BOX
+    box: float | Literal["auto"] | None = None
 
     def __post_init__(self) -> None:
         check_choice("select", self.select, ("saliency", "random"))
         if self.count is not None:
             check_count("gates", self.count)
-        if self.box != "auto":
+        if self.box not in (None, "auto"):
             check_positive("box", self.box)
 
-    def widths(self, model: LanguageModel) -> dict[int | str, int]:
-        """The sites on offer, with their channel counts."""
-        return model.sites("residual" if self.sites is None else self.sites)
-
-    def size(self, model: LanguageModel, default: int | None) -> int:
-        """The number of gates. Without a `count` it is every channel, up to any `default`."""
-        channels = sum(self.widths(model).values())
-        return self.count or min(default or channels, channels)
+    def settled(self, model: LanguageModel, sites: str, box: float, most: int) -> "Gates":
+        """These options with one job's defaults filled in. `most` caps the default count."""
+        widths = model.sites(sites if self.sites is None else self.sites)
+        count = self.count or min(most, sum(widths.values()))
+        return Gates(list(widths), count, self.select, self.box or box)
 
     def make(
-        self, model: LanguageModel, size: int, batch: Batch, key: PRNGKeyArray, progress: Progress
+        self, model: LanguageModel, batch: Batch, key: PRNGKeyArray, progress: Progress
     ) -> control.Controller:
-        """`size` gates at zero. Saliency is that of the first rows, which are a random sample."""
-        widths = self.widths(model)
+        """Settled gates, at zero. Saliency is that of the first rows, which are a random sample."""
+        widths, size = model.sites(cast(Sites, self.sites)), cast(int, self.count)
         scored = self.select != "random" and size < sum(widths.values())
         rows = min(len(batch), _SALIENCY_ROWS)
         controller = control.select_gates(
@@ -66,7 +64,7 @@ class Gates:
             by=self.select,
             sites=list(widths),
             key=key,
-            box=DEFAULT_BOX if isinstance(self.box, str) else self.box,
+            box=cast(float, self.box),
             weight=Batch.count,
         )
         return controller.with_values(np.zeros(size, model.decoder.dtype))

@@ -7,14 +7,13 @@ import numpy as np
 
 from ..._core.results import AbstractResult, Evidence, Status
 from ...control import Controller
+from ..network.decoding import Penalties
 from ..network.model import LanguageModel, check_controller
-from ..text.batches import Packing, Usage
+from ..text.batches import Batch, Packing, Usage
 from ..text.encoding import is_templated
 from ..text.examples import Examples, as_examples
 from ..text.splits import Progress, counted, per_example, silent
-from .losses import token_scores
-
-_scores = eqx.filter_jit(token_scores)
+from .losses import supervised_logits, token_scores
 
 
 class Evaluation(AbstractResult):
@@ -30,8 +29,8 @@ class Evaluation(AbstractResult):
         loss_change: `loss - base_loss`, with the error of the paired difference.
         accuracy_change: `accuracy - base_accuracy`, likewise.
         usage: What was scored and what was cut.
-        exact_match: The share of examples in which every supervised token is the likeliest, so that
-            greedy generation writes the completion. With an end token it also stops there.
+        exact_match: The share of examples whose completion greedy generation writes, under any
+            penalties of the checkpoint. With an end token it must also stop there.
         base_exact_match: That share without the controller.
         exact_match_change: Their paired difference.
     """
@@ -64,18 +63,19 @@ def evaluate(
     examples: Examples,
     controller: Controller | None = None,
     *,
-    batch_tokens: int = 256,
+    batch_tokens: int | None = 256,
     max_length: int | None = None,
     chat: bool = False,
-    end_token: bool = False,
+    end_token: bool | None = None,
     progress: Progress = silent,
 ) -> Evaluation:
     """Score every example, one row of tokens at a time.
 
     Args:
         model: The language model.
-        examples: As in `pack`, and so are `batch_tokens`, `max_length`, `chat` and `end_token`.
+        examples: As in `pack`, and so are `batch_tokens`, `max_length` and `chat`.
         controller: The gates to compare with the base model.
+        end_token: Whether an end token is scored; by default if the controller was taught one.
         progress: Called as `progress(label, done, total)`.
 
     Returns:
@@ -83,26 +83,42 @@ def evaluate(
     """
     examples = as_examples(examples)
     check_controller(model, controller, is_templated(examples, chat))
+    if end_token is None:
+        end_token = bool(controller is not None and controller.origin.end_token)
     batch, usage = Packing(batch_tokens, max_length, chat, end_token).pack(model, examples)
     # Gates at zero multiply by exactly one, so the base model shares the gated compilation.
-    taps = [None] if controller is None else [0 * controller, controller]
-    sums = []
-    for row in counted(iter(batch), len(batch), "Evaluating", progress):
-        scores = [score for tap in taps for score in _scores(model, row, tap)]
-        sums.append([per_example(row, values) for values in (row.supervised, *scores)])
-    tokens, *totals = np.concatenate(sums, axis=1)
+    gates = None if controller is None else controller.without_identity()
+    taps = [None] if gates is None else [0 * gates, gates]
+    rows = counted(iter(batch), len(batch), "Evaluating", progress)
+    sums = np.concatenate([[_sums(model, row, tap) for tap in taps] for row in rows], axis=-1)
+    tokens, base, gated = sums[0, 0], sums[0, 1:], sums[-1, 1:]
     fields: dict[str, float] = {}
-    (base_loss, base_right), (loss, right) = totals[:2], totals[-2:]
-    for name, base, gated, counts in (
-        ("loss", base_loss, loss, tokens),
-        ("accuracy", base_right, right, tokens),
-        ("exact_match", 1.0 * (base_right == tokens), 1.0 * (right == tokens), 1 + 0 * tokens),
-    ):
-        parts = {name: gated, f"base_{name}": base, f"{name}_change": gated - base}
+    denominators = {"loss": tokens, "accuracy": tokens, "exact_match": np.ones_like(tokens)}
+    for (name, counts), before, after in zip(denominators.items(), base, gated):
+        parts = {name: after, f"base_{name}": before, f"{name}_change": after - before}
         for label, total in parts.items():
             fields[label], fields[f"{label}_error"] = _ratio(total, counts)
-    status = Status.of("non_finite", where=not np.isfinite(totals).all())
+    status = Status.of("non_finite", where=not np.isfinite(sums).all())
     return Evaluation(**fields, status=status, usage=usage)  # type: ignore[arg-type]
+
+
+def _sums(model: LanguageModel, row: Batch, tap: Controller | None) -> list[np.ndarray]:
+    """Each example's supervised tokens, loss, likeliest tokens, and whether it is matched."""
+    losses, is_likeliest = token_scores(model, row, tap)
+    is_written = np.array(is_likeliest)
+    if model.penalties != Penalties():
+        tokens, positions, places, targets = (
+            np.asarray(array)[0] for array in (row.tokens, row.positions, row.places, row.targets)
+        )
+        for index, logits in enumerate(
+            np.asarray(supervised_logits(model, row, tap))[: row.count()]
+        ):
+            place = places[index]
+            before = tokens[place - positions[place] : place + 1].tolist()
+            is_written[0, index] = model.penalties.apply(logits, before).argmax() == targets[index]
+    counts = per_example(row, row.supervised)
+    matched = per_example(row, is_written) == counts
+    return [counts, per_example(row, losses), per_example(row, is_likeliest), matched]
 
 
 def _ratio(totals: np.ndarray, counts: np.ndarray) -> tuple[float, float]:

@@ -1,10 +1,11 @@
 """A controller as files that transformers or PEFT load without hierflow."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import shutil
-import tempfile
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -12,17 +13,33 @@ import numpy as np
 import safetensors.numpy
 
 from ...control import Controller
+from ..network.decoding import generation_settings
 from ..network.hub import TOKENIZER_FILES, read_json
 from ..network.model import LanguageModel
 from ..network.sites import HEAD_INPUT, layer_sites
 from ..network.weights import checkpoint_tensors, module_name
+from ..text.encoding import stop_tokens
 from .folding import Scales, fold, foldable_scales
+from .locks import claimed
+
+# Settings of a checkpoint's `generate` that hierflow's greedy text does not follow, with the
+# values that turn them off. A merged folder drops them, but an adapter cannot.
+_NOT_FOLLOWED = {
+    "do_sample": False,
+    "num_beams": 1,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    **dict.fromkeys(("bad_words_ids", "begin_suppress_tokens", "sequence_bias", "stop_strings")),
+}
+_KEPT_SETTINGS = ("bos_token_id", "pad_token_id", "max_length", "max_new_tokens")
 
 
 def export_merged(
     model: LanguageModel, controller: Controller, folder: str | os.PathLike[str]
 ) -> None:
     """Write a Hugging Face model folder, in float32, with the gates folded into the weights.
+
+    By default transformers then generates the same greedy text as hierflow, and stops there too.
 
     Args:
         model: A model from `load`, whose config and tokenizer files are copied.
@@ -32,7 +49,8 @@ def export_merged(
     if model.source is None:
         raise ValueError("Only a model from `load` can be exported: its config files are needed.")
     source = model.source.folder
-    with _new_folder(folder) as scratch:
+    with new_path(folder) as scratch:
+        scratch.mkdir()
         _write_tensors(
             scratch / "model.safetensors", checkpoint_tensors(fold(model, controller).decoder)
         )
@@ -43,7 +61,12 @@ def export_merged(
         _write_json(
             scratch / "config.json", config | dict.fromkeys(("dtype", "torch_dtype"), "float32")
         )
-        for pattern in ("generation_config.json", *TOKENIZER_FILES):
+        own = generation_settings(source)
+        settings = {name: own[name] for name in _KEPT_SETTINGS if name in own}
+        settings |= {name: v for name, v in dataclasses.asdict(model.penalties).items() if v}
+        settings["eos_token_id"] = stop_tokens(model.tokenizer) or None
+        _write_json(scratch / "generation_config.json", settings)
+        for pattern in TOKENIZER_FILES:
             for file in source.glob(pattern):
                 (copy := scratch / file.relative_to(source)).parent.mkdir(exist_ok=True)
                 shutil.copyfile(file, copy)
@@ -59,7 +82,8 @@ def export_peft(
         controller: Gates on the input or the output of each linear layer, but not on both.
         folder: The new folder. It appears whole or not at all, and never replaces anything.
     """
-    with _new_folder(folder) as scratch:
+    with new_path(folder) as scratch:
+        scratch.mkdir()
         vectors = _adapter_vectors(model, foldable_scales(model, controller))
         config = {
             "peft_type": "IA3",
@@ -78,6 +102,16 @@ def export_peft(
         }
         _write_json(scratch / "adapter_config.json", config)
         _write_tensors(scratch / "adapter_model.safetensors", tensors)
+    settings = generation_settings(model.source.folder) if model.source else {}
+    needed = [f"{n}={off}" for n, off in _NOT_FOLLOWED.items() if (settings.get(n) or off) != off]
+    if stop_tokens(model.tokenizer) and not model.tokenizer.checkpoint_stops:
+        needed.append(f"eos_token_id={list(stop_tokens(model.tokenizer))}")
+    if needed:
+        warnings.warn(
+            "An adapter cannot change how its base model generates. For hierflow's greedy text, "
+            f"give `generate` {', '.join(needed)}.",
+            stacklevel=2,
+        )
 
 
 def _adapter_vectors(model: LanguageModel, scales: Scales) -> dict[tuple[str, bool], np.ndarray]:
@@ -87,7 +121,8 @@ def _adapter_vectors(model: LanguageModel, scales: Scales) -> dict[tuple[str, bo
     for site, width in layer_sites(model.config).items():
         side = (module_name(model.config, site.block, site.layer), site.is_input)
         parts.setdefault(side, []).append(scales.get(site.name, np.ones(width)))
-        gated += [side] * (site.name in scales)
+        if site.name in scales:
+            gated.append(side)
     vectors = {}
     # GPT-2 has one module for queries, keys and values, so a side can have three parts.
     for name, is_input in dict.fromkeys(gated):
@@ -113,24 +148,22 @@ def _cannot_hold(cause: str) -> ValueError:
     )
 
 
-def check_new(path: str | os.PathLike[str]) -> Path:
-    """`path`, if an export can be written there."""
-    target = Path(path).expanduser()
-    if os.path.lexists(target):
-        raise FileExistsError(f"{target} exists, and an export replaces nothing. Give a new path.")
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"Cannot write {target}: there is no folder {target.parent}.")
-    return target
-
-
 @contextlib.contextmanager
-def _new_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """A scratch folder that becomes `path` if the block succeeds."""
-    target = check_new(path)
-    with tempfile.TemporaryDirectory(".partial", ".", target.parent) as parent:
-        (scratch := Path(parent, "export")).mkdir()
-        yield scratch
-        scratch.rename(check_new(target))
+def new_path(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """A scratch path for a file or a folder, which becomes `path` if the block succeeds."""
+    target = Path(path).expanduser()
+    # The name is fixed, so that a rerun clears what a killed export left.
+    scratch = target.with_name(f".{target.name}.partial")
+    with claimed(target):
+        shutil.rmtree(scratch, ignore_errors=True)
+        if os.path.lexists(target):
+            raise FileExistsError(f"{target} exists, and an export replaces nothing.")
+        scratch.mkdir()
+        try:
+            yield scratch / "export"
+            (scratch / "export").rename(target)
+        finally:
+            shutil.rmtree(scratch)
 
 
 def _write_tensors(path: Path, tensors: Mapping[str, np.ndarray]) -> None:

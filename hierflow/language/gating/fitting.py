@@ -2,8 +2,9 @@
 
 import dataclasses
 import os
+import sys
 import warnings
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import equinox as eqx
 import jax
@@ -15,20 +16,24 @@ from ... import control
 from ..._core.results import AbstractResult, Evidence, Status
 from ..network.model import LanguageModel, check_controller, tied_to
 from ..network.sites import stream_sites
-from ..text.batches import Batch, Packing, Usage
+from ..text.batches import Packing, Usage
 from ..text.encoding import is_templated
 from ..text.examples import Example, Examples, as_examples
 from ..text.samples import other_text
-from ..text.splits import Progress, shuffled, silent, split_examples
+from ..text.splits import Progress, distinct, shuffled, silent, split_examples, unseen
 from .checkpoints import Checkpoint
 from .choice import Gates
 from .evaluation import Evaluation, evaluate
 from .inspection import share_on_box
-from .options import LEARNING_RATE, Retention, Training, Validation
-from .trials import Problem, Trial
+from .options import Retention, Training, Validation
+from .trials import LEAST_GAIN, Problem, Trial
 
-_DEFAULT_GATES = 5000
-_MOST_HELD_OUT = 64
+# The defaults come from the measurements of tests/benchmarks/language_defaults.py.
+_SITES, _BOX, _RATE, _MOST_STREAM_GATES = "foldable", 2.0, 0.05, 5000
+_PASSES, _STEP_LIMITS, _LONGER_WITH_VALIDATION = 5, (50, 2000), 3
+# A fifth of fewer examples than this would choose the gates more by chance than by merit.
+_FEWEST_TO_VALIDATE, _MOST_HELD_OUT = 25, 64
+_ONLY_MEASURED = Retention(weight=0.0)
 # Each box that `box="auto"` tries, with a rate at which Adam can cross it in 10 to 60 steps.
 _AUTOMATIC = ((0.1, 0.01), (0.5, 0.03), (2.0, 0.03), (2.0, 0.1))
 _CROWDED_BOX = 0.5
@@ -74,9 +79,8 @@ class Fit(AbstractResult):
         epochs: Passes over the examples. Below one, some were never seen.
         usage: The examples that the rows were drawn from.
         calibration: For a field-locked fit, the examples that were observed.
-        validation: With a `Validation`, its losses and what they chose.
-        forgetting: With a `Retention`, the scores of the text that it held out. Their
-            `loss_change` is what was forgotten.
+        validation: Its losses and what they chose, if there was any.
+        forgetting: The scores of other text. Their `loss_change` is what was forgotten.
         advice: What to change, if the fit shows a sign of a poor setting; otherwise empty.
     """
 
@@ -99,14 +103,14 @@ def fit_controller(
     gates: Gates | control.Controller = Gates(),
     training: Training = Training(),
     *,
-    packing: Packing = Packing(),
-    validation: Validation | None = None,
-    retention: Retention | None = None,
+    packing: Packing | None = None,
+    validation: Validation | Literal["auto"] | None = "auto",
+    retention: Retention | None = _ONLY_MEASURED,
     checkpoint: str | os.PathLike[str] | None = None,
     key: PRNGKeyArray | None = None,
     progress: Progress = silent,
 ) -> Fit:
-    """Lower the completion loss with gates. The weights never change.
+    """Teach a frozen model the completions with gates, and to stop after them.
 
     A step is one backward pass over one row of tokens, with no weight gradient. A penalty adds a
     row of its own, and an automatic box runs up to four fits.
@@ -116,10 +120,11 @@ def fit_controller(
         examples: As in `pack`.
         gates: How to choose gates, or a controller to go on training.
         training: The optimizer and the number of steps.
-        packing: How examples become rows of tokens.
-        validation: Scores the fit as it goes, and keeps the best gates. An automatic box implies
-            the default one.
-        retention: Penalises and measures the change on other text.
+        packing: How examples become rows of tokens. By default a row holds about eight, and each
+            has an end token if the model has one. A `Packing` of your own must ask for that.
+        validation: Scores the fit as it goes, and keeps the best gates. By default it takes a
+            fifth of the examples, if there are 25 or more. An automatic box always has one.
+        retention: Penalises and measures the change on other text; by default it only measures.
         checkpoint: A file in which the fit stores its state. If it exists, the fit goes on from
             there, to the same bits as without the interruption.
         key: For the order of the examples, the splits and random gates; a fixed one by default.
@@ -130,47 +135,55 @@ def fit_controller(
     """
     key = jax.random.key(0) if key is None else key
     shuffle_key, choice_key, order_key = jax.random.split(key, 3)
+    packing = packing or usual_packing(model)
     given, checked, checked_usage = as_examples(examples), None, None
-    chat = is_templated(given, packing.chat)
+    chat, box = is_templated(given, packing.chat), gates.box or _BOX
     if not isinstance(gates, Gates):
         check_controller(model, gates, chat)
-    candidates = _candidates(gates.box, training)
-    validation = validation or (Validation() if gates.box == "auto" else None)
+    candidates = _candidates(box, training)
+    widest = max(own for own, _ in candidates)
+    if not isinstance(validation, Validation):
+        has_enough = validation == "auto" and len(distinct(given)) >= _FEWEST_TO_VALIDATE
+        validation = Validation() if has_enough or box == "auto" else None
+    other, measured = _split_other(retention, given, jax.random.fold_in(key, 4))
     if validation is not None:
-        given, aside = _split_validation(given, validation, jax.random.fold_in(key, 3))
+        given, aside, offered = _split_validation(given, validation, jax.random.fold_in(key, 3))
         checked, checked_usage = packing.pack(model, aside)
+        checked_usage = dataclasses.replace(checked_usage, available=offered)
     batch, usage = packing.pack(model, shuffled(given, shuffle_key))
-    plain = Packing(packing.batch_tokens, packing.max_length)
-    other, unseen = _split_other(retention, jax.random.fold_in(key, 4))
     if isinstance(gates, Gates):
-        on_stream = gates.widths(model).keys() <= stream_sites(model.config).keys()
-        size = gates.size(model, _DEFAULT_GATES if on_stream else None)
-        gates = gates.make(model, size, batch, choice_key, progress)
+        gates = _settled(model, gates, widest).make(model, batch, choice_key, progress)
+    plain = Packing(packing.batch_tokens, packing.max_length)
+    weight = retention.weight if retention and retention.weight else 0.0
+    usual_steps = int(np.clip(_PASSES * len(batch), *_STEP_LIMITS))
     problem = Problem(
         model,
         batch,
-        gates.without_identity().clip(max(box for box, _ in candidates)),
+        gates.without_identity().clip(widest),
         training.optimizer,
-        training.steps,
+        training.steps or usual_steps * (_LONGER_WITH_VALIDATION if validation else 1),
         order_key,
         validation,
         checked,
-        plain.pack(model, other)[0] if other else None,
-        retention.weight if retention else 0.0,
+        other=plain.pack(model, other)[0] if weight else None,
+        weight=weight,
+        is_open_ended=training.steps is None,
     )
     trials = _run(problem, candidates, checkpoint, progress)
     chosen, validated = 0, None
     if checked_usage is not None:
         chosen, validated = _choose(problem, candidates, trials, checked_usage)
     trial, (box, _) = trials[chosen], candidates[chosen]
-    controller = tied_to(model, gates.with_values(trial.kept).clip(box), chat)
+    controller = tied_to(model, gates.with_values(trial.kept).clip(box), chat, packing.end_token)
     taken, losses = len(trial.losses) - 1, trial.losses
     status = Status.of("diverged", where=np.isnan(losses[-1]), step=taken)
     if not status:
-        losses = np.pad(losses, (0, training.steps - taken), constant_values=np.nan)
+        losses = np.pad(losses, (0, problem.steps - taken), constant_values=np.nan)
     forgetting = None
-    if unseen:
-        forgetting = evaluate(model, unseen, controller.without_identity(), **vars(plain))
+    if measured:
+        # That built-in sentences were cut to a short `max_length` is nothing for a user to act on.
+        with warnings.catch_warnings(action="ignore" if retention == _ONLY_MEASURED else None):
+            forgetting = evaluate(model, measured, controller.without_identity(), **vars(plain))
     return Fit(
         controller,
         jnp.asarray(losses),
@@ -180,54 +193,53 @@ def fit_controller(
         usage,
         validation=validated,
         forgetting=forgetting,
-        advice=_advice(controller, validated, training.steps),
+        advice=_advice(controller, validated, problem),
     )
 
 
-def train(
-    model: LanguageModel,
-    batch: Batch,
-    controller: control.Controller,
-    steps: int,
-    key: PRNGKeyArray,
-    progress: Progress,
-) -> control.Controller:
-    """Train gates on packed examples, one row a step, with Adam at the default rate."""
-    problem = Problem(model, batch, controller.without_identity(), None, steps, key)
-    [trial] = _run(problem, [(controller.box, LEARNING_RATE)], None, progress)
-    return controller.with_values(trial.kept)
+def usual_packing(model: LanguageModel) -> Packing:
+    """The packing of a fit that is given none."""
+    return Packing(batch_tokens=None, end_token=bool(model.tokenizer.stop_ids))
+
+
+def _settled(model: LanguageModel, gates: Gates, box: float) -> Gates:
+    sites = model.sites(_SITES if gates.sites is None else gates.sites)
+    is_on_stream = sites.keys() <= stream_sites(model.config).keys()
+    most = _MOST_STREAM_GATES if is_on_stream else sys.maxsize
+    return dataclasses.replace(gates, box=box).settled(model, _SITES, box, most)
 
 
 def _candidates(box: float | str, training: Training) -> list[tuple[float, float | None]]:
     """Each box and rate to try. A rate or an optimizer that the user gave is never changed."""
-    pairs = _AUTOMATIC if isinstance(box, str) else ((box, LEARNING_RATE),)
-    rate = lambda usual: None if training.optimizer else training.learning_rate or usual
-    return list(dict.fromkeys((own, rate(usual)) for own, usual in pairs))
+    pairs = _AUTOMATIC if isinstance(box, str) else [(box, min(_RATE, box / 10))]
+    if training.optimizer or training.learning_rate:
+        return list(dict.fromkeys((own, training.learning_rate) for own, _ in pairs))
+    return list(pairs)
 
 
 def _split_validation(
     given: list[Example], validation: Validation, key: PRNGKeyArray
-) -> tuple[list[Example], list[Example]]:
+) -> tuple[list[Example], list[Example], int]:
+    """The examples to train on, those to validate on, and how many of these were on offer."""
     if validation.examples is None or isinstance(validation.examples, int):
-        usual = int(np.clip(len(given) // 5, 1, _MOST_HELD_OUT))
+        usual = int(np.clip(len(distinct(given)) // 5, 1, _MOST_HELD_OUT))
         count = usual if validation.examples is None else validation.examples
-        return split_examples(given, count, key=key)
-    aside = as_examples(validation.examples)
-    if shared := len(set(given) & set(aside)):
-        warnings.warn(f"{shared} validation example(s) are also trained on.", stacklevel=3)
-    return given, aside
+        return *split_examples(given, count, key=key), count
+    offered = as_examples(validation.examples)
+    return given, unseen(offered, given, "validation", "trained on"), len(offered)
 
 
 def _split_other(
-    retention: Retention | None, key: PRNGKeyArray
+    retention: Retention | None, trained: list[Example], key: PRNGKeyArray
 ) -> tuple[list[Example], list[Example]]:
     """The other text that is penalised, and that on which forgetting is measured."""
     if retention is None:
         return [], []
     given = other_text() if retention.examples is None else as_examples(retention.examples)
-    if len(set(given)) < 2:
+    given = unseen(given, trained, "retention", "trained on")
+    if (count := len(distinct(given))) < 2:
         raise ValueError("The other text needs two examples or more: one is held out to measure.")
-    return split_examples(given, int(np.clip(len(set(given)) // 4, 1, _MOST_HELD_OUT)), key=key)
+    return split_examples(given, int(np.clip(count // 4, 1, _MOST_HELD_OUT)), key=key)
 
 
 def _run(
@@ -251,10 +263,11 @@ def _run(
     }
     checkpoint = Checkpoint(path, inputs)
     trials = checkpoint.restore(trials)
-    for index, (box, rate) in enumerate(candidates):
+    for index, (box, _) in enumerate(candidates):
         first = len(trials[index].losses)
-        which = f" (box {box:g}{f', rate {rate:g}' if rate else ''})" * (len(candidates) > 1)
-        label = f"Training gates{which}" + (f" from step {first}" if first else "")
+        label = f"Training gates from step {first}" if first else "Training gates"
+        if len(candidates) > 1:
+            label += f" (setting {index + 1} of {len(candidates)})"
         if is_shown := first < problem.steps and not trials[index].is_done:
             progress(label, 0, problem.steps - first)
         for trial in problem.advance(trials[index], box):
@@ -272,18 +285,16 @@ def _choose(
     usage: Usage,
 ) -> tuple[int, Validated]:
     """The trial with the lowest validation loss. One that diverged wins only if all did."""
-    tried = tuple(
-        Candidate(box, rate, float(t.scores.min()), int(problem.checks(t)[t.scores.argmin()]))
-        if t.scores.size
-        else Candidate(box, rate, np.inf, 0)
-        for (box, rate), t in zip(candidates, trials)
-    )
+    tried = []
+    for (box, rate), trial in zip(candidates, trials):
+        loss, step = min(zip(trial.scores, problem.checks(trial)), default=(np.inf, 0))
+        tried.append(Candidate(box, rate, float(loss), int(step)))
     best = min(range(len(trials)), key=lambda i: (np.isnan(trials[i].losses[-1]), tried[i].loss))
     trial = trials[best]
-    return best, Validated(tried[best], tried, problem.checks(trial), trial.scores, usage)
+    return best, Validated(tried[best], tuple(tried), problem.checks(trial), trial.scores, usage)
 
 
-def _advice(controller: control.Controller, validated: Validated | None, steps: int) -> str:
+def _advice(controller: control.Controller, validated: Validated | None, problem: Problem) -> str:
     if validated is not None and validated.best.step == 0:
         return (
             "No step lowered the validation loss, so the gates are those of the start. Lower the "
@@ -295,6 +306,9 @@ def _advice(controller: control.Controller, validated: Validated | None, steps: 
             f"this fit. Widen it, say to {10 * controller.box:g} with a higher learning rate, or "
             "let validation choose both with the box 'auto'."
         )
-    if validated is not None and validated.best.step == steps:
+    if validated and validated.best.step == problem.steps and validated.best.loss > LEAST_GAIN:
         return "The validation loss was lowest at the last step, so more steps may help."
+    origin = controller.origin
+    if problem.model.tokenizer.stop_ids and not (origin.end_token or origin.chat):
+        return "No end token was taught, so generation may run on after the answer."
     return ""

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +16,11 @@ from ...control import Controller
 from ..network.decoder import Cache, Decoder
 from ..network.layers import KeysAndValues
 from ..network.model import LanguageModel, bucket, check_controller, check_ids
-from ..text.encoding import encode_prompt
+from ..text.encoding import encode_prompt, stop_tokens
+from ..text.fields import Example, parse_prompt
 from ..text.splits import Progress, silent
 
-Prompt = str | Sequence[Mapping[str, str]] | Sequence[int]
+Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | Mapping[str, Any] | Example
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,8 +67,6 @@ class Decoding:
         random = generator_of(key)
 
         def choose(logits: np.ndarray) -> int:
-            if not np.isfinite(logits).all():
-                raise ValueError("The logits are not finite; check the controller's values.")
             if not self.temperature:
                 return int(logits.argmax())
             logits = logits.astype(float)
@@ -109,7 +108,8 @@ def generate_batch(
 
     Args:
         model: The language model.
-        prompts: Each is a text, a list of chat messages, or token ids.
+        prompts: Each is a text, a list of chat messages, token ids, or an example as for `pack`,
+            of which the last answer is left out.
         controller: Gates to attach, on the prompts and on the new tokens.
         decoding: The sampling and the stopping.
         key: Needed for sampling. Each prompt has its own stream, whatever the batch size.
@@ -172,6 +172,7 @@ class _Stream:
         self, model: LanguageModel, prompt: Prompt, decoding: Decoding, key: PRNGKeyArray | None
     ):
         self._tokenizer, self._decoding = model.tokenizer, decoding
+        self._penalties, self._stops = model.penalties, stop_tokens(model.tokenizer)
         self._choose = decoding.sampler(key)
         self.ids, self.is_chat = _prompt_ids(model, prompt, decoding.chat)
         self.room = min(decoding.max_tokens, model.config.context - len(self.ids) + 1)
@@ -179,8 +180,10 @@ class _Stream:
         self.stop: str | None = None
 
     def take(self, logits: np.ndarray) -> None:
-        self.new.append(self._choose(logits))
-        if self.new[-1] in self._tokenizer.stop_ids:
+        if not np.isfinite(logits).all():
+            raise ValueError("The logits are not finite; check the controller's values.")
+        self.new.append(self._choose(self._penalties.apply(logits, self.ids.tolist() + self.new)))
+        if self.new[-1] in self._stops:
             self.stop = "end_token"
         elif self._decoding.stop and self._stop_places(self._text()):
             self.stop = "stop_string"
@@ -201,18 +204,30 @@ class _Stream:
         return decode([*self.ids, *shown])[len(decode(self.ids)) :]
 
 
-def _prompt_ids(model: LanguageModel, prompt: Prompt, chat: bool) -> tuple[np.ndarray, bool | None]:
-    """The prompt's tokens, and whether it is a chat, which is `None` for token ids."""
+def as_prompt(prompt: Prompt, chat: bool) -> tuple[str | Sequence[Any], dict[str, Any]]:
+    """A text, messages or token ids, and the variables of the chat template."""
+    if isinstance(prompt, Mapping):
+        prompt = parse_prompt(list(prompt.items()))[0]
+    if isinstance(prompt, str) and prompt:
+        prompt = Example(prompt, "")
+    variables: dict[str, Any] = {}
+    if isinstance(prompt, Example) and prompt.is_chat(chat):
+        messages, variables = prompt.as_chat()
+        prompt = messages[:-1]
+    elif isinstance(prompt, Example):
+        prompt = prompt.prompt or prompt.completion
     if not len(prompt):
         raise ValueError("The prompt is empty; the model needs a token to continue from.")
-    if chat and isinstance(prompt, str):
-        prompt = [{"role": "user", "content": prompt}]
-    if isinstance(prompt, str):
-        return check_ids(model.config, encode_prompt(model.tokenizer, prompt, False)), False
-    if not isinstance(prompt[0], Mapping):
-        return check_ids(model.config, prompt), None
-    text = model.tokenizer.render(cast(Sequence[Mapping[str, str]], prompt), reply=True)
-    return check_ids(model.config, encode_prompt(model.tokenizer, text, True)), True
+    return prompt, variables
+
+
+def _prompt_ids(model: LanguageModel, prompt: Prompt, chat: bool) -> tuple[np.ndarray, bool | None]:
+    """The prompt's tokens, and whether it is a chat, which is `None` for token ids."""
+    asked, variables = as_prompt(prompt, chat)
+    if not isinstance(asked[0], str | Mapping):
+        return check_ids(model.config, asked), None
+    ids = encode_prompt(model.tokenizer, asked, **variables)
+    return check_ids(model.config, ids), not isinstance(asked, str)
 
 
 def _continue(

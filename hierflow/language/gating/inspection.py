@@ -27,9 +27,9 @@ def inspect_controller(
         top: How many of the largest gates to list.
 
     Returns:
-        `gates`, `box`, `identity`, `model`, `chat`, `norm`, `max_abs` and `on_box` (a share);
-        `sites`, with the sizes at each site; and `largest`, with each gate's site, channel, value
-        and scale.
+        `gates`, `box`, `identity`, `model`, `chat`, `end_token`, `norm`, `max_abs` and `on_box`
+        (a share); `sites`, with the sizes at each site; and `largest`, with each gate's site,
+        channel, value and scale.
     """
     check_count("top", top, 0)
     if model is not None:

@@ -61,12 +61,19 @@ def anchor_of(model: LanguageModel, batch: Batch) -> Anchor:
     return Anchor(mean_rows, total - (features * mean_rows).sum(-1))
 
 
+@eqx.filter_jit
+def supervised_logits(model: LanguageModel, batch: Batch, tap: Tap | None) -> Array:
+    """The logits at the supervised places of all rows, one after another."""
+    with jax.default_matmul_precision("highest"):
+        return model.decoder.read_out(_flat_features(model.decoder, batch, tap))
+
+
+@eqx.filter_jit
 def token_scores(
     model: LanguageModel, batch: Batch, tap: Tap | None
 ) -> tuple[Float[Array, "rows places"], Bool[Array, "rows places"]]:
     """Each supervised token's loss, and whether it is the likeliest. Padding scores nothing."""
-    with jax.default_matmul_precision("highest"):
-        logits = model.decoder.read_out(_flat_features(model.decoder, batch, tap))
+    logits = supervised_logits(model, batch, tap)
     targets, shape = jnp.ravel(batch.targets), jnp.shape(batch.targets)
     losses = jax.nn.logsumexp(logits, -1) - logits[jnp.arange(len(targets)), targets]
     correct = (logits.argmax(-1) == targets).reshape(shape)

@@ -21,7 +21,8 @@ from ..text.encoding import encode_prompt
 from ..text.examples import Examples, as_examples
 from ..text.samples import other_text
 from ..text.splits import Progress, silent
-from .generation import Decoding, Generation, Prompt, continue_prompts, prompt_keys
+from .generation import Decoding, Generation, Prompt, as_prompt, continue_prompts, prompt_keys
+from .locks import claimed
 
 _KIND, _VERSION = "memory keys", 1
 _NAME = re.compile(r"\w[\w.-]{0,63}")
@@ -78,8 +79,6 @@ class Memory:
     ) -> Entry:
         """Store a controller under a new name, with up to 256 of the examples that it is for."""
         gates_file, keys_file = self._files(name)
-        if gates_file.exists() or keys_file.exists():
-            raise FileExistsError(f"{self.folder} already has {name!r}. Remove it, or rename this.")
         check_controller(model, controller)
         self._check_model(model, self.entries() if gates_file.parent.is_dir() else [])
         prompts = list(dict.fromkeys(e.prompt or e.completion for e in as_examples(examples)))
@@ -91,9 +90,12 @@ class Memory:
         threshold = _threshold(keys, _unit(general, scale))
         entry = Entry(name, controller.size, len(keys), threshold, model.fingerprint)
         gates_file.parent.mkdir(parents=True, exist_ok=True)
-        controller.save(gates_file, model=model)
         tensors, metadata = {"keys": keys, **scale}, entry._asdict()
-        save_tensors(keys_file, tensors, kind=_KIND, version=_VERSION, metadata=metadata)
+        with claimed(keys_file):
+            if gates_file.exists() or keys_file.exists():
+                raise FileExistsError(f"{self.folder} already has {name!r}. Remove or rename it.")
+            controller.save(gates_file, model=model)
+            save_tensors(keys_file, tensors, kind=_KIND, version=_VERSION, metadata=metadata)
         return entry
 
     def entries(self) -> list[Entry]:
@@ -121,12 +123,9 @@ class Memory:
         nearest = [(_unit(activations, own) @ own["keys"].T).max(1) for _, own in stored]
         for row in np.transpose(nearest).tolist():
             similarities = {entry.name: value for (entry, _), value in zip(stored, row)}
-            near = [
-                entry.name for entry, _ in stored if similarities[entry.name] >= entry.threshold
-            ]
-            matches.append(
-                Match(max(near, key=similarities.__getitem__, default=None), similarities)
-            )
+            near = [own.name for own, _ in stored if similarities[own.name] >= own.threshold]
+            best = max(near, key=similarities.__getitem__, default=None)
+            matches.append(Match(best, similarities))
         return matches
 
     def generate(
@@ -212,11 +211,10 @@ def _activations(
 
 def _ids(model: LanguageModel, prompt: Prompt) -> np.ndarray:
     """The prompt's last tokens, without any chat template, which all prompts would share."""
-    if not len(prompt):
-        raise ValueError("The prompt is empty, so it is near nothing.")
-    if not isinstance(prompt, str) and isinstance(prompt[0], Mapping):
-        prompt = "\n".join(turn["content"] for turn in cast(Sequence[Mapping[str, str]], prompt))
-    ids = encode_prompt(model.tokenizer, prompt, False) if isinstance(prompt, str) else prompt
+    asked = as_prompt(prompt, chat=False)[0]
+    if isinstance(asked[0], Mapping):
+        asked = "\n".join(turn.get("content") or "" for turn in cast(Sequence[Mapping], asked))
+    ids = encode_prompt(model.tokenizer, asked) if isinstance(asked, str) else asked
     return check_ids(model.config, ids[-min(_MOST_TOKENS, model.config.context) :])
 
 

@@ -4,7 +4,6 @@ There a gate multiplies its channel by `exp(max_log_gate * tanh(raw))`. The file
 dictionary, so reading and writing it needs PyTorch.
 """
 
-import io
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,12 +13,11 @@ from typing import Any
 import numpy as np
 
 from ..._core.checks import check_choice, check_count, check_finite
-from ..._core.files import write_bytes
 from ...control import Controller
 from ...control.controller import Origin
 from ..network.hub import import_extra
 from ..network.model import LanguageModel, check_controller
-from .export import check_new
+from .export import new_path
 
 _SCHEMA = 2
 # ntkmirror's names for the two places of gates, and ours.
@@ -34,10 +32,9 @@ def export_ntkmirror(
     model: LanguageModel, controller: Controller, path: str | os.PathLike[str]
 ) -> None:
     """Write gates on the blocks' outputs, or on their inputs, as a new ntkmirror file."""
-    target, state = check_new(path), to_state(model, controller)
-    torch, content = _torch(), io.BytesIO()
-    torch.save(state | {name: torch.from_numpy(state[name]) for name in _ARRAYS}, content)
-    write_bytes(target, content.getvalue())
+    with new_path(path) as scratch:
+        state, torch = to_state(model, controller), _torch()
+        torch.save(state | {name: torch.from_numpy(state[name]) for name in _ARRAYS}, scratch)
 
 
 def import_ntkmirror(path: str | os.PathLike[str]) -> Controller:
@@ -106,7 +103,10 @@ def from_state(state: Mapping[str, Any]) -> Controller:
     if check_count("n_layers", state["n_layers"]) > _MOST_LAYERS:
         raise ValueError(f"it claims {state['n_layers']} layers")
     check_finite("raw", raw := np.asarray(state["raw"], float))
-    site = lambda layer: layer if hook == "layer_output" else f"{layer}.input"
+
+    def site(layer: int) -> int | str:
+        return layer if hook == "layer_output" else f"{layer}.input"
+
     width, name = check_count("hidden_size", state["hidden_size"]), state.get("model_name")
     return Controller(
         [site(layer) for layer in state["layer_indices"]],

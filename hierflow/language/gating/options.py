@@ -7,8 +7,7 @@ import optax
 from ..._core.checks import check_count, check_positive
 from ..text.examples import Examples
 
-LEARNING_RATE = 5e-3
-MAX_STEPS = 10**7
+_MAX_STEPS = 10**7
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,18 +15,20 @@ class Training:
     """The optimizer, and how long it runs.
 
     Attributes:
-        steps: Optimizer steps, each on one row of tokens; at most ten million.
-        learning_rate: Adam's rate; by default 0.005, or chosen together with an automatic box.
+        steps: Optimizer steps, each on one row of tokens. By default five passes over the
+            examples, within 50 to 2,000 steps; with validation, until its loss stops falling, for
+            at most three times as long.
+        learning_rate: Adam's rate; by default 0.05, or a tenth of the box if that is less.
         optimizer: Any Optax optimizer, in place of Adam and its rate.
     """
 
-    steps: int = 60
+    steps: int | None = None
     learning_rate: float | None = None
     optimizer: optax.GradientTransformation | None = None
 
     def __post_init__(self) -> None:
-        if check_count("steps", self.steps) > MAX_STEPS:
-            raise ValueError(f"steps is {self.steps:,}, but a fit takes at most {MAX_STEPS:,}.")
+        if self.steps is not None and check_count("steps", self.steps) > _MAX_STEPS:
+            raise ValueError(f"steps is {self.steps:,}, but a fit takes at most {_MAX_STEPS:,}.")
         if self.learning_rate is not None:
             check_positive("learning_rate", self.learning_rate)
             if self.optimizer is not None:
@@ -40,8 +41,10 @@ class Validation:
 
     Attributes:
         examples: The examples, or how many to split off the fit's; by default a fifth, up to 64.
+            Those that are also trained on are left out.
         every: Steps between two scores. The start and the end are always scored.
-        patience: Stop after this many scores in a row without a new best; by default never.
+        patience: Stop after this many scores in a row without a new best. By default a fit
+            with a number of steps takes them all.
     """
 
     examples: Examples | int | None = None
@@ -50,6 +53,8 @@ class Validation:
 
     def __post_init__(self) -> None:
         check_count("every", self.every)
+        if isinstance(self.examples, int):
+            check_count("The number of validation examples", self.examples)
         if self.patience is not None:
             check_count("patience", self.patience)
 

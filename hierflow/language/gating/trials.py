@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-import itertools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -12,9 +12,10 @@ import numpy as np
 import optax
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
-from ..._core.trees import all_finite
-from ..._core.updates import optimizer_update
+from ..._core.stepping import Stepper
+from ..._core.trees import fold_into_keys
 from ...control import Controller
+from ...control.fitting import step_in_box
 from ..network.model import LanguageModel
 from ..text.batches import Batch
 from ..text.splits import epochs
@@ -23,6 +24,9 @@ from .options import Validation
 
 # The rate is part of the state, so that fits at any rate share one compiled step.
 _ADAM = optax.inject_hyperparams(optax.adam, static_args=("b1", "b2", "eps", "eps_root"))(1.0)
+# A fit of no set length ends when its validation loss, in nats a token, has gained less than this
+# over a pass through the examples and at least this many steps.
+LEAST_GAIN, _LEAST_WAIT = 0.002, 50
 
 
 class Trial(NamedTuple):
@@ -58,9 +62,10 @@ class Problem:
     Attributes:
         gates: The starting gates, with a box that holds that of every trial.
         optimizer: The user's optimizer, or `None` for Adam.
-        key: Gives the order of the rows.
+        key: Gives the order of the rows, and any noise of the optimizer.
         checked: The validation rows, which `validation` says when to score.
         other: The rows of the penalty, which has the given `weight`.
+        is_open_ended: Whether `steps` is only a limit, so that validation decides when to stop.
     """
 
     model: LanguageModel
@@ -69,29 +74,31 @@ class Problem:
     optimizer: optax.GradientTransformation | None
     steps: int
     key: PRNGKeyArray
-    validation: Validation | None = None
-    checked: Batch | None = None
-    other: Batch | None = None
-    weight: float = 0.0
+    validation: Validation | None
+    checked: Batch | None
+    other: Batch | None
+    weight: float
+    is_open_ended: bool
 
     def start(self, box: float, rate: float | None) -> Trial:
         """A trial that has taken no step. `rate` is Adam's."""
         values = np.asarray(self.gates.clip(box).values)
-        state = (self.optimizer or _ADAM).init(jax.device_put(values))
+        state = Stepper(self.optimizer or _ADAM).init(jax.device_put(values))
         if self.optimizer is None:
             state = optax.tree.set(state, learning_rate=np.asarray(rate, values.dtype))
         return Trial(values, state, values, np.zeros(0, values.dtype), np.zeros(0), False)
 
     def advance(self, trial: Trial, box: float) -> Iterator[Trial]:
         """The trial after each further step. All of it follows from the trial and the problem."""
-        rows = itertools.islice(epochs(self.batch, self.key), self.steps)
-        # The loss after the last step is taken on that step's row.
-        row = None
+        if not trial.losses.size:
+            trial = trial._replace(optimizer_state=fold_into_keys(trial.optimizer_state, self.key))
+        rows = epochs(self.batch, self.key)
         for step in range(self.steps + 1):
-            row = next(rows, row)
+            if step < self.steps:  # The loss after the last step is taken on that step's row.
+                row = next(rows)
             if trial.is_done:
                 return
-            if step == len(trial.losses) and row is not None:
+            if step == len(trial.losses):  # A resumed trial passes over the rows that it has seen.
                 yield (trial := self._after_step(trial, row, box))
 
     def checks(self, trial: Trial) -> np.ndarray:
@@ -100,32 +107,38 @@ class Problem:
         return np.minimum(every * np.arange(len(trial.scores)), self.steps)
 
     def _after_step(self, trial: Trial, row: Batch, box: float) -> Trial:
-        step, gates = len(trial.losses), self.gates.with_values(trial.values)
-        loss, is_finite, values, state = _step(
-            self.model,
-            gates,
-            trial.optimizer_state,
-            row,
-            self._penalty(step),
-            self.optimizer or _ADAM,
+        step, stepper = len(trial.losses), Stepper(self.optimizer or _ADAM)
+        objective = eqx.Partial(_losses, self.model, self.gates, row, self._penalty(step))
+        taken = step_in_box(
+            stepper, objective, trial.values, trial.optimizer_state, np.asarray(box)
         )
-        trial = trial._replace(losses=np.append(trial.losses, loss * (1 if is_finite else np.nan)))
-        if not is_finite:
-            return trial._replace(is_done=True)
-        is_done = step == self.steps
-        if self.validation is None:
-            trial = trial._replace(kept=trial.values)
-        elif is_done or step % self.validation.every == 0:
-            scores = np.append(trial.scores, self._score(gates))
-            since_best = len(scores) - 1 - int(np.argmin(scores))
-            trial = trial._replace(scores=scores, kept=trial.kept if since_best else trial.values)
-            is_done |= since_best == self.validation.patience
-        inside = np.clip(np.asarray(values), -box, box)
-        return trial._replace(values=inside, optimizer_state=state, is_done=is_done)
+        if not (np.isfinite(taken.loss) and np.isfinite(taken.scored).all()):
+            return trial._replace(losses=np.append(trial.losses, taken.loss * np.nan), is_done=True)
+        kept, scores, is_done = taken.scored, trial.scores, step == self.steps
+        if self.validation is not None:
+            kept = trial.kept
+            if is_done or step % self.validation.every == 0:
+                scores = np.append(scores, self._score(self.gates.with_values(taken.scored)))
+                kept = taken.scored if scores.argmin() == len(scores) - 1 else kept
+                is_done = is_done or self._has_stalled(self.validation, scores, step)
+        losses = np.append(trial.losses, taken.loss)
+        return Trial(taken.values, taken.state, kept, losses, scores, is_done)
+
+    def _has_stalled(self, validation: Validation, scores: np.ndarray, step: int) -> bool:
+        patience, least_gain = validation.patience, 0.0
+        if patience is None:
+            if not self.is_open_ended or step < len(self.batch):
+                return False
+            if scores[-1] < LEAST_GAIN:
+                return True
+            patience = math.ceil(max(len(self.batch), _LEAST_WAIT) / validation.every)
+            least_gain = LEAST_GAIN
+        earlier, recent = scores[:-patience], scores[-patience:]
+        return bool(earlier.size and recent.min() >= earlier.min() - least_gain)
 
     def _score(self, gates: Controller) -> float:
         assert self.checked is not None
-        total = sum(float(_summed_loss(self.model, row, gates)) for row in self.checked)
+        total = sum(float(np.sum(token_scores(self.model, row, gates)[0])) for row in self.checked)
         return total / self.checked.count() if np.isfinite(total) else np.inf
 
     def _penalty(self, step: int) -> _Penalty | None:
@@ -143,33 +156,12 @@ class Problem:
         return {}
 
 
-@eqx.filter_jit
-def _step(
-    model: LanguageModel,
-    gates: Controller,
-    state: PyTree,
-    row: Batch,
-    penalty: _Penalty | None,
-    optimizer: optax.GradientTransformation,
-) -> tuple[Array, Array, Array, PyTree]:
-    """The row's loss, whether all was finite, and the gates and the state after one step."""
-
-    def losses(values: Array) -> tuple[Array, Array]:
-        tap = gates.with_values(values)
-        loss = completion_loss(model, row, tap)
-        if penalty is None:
-            return loss, loss
-        return loss + penalty.weight * divergence(model, penalty.row, tap, penalty.anchor), loss
-
-    with jax.default_matmul_precision("highest"):
-        (total, loss), gradient = jax.value_and_grad(losses, has_aux=True)(gates.values)
-        update, state = optimizer_update(
-            optimizer, gradient, state, gates.values, total, lambda values: losses(values)[0]
-        )
-    values = gates.values + update.astype(gates.values.dtype)
-    return loss, all_finite((total, gates.values)), values, state
-
-
-@eqx.filter_jit
-def _summed_loss(model: LanguageModel, row: Batch, gates: Controller) -> Array:
-    return token_scores(model, row, gates)[0].sum()
+def _losses(
+    model: LanguageModel, gates: Controller, row: Batch, penalty: _Penalty | None, values: Array
+) -> tuple[Array, Array]:
+    """The row's loss with the penalty, and without."""
+    tap = gates.with_values(values)
+    loss = completion_loss(model, row, tap)
+    if penalty is None:
+        return loss, loss
+    return loss + penalty.weight * divergence(model, penalty.row, tap, penalty.anchor), loss

@@ -1,11 +1,9 @@
 """Finding a model's files, in a folder or on the Hugging Face Hub."""
 
-import contextlib
 import dataclasses
 import importlib
 import json
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -73,8 +71,7 @@ def read_json(path: Path) -> dict[str, Any]:
 def find_config(source: str | os.PathLike[str], revision: str | None) -> Path:
     """The model's `config.json`. It comes first, so that no unusable weights are downloaded."""
     if _is_hub_name(source):
-        with _hub(str(source), revision) as hub:
-            return Path(hub.hf_hub_download(source, "config.json", revision=revision))
+        return Path(_hub(source).hf_hub_download(source, "config.json", revision=revision))
     folder = Path(source).expanduser()
     if revision is not None:
         raise ValueError(f"A revision applies to a hub name, but {folder} is a local path.")
@@ -93,17 +90,16 @@ def find_source(source: str | os.PathLike[str], revision: str | None) -> Source:
     if not _is_hub_name(source):
         folder = Path(source).expanduser().resolve()
         return Source(str(folder), None, folder)
-    with _hub(str(source), revision) as hub:
 
-        class DelayedBar(importlib.import_module("huggingface_hub.utils").tqdm):  # type: ignore[misc]
-            """Stays hidden when every file is in the cache already."""
+    class DelayedBar(importlib.import_module("huggingface_hub.utils").tqdm):  # type: ignore[misc]
+        """Stays hidden when every file is in the cache already."""
 
-            def __init__(self, *arguments: Any, **keywords: Any):
-                super().__init__(*arguments, **{**keywords, "delay": 3})
+        def __init__(self, *arguments: Any, **keywords: Any):
+            super().__init__(*arguments, **{**keywords, "delay": 3})
 
-        snapshot = hub.snapshot_download(
-            source, revision=revision, allow_patterns=_MODEL_FILES, tqdm_class=DelayedBar
-        )
+    snapshot = _hub(source).snapshot_download(
+        source, revision=revision, allow_patterns=_MODEL_FILES, tqdm_class=DelayedBar
+    )
     return Source(str(source), revision, Path(snapshot))
 
 
@@ -113,41 +109,5 @@ def _is_hub_name(source: str | os.PathLike[str]) -> bool:
     return source.count("/") <= 1 and not source.startswith((".", "/", "~")) and "\\" not in source
 
 
-@contextlib.contextmanager
-def _hub(name: str, revision: str | None) -> Iterator[ModuleType]:
-    """The hub's client, with its failures turned into one sentence each."""
-    hub = import_extra("huggingface_hub", f"There is no folder {name!r}, and downloading a model")
-    errors = importlib.import_module("huggingface_hub.errors")
-    try:
-        yield hub
-    except errors.HFValidationError:
-        raise FileNotFoundError(f"{name!r} is neither a folder nor a valid hub name.") from None
-    except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
-        # The client reports most refusals as a cache miss, caused by the hub's real answer.
-        response = getattr(error, "response", getattr(error.__cause__, "response", None))
-        status = getattr(response, "status_code", None)
-        if isinstance(error, errors.GatedRepoError):
-            raise PermissionError(
-                f"The model {name!r} is gated. Accept its terms on the Hugging Face Hub, then run "
-                "`hf auth login`."
-            ) from None
-        if status in (401, 403, 404):
-            version = "" if revision is None else f" at revision {revision!r}"
-            raise FileNotFoundError(
-                f"There is no folder {name!r}, and the Hugging Face Hub offers no such model"
-                f"{version} (HTTP {status}). Check the spelling; for a private model, run "
-                "`hf auth login`."
-            ) from None
-        raise _unreachable(name) from None
-    except Exception as error:
-        # A connection that drops midway raises the HTTP library's own error, which is no OSError.
-        if not any(kind.__name__ == "TransportError" for kind in type(error).__mro__):
-            raise
-        raise _unreachable(name) from None
-
-
-def _unreachable(name: str) -> ConnectionError:
-    return ConnectionError(
-        f"The model {name!r} is not a folder and is not in the local cache, and the Hugging Face "
-        "Hub cannot be reached. Check the network and HF_HUB_OFFLINE, or give a model folder."
-    )
+def _hub(name: object) -> ModuleType:
+    return import_extra("huggingface_hub", f"There is no folder {name!r}, and downloading a model")

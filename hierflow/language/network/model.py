@@ -20,6 +20,7 @@ from ...control.controller import Origin
 from .architectures import translate
 from .config import DecoderConfig
 from .decoder import Decoder, Tap
+from .decoding import Penalties
 from .hub import Source, find_config, find_source, read_json
 from .sites import Site, Sites, all_sites, find_sites, no_such_site
 from .tokenizer import ByteTokenizer, Tokenizer, read_tokenizer
@@ -36,11 +37,13 @@ class LanguageModel(eqx.Module):
         decoder: The network. Its leaves are the model's only leaves.
         tokenizer: Has `encode(text)`, `decode(ids)` and `render(messages)`.
         source: The `name`, `revision` and `folder` that it was loaded from, if it was.
+        penalties: The repetition penalty and the like, which its checkpoint sets for generation.
     """
 
     decoder: Decoder
     tokenizer: Tokenizer = eqx.field(static=True, default=Tokenizer())
     source: Source | None = eqx.field(static=True, default=None)
+    penalties: Penalties = eqx.field(static=True, default=Penalties())
 
     @property
     def config(self) -> DecoderConfig:
@@ -124,7 +127,8 @@ def load(
     except (ValueError, TypeError) as error:
         raise ValueError(f"Cannot load {source}: {str(error).rstrip('.')}.") from None
     found = find_source(source, revision)
-    return LanguageModel(read_decoder(found.folder, config, kind), read_tokenizer(found), found)
+    decoder = read_decoder(found.folder, config, kind)
+    return LanguageModel(decoder, read_tokenizer(found), found, Penalties.read(found.folder))
 
 
 def toy_model(key: PRNGKeyArray, *, dtype: DTypeLike | None = None) -> LanguageModel:
@@ -154,9 +158,11 @@ def check_ids(config: DecoderConfig, token_ids: ArrayLike | Sequence[object]) ->
     return ids.astype(np.int32)
 
 
-def tied_to(model: LanguageModel, controller: Controller, chat: bool | None) -> Controller:
-    """The controller with a record of the model, and of whether prompts were put as chats."""
-    return controller.for_model(model, Origin(model.source.name if model.source else None, chat))
+def tied_to(model: LanguageModel, controller: Controller, chat: bool, ends: bool) -> Controller:
+    """The controller with a record of its model, and whether it saw chats and end tokens."""
+    return controller.for_model(
+        model, Origin(model.source.name if model.source else None, chat, ends)
+    )
 
 
 def check_controller(

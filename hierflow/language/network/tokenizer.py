@@ -4,13 +4,13 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from types import ModuleType
-from typing import Any, cast
+from typing import Any
 
+from .decoding import generation_settings
 from .hub import Source, import_extra, read_json
 
-_PLAIN_TEMPLATE = (
+PLAIN_TEMPLATE = (
     "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}\n"
     "{% endfor %}{% if add_generation_prompt %}Assistant:{% endif %}"
 )
@@ -31,8 +31,10 @@ class Tokenizer:
         definition: The tokenizer as JSON, or `None` for a model that has none.
         chat_template: The model's Jinja template. Without one, turns read `User: ...`.
         special_tokens: Pairs such as `("eos_token", "</s>")`, for the template.
-        stop_ids: The tokens that end generation. The first is the one that ends a plain text.
+        stop_ids: The end tokens that any of the model's files names.
         loaded: What `AutoTokenizer` gave, or the error that using text will raise.
+        checkpoint_stops: Those of `stop_ids` at which transformers stops.
+        named_templates: Further templates, as `(name, template)`.
     """
 
     definition: str | None = dataclasses.field(default=None, repr=False)
@@ -40,6 +42,8 @@ class Tokenizer:
     special_tokens: tuple[tuple[str, str], ...] = ()
     stop_ids: tuple[int, ...] = ()
     loaded: object = dataclasses.field(default=None, repr=False, compare=False)
+    checkpoint_stops: tuple[int, ...] = ()
+    named_templates: tuple[tuple[str, str], ...] = dataclasses.field(default=(), repr=False)
 
     @property
     def backend(self) -> Any:
@@ -62,16 +66,27 @@ class Tokenizer:
         bare, marked = self.encode("a"), self.backend.encode("a")
         return tuple(marked[: marked.index(bare[0])]) if bare else ()
 
+    def template_for(self, variables: Mapping[str, Any]) -> str:
+        """The template that transformers takes: by name, or `tool_use` if there are tools."""
+        named, name = dict(self.named_templates), variables.get("chat_template", "default")
+        if "chat_template" not in variables and variables.get("tools") is not None:
+            name = "tool_use" if "tool_use" in named else name
+        if name == "default" and (self.chat_template or not named):
+            return self.chat_template or PLAIN_TEMPLATE
+        if name not in named:
+            raise ValueError(f"the model has no chat template named {name!r}")
+        return named[name]
+
     def render(self, messages: Messages, *, reply: bool = False, **variables: Any) -> str:
         """A chat as the model's template writes it; with `reply`, up to the assistant's words."""
-        return self.apply(messages, tokenize=False, add_generation_prompt=reply, **variables)
+        return self.apply(messages, variables, tokenize=False, add_generation_prompt=reply)
 
-    def apply(self, messages: Messages, **options: Any) -> Any:
+    def apply(self, messages: Messages, variables: Mapping[str, Any], **options: Any) -> Any:
         """`apply_chat_template`, which runs the publisher's template in Jinja's sandbox."""
         backend, jinja2 = self.backend, import_extra("jinja2", "A chat template")
-        template = self.chat_template or _PLAIN_TEMPLATE
+        options = {**variables, **options, "chat_template": self.template_for(variables)}
         try:
-            return backend.apply_chat_template(list(messages), chat_template=template, **options)
+            return backend.apply_chat_template(list(messages), **options)
         except (jinja2.TemplateError, TypeError) as error:
             raise ValueError(f"the model's chat template failed: {error}") from None
 
@@ -101,11 +116,9 @@ def read_tokenizer(source: Source) -> Tokenizer:
     A model works on token ids without one, so a failure is raised only when text is used.
     """
     folder = source.folder
-    stops: list[int] = []
-    for name in ("config.json", "generation_config.json"):
-        ids = read_json(folder / name).get("eos_token_id")
-        stops += [ids] if isinstance(ids, int) else ids or []
-    without = Tokenizer(stop_ids=tuple(dict.fromkeys(stops)))
+    honoured = _end_tokens(generation_settings(folder))
+    stops = _end_tokens(read_json(folder / "config.json")) + honoured
+    without = Tokenizer(stop_ids=tuple(dict.fromkeys(stops)), checkpoint_stops=honoured)
     if not any((folder / name).is_file() for name in _VOCABULARIES):
         return without
     try:
@@ -122,29 +135,36 @@ def read_tokenizer(source: Source) -> Tokenizer:
     except Exception as error:  # The tokenizers library raises a bare Exception.
         failure = ValueError(f"The tokenizer in {folder} cannot be read ({error}).")
         return dataclasses.replace(without, loaded=failure)
-    template = loaded.chat_template
+    templates = loaded.chat_template
+    templates = dict(templates) if isinstance(templates, dict) else {"default": templates}
     # A class adds its default end token if the files lack it, but the model never learned that.
-    named = any(name.get("eos_token") for name in _settings(folder))
-    known = loaded.eos_token_id is not None and (named or loaded.eos_token_id < loaded.vocab_size)
+    files = ("tokenizer_config.json", "special_tokens_map.json")
+    is_named = any(read_json(folder / name).get("eos_token") for name in files)
+    if loaded.eos_token_id is not None and (is_named or loaded.eos_token_id < loaded.vocab_size):
+        stops = (loaded.eos_token_id, *stops)
     return Tokenizer(
         definition,
-        template.get("default") if isinstance(template, dict) else template,
+        templates.pop("default", None),
         tuple(loaded.special_tokens_map.items()),
-        tuple(dict.fromkeys([cast(int, loaded.eos_token_id)] * known + stops)),
+        tuple(dict.fromkeys(stops)),
         loaded,
+        honoured,
+        tuple(templates.items()),
     )
 
 
-def _settings(folder: Path) -> list[dict[str, Any]]:
-    return [
-        read_json(folder / name) for name in ("tokenizer_config.json", "special_tokens_map.json")
-    ]
+def _end_tokens(settings: Mapping[str, Any]) -> tuple[int, ...]:
+    ids = settings.get("eos_token_id")
+    return (ids,) if isinstance(ids, int) else tuple(ids or ())
 
 
 def _transformers() -> ModuleType:
     """The package, without its remark on import that PyTorch is absent."""
+
+    def keep(record: logging.LogRecord) -> bool:
+        return "PyTorch was not found" not in record.getMessage()
+
     logger = logging.getLogger("transformers")
-    keep = lambda record: "PyTorch was not found" not in record.getMessage()
     logger.addFilter(keep)
     try:
         return import_extra("transformers", "Turning text into tokens")

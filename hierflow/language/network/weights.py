@@ -97,7 +97,8 @@ def read_decoder(folder: Path, config: DecoderConfig, dtype: np.dtype) -> Decode
         tensor = stored[name].read(name, wide)
         if dtype != wide and leaf.ndim == 2:
             exact, tensor = tensor, tensor.astype(dtype)
-            rounded.extend([] if np.array_equal(exact, tensor.astype(wide)) else [name])
+            if not np.array_equal(exact, tensor.astype(wide)):
+                rounded.append(name)
         tensor = tensor.T if flipped else tensor
         return jax.device_put(
             np.ascontiguousarray(np.split(tensor, 3)[_FUSED.index(module)] if fused else tensor)

@@ -13,9 +13,10 @@ from jaxtyping import ArrayLike, Bool, Int
 from ..._core.checks import check_count
 from ..network.model import LanguageModel, bucket
 from .encoding import Encoded, encode, truncate
-from .examples import Example, Examples, as_examples
+from .examples import Examples, as_examples
 
 DEFAULT_MAX_LENGTH = 1024
+_EXAMPLES_IN_A_ROW, _ROW_TOKENS = 8, (64, 512)
 
 
 class Batch(eqx.Module):
@@ -88,21 +89,22 @@ class Packing:
     """How examples become rows of tokens.
 
     Attributes:
-        batch_tokens: The most tokens in a row, unless one example is longer.
+        batch_tokens: The most tokens in a row, unless one example is longer. With `None`, a
+            row holds about eight examples, in 64 to 512 tokens.
         max_length: Longer examples lose the start of their prompt and then their end, with a
             warning. By default the model's context, up to 1,024.
         chat: Put pairs through the chat template. Chats always go through it.
-        end_token: End each plain pair or text with the model's end token, so that it learns to
-            stop. A chat's replies have theirs already.
+        end_token: End each example with a token that stops generation, in transformers too.
     """
 
-    batch_tokens: int = 256
+    batch_tokens: int | None = 256
     max_length: int | None = None
     chat: bool = False
     end_token: bool = False
 
     def __post_init__(self) -> None:
-        check_count("batch_tokens", self.batch_tokens)
+        if self.batch_tokens is not None:
+            check_count("batch_tokens", self.batch_tokens)
         if self.max_length is not None:
             check_count("max_length", self.max_length, 2)
 
@@ -112,7 +114,8 @@ class Packing:
         limit = self.max_length or min(context, DEFAULT_MAX_LENGTH)
         if limit > context:
             raise ValueError(f"max_length is {limit}, but the model's context is {context} tokens.")
-        if model.tokenizer.chat_template is None and (self.chat or any(e.messages for e in given)):
+        has_template = model.tokenizer.chat_template or model.tokenizer.named_templates
+        if not has_template and any(example.is_chat(self.chat) for example in given):
             warnings.warn("The model has no chat template; turns read 'User: ...'.", stacklevel=3)
         sequences, cut, skipped, lost = [], [], [], 0
         shortened = collections.defaultdict(list)
@@ -120,7 +123,12 @@ class Packing:
             # Callers shuffle, so an index would not lead the user back to the example.
             opening = (example.prompt + example.completion)[:20]
             where = repr(opening) if example.line is None else f"line {example.line}"
-            encoded, left_out = self._encode(model, example, where)
+            try:
+                encoded, left_out = encode(model.tokenizer, example, self.chat, self.end_token)
+                if encoded.ids.max(initial=0) >= model.config.vocabulary:
+                    raise ValueError(f"its token {encoded.ids.max()} is outside the vocabulary")
+            except ValueError as error:
+                raise ValueError(f"An example ({where}) cannot be used: {error}.") from None
             for what in dict.fromkeys(left_out):
                 shortened[what].append(where)
             if not encoded.supervised.any():
@@ -140,17 +148,6 @@ class Packing:
         batch = _fill(_assign_rows(sequences, self.batch_tokens))
         return batch, Usage(len(sequences), len(given), batch.count(), limit, len(cut), lost)
 
-    def _encode(
-        self, model: LanguageModel, example: Example, where: str
-    ) -> tuple[Encoded, list[str]]:
-        try:
-            encoded, left_out = encode(model.tokenizer, example, self.chat, self.end_token)
-            if encoded.ids.max(initial=0) >= model.config.vocabulary:
-                raise ValueError(f"its token {encoded.ids.max()} is outside the model's vocabulary")
-        except ValueError as error:
-            raise ValueError(f"An example ({where}) cannot be used: {error}.") from None
-        return encoded, left_out
-
 
 def pack(
     model: LanguageModel,
@@ -161,15 +158,10 @@ def pack(
     chat: bool = False,
     end_token: bool = False,
 ) -> tuple[Batch, Usage]:
-    """Tokenise examples and pack them into rows, with the options of `Packing`.
+    """Rows of tokens as NumPy arrays, and what was used and cut, with the options of `Packing`.
 
-    Args:
-        model: Gives the tokenizer and the context length.
-        examples: A file's path, a dictionary of columns, or `Example`s, dictionaries,
-            `(prompt, completion)` or texts.
-
-    Returns:
-        All the rows, as NumPy arrays, and an account of what was used and cut.
+    `examples` is a file's path, a dictionary of columns, or a list of `Example`s, dictionaries,
+    `(prompt, completion)` or texts.
     """
     return Packing(batch_tokens, max_length, chat, end_token).pack(model, examples)
 
@@ -180,12 +172,13 @@ def _warn(places: Sequence[str], what: str) -> None:
         warnings.warn(f"{len(places)} example(s) were {what} ({listed}).", stacklevel=4)
 
 
-def _assign_rows(sequences: Sequence[Encoded], batch_tokens: int) -> list[list[Encoded]]:
-    capacity = max(batch_tokens, *(len(ids) - 1 for ids, _ in sequences))
+def _assign_rows(sequences: Sequence[Encoded], batch_tokens: int | None) -> list[list[Encoded]]:
+    sizes = [len(ids) - 1 for ids, _ in sequences]
+    usual = int(np.clip(_EXAMPLES_IN_A_ROW * np.mean(sizes), *_ROW_TOKENS))
+    capacity = max(batch_tokens or usual, *sizes)
     rows: list[list[Encoded]] = []
     used = capacity
-    for sequence in sequences:
-        size = len(sequence.ids) - 1
+    for sequence, size in zip(sequences, sizes):
         if used + size > capacity:
             rows.append([])
             used = 0

@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..network.tokenizer import Tokenizer
+from ..network.tokenizer import PLAIN_TEMPLATE, Tokenizer
 from .fields import Example
 
 _MARKER = "\U0010fffd"  # A private-use character, which no template writes.
 _REASONING = ("reasoning_content", "thinking", "reasoning")
+_SAID = (*_REASONING, "tool_calls", "function_call")  # What a turn says besides its content.
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 _TAG = r"<[^<>]*>|\[[^][]*\]"
 _UNIT = re.compile(rf"{_TAG}|.", re.DOTALL)
@@ -29,21 +30,24 @@ class Span(NamedTuple):
     end: int
 
 
-def encode_chat(tokenizer: Tokenizer, example: Example) -> tuple[np.ndarray, np.ndarray, list[str]]:
-    """The chat's ids, which of them are supervised, and what the template leaves out."""
+def encode_chat(tokenizer: Tokenizer, example: Example) -> tuple[list[int], list[bool], list[str]]:
+    """The ids up to the last reply's end, which are supervised, and what the template omits."""
     chat = _Chat(tokenizer, *example.as_chat())
-    is_tagged = bool(_GENERATION_TAG.search(tokenizer.chat_template or ""))
+    is_tagged = bool(_GENERATION_TAG.search(chat.template))
     encoded = tokenizer.apply(
         chat.messages,
+        chat.variables,
         return_dict=True,
         return_assistant_tokens_mask=is_tagged,
         tokenizer_kwargs={"return_offsets_mapping": True, "verbose": False},
-        **chat.variables,
     )
     starts, ends = np.reshape(encoded["offset_mapping"], (-1, 2)).T
     # Some tokenizers leave a token's spaces out of its offsets.
     starts = np.minimum(starts, np.r_[0, ends[:-1]])
-    overlapping = lambda span: (starts < span.end) & (ends > span.start)
+
+    def overlapping(span: Span) -> np.ndarray:
+        return (starts < span.end) & (ends > span.start)
+
     replies = [i for i, message in enumerate(chat.messages) if message["role"] == "assistant"]
     supervised = np.zeros(len(starts), bool)
     if not is_tagged or example.context:
@@ -54,7 +58,8 @@ def encode_chat(tokenizer: Tokenizer, example: Example) -> tuple[np.ndarray, np.
         runs = np.cumsum(np.r_[True, marked[1:] != marked[:-1]])
         unwanted = [run for i in example.context for run in runs[overlapping(chat.content(i))]]
         supervised = marked & (supervised | ~np.isin(runs, unwanted))
-    return np.array(encoded["input_ids"], np.int32), supervised, list(chat.left_out())
+    end = np.flatnonzero(supervised).max(initial=-1) + 1
+    return encoded["input_ids"][:end], supervised[:end].tolist(), list(chat.left_out())
 
 
 class _Chat:
@@ -64,10 +69,11 @@ class _Chat:
         self, tokenizer: Tokenizer, messages: list[dict[str, Any]], variables: dict[str, Any]
     ):
         self.tokenizer, self.messages, self.variables = tokenizer, messages, variables
+        self.template = tokenizer.template_for(variables)
         self.text = tokenizer.render(messages, **variables)
 
     def content(self, index: int) -> Span:
-        """The text that depends on a message's content and reasoning."""
+        """The text that depends on a message's content, reasoning and tool calls."""
         before, after = self._around(index, self.messages[index + 1 :])
         start = len(os.path.commonprefix([before, self.text]))
         shared = len(os.path.commonprefix([after[::-1], self.text[start:][::-1]]))
@@ -81,17 +87,18 @@ class _Chat:
 
     def left_out(self) -> Iterator[str]:
         """The parts of the example that never reach the rendered text."""
-        template = self.tokenizer.chat_template or ""
         for message in self.messages:
             for name, value in message.items():
                 if name == "content" or name in _REASONING:
                     # Templates lay out a think block afresh, so its parts are looked for alone.
-                    parts = re.split("</?think>", str(value))
+                    parts = re.split("</?think>", str(value or ""))
                     if not all(part.strip() in self.text for part in parts):
                         yield f"text in the {name!r} of a turn by {message['role']!r}"
-                elif name != "role" and name not in template:
+                elif name != "role" and name not in self.template:
                     yield f"the {name!r} of a turn"
-        yield from (repr(name) for name in self.variables if name not in template)
+        for name, value in self.variables.items():
+            if name not in self.template and name != "chat_template" and value != []:
+                yield repr(name)
 
     def _after_header(self, index: int, content: int) -> int:
         """Where generation would begin, given the start of the reply's content."""
@@ -109,7 +116,7 @@ class _Chat:
         """What ends a reply, without anything that the template adds to the end of a chat."""
         last = self._around(index, [])[1]
         # A line break after an end-of-turn token belongs to the template, not to the reply.
-        last = last if self.tokenizer.chat_template is None else last.rstrip()
+        last = last if self.template == PLAIN_TEMPLATE else last.rstrip()
         if self._around(index, [{"role": "user", "content": "?"}])[1].startswith(last):
             return last
         stops = [re.escape(self.tokenizer.decode([i])) for i in self.tokenizer.stop_ids]
@@ -122,7 +129,7 @@ class _Chat:
     ) -> tuple[str, str]:
         """The text before and after a message's content, when `following` comes after it."""
         message = self.messages[index]
-        marked = {n: v for n, v in message.items() if n not in _REASONING} | {"content": _MARKER}
+        marked = {n: v for n, v in message.items() if n not in _SAID} | {"content": _MARKER}
         messages = [*self.messages[:index], marked, *following]
         parts = self.tokenizer.render(messages, reply=reply, **self.variables).split(_MARKER)
         if len(parts) != 2:

@@ -40,16 +40,9 @@ def read_examples(path: str | os.PathLike[str], *, encoding: str | None = None) 
     return _read(path, encoding, is_row, parse)
 
 
-def read_prompts(
-    path: str | os.PathLike[str], *, encoding: str | None = None, chat: bool = False
-) -> list[str | list[dict[str, Any]]]:
-    """The texts and chats to continue, from a file of examples that need have no completions."""
-    return [
-        example.as_chat()[0][:-1]
-        if example.messages or (chat and example.prompt)
-        else example.prompt or example.completion
-        for example in _read(path, encoding, is_prompt, parse_prompt)
-    ]
+def read_prompts(path: str | os.PathLike[str], *, encoding: str | None = None) -> list[Example]:
+    """A file of examples to continue, which need have no completions."""
+    return _read(path, encoding, is_prompt, parse_prompt)
 
 
 def _read(
@@ -66,7 +59,8 @@ def _read(
         for line, row in _rows(text, file.suffix.lower(), is_row, notes.append):
             example, left = _parse_at(line, row, parse)
             examples.append(example)
-            unused = dict.fromkeys(left, line) | unused if left else unused
+            for what in left:
+                unused.setdefault(what, line)
     except ValueError as error:
         raise ValueError(f"{file}{',' if isinstance(error, BadRow) else ':'} {error}.") from None
     if not examples:

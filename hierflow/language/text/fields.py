@@ -22,6 +22,7 @@ _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "ass
 # Each flag that says whether a reply is a target, and the value that makes it one.
 _TARGET_FLAGS = {"weight": 1, "train": 1, "training": 1, "loss_mask": 1, "masked": 0}
 _FLAG_VALUES = {"0": 0, "0.0": 0, "false": 0, "1": 1, "1.0": 1, "true": 1}
+_CALLS = {"tool_calls", "function_call"}
 _BREAK = "\n\n"
 WANTED = "'prompt' and 'completion', or 'messages', or 'text'"
 
@@ -53,6 +54,10 @@ class Example:
     system: str = ""
     extras: str = ""
 
+    def is_chat(self, chat: bool) -> bool:
+        """Whether it goes through the chat template. With `chat`, a pair does too."""
+        return bool(self.messages or (chat and self.prompt))
+
     def as_chat(self) -> tuple[list[dict[str, Any]], dict[str, Any]]:
         """The messages and the further variables that a chat template takes."""
         question = self.prompt.removeprefix(self.system + _BREAK) if self.system else self.prompt
@@ -61,6 +66,8 @@ class Example:
         own, variables = json.loads(self.extras or "[[], {}]")
         messages = [{"role": role, "content": content} for role, content in turns]
         for message, more in zip(messages, own):
+            if not message["content"] and more.keys() & _CALLS:
+                del message["content"]  # `more` has it if the row did, even as null.
             message.update(more)
         return messages, variables
 
@@ -100,7 +107,7 @@ def parse_prompt(row: object) -> tuple[Example, list[str]]:
         return parse(row)
     row = [pair for pair in row if plain_name(pair[0]) not in _COMPLETION]
     asks = any(plain_name(name) in (*_PROMPT, *_MESSAGES) for name, _ in row)
-    example, unused = parse(row + [("completion", " ")] * asks)
+    example, unused = parse([*row, ("completion", " ")] if asks else row)
     if asks and not example.prompt:
         raise ValueError("the prompt is empty, so there is nothing to continue")
     return example, unused
@@ -136,8 +143,13 @@ def _take_example(fields: dict[str, Any], names: list[str]) -> tuple[Example, li
     chat, answer, system = (_pick(fields, own) for own in (_MESSAGES, _COMPLETION, _SYSTEM))
     opening = _text(fields.pop(system), system) if system and fields[system] else ""
     history = _history(fields.pop("history", None))
-    variables = {name: _json(fields.pop(name), name) for name in _FOR_TEMPLATE if fields.get(name)}
-    variables |= variables.pop("chat_template_kwargs", {})
+    has_variables = any(fields.get(name) for name in _FOR_TEMPLATE)
+    # A template can tell an empty list of tools from none.
+    listed = [name for name in _FOR_TEMPLATE if fields.get(name) or fields.get(name) == []]
+    variables = {name: _json(fields.pop(name), name) for name in listed}
+    if not isinstance(keywords := variables.pop("chat_template_kwargs", None) or {}, dict):
+        raise ValueError("'chat_template_kwargs' must be an object of names and values")
+    variables |= keywords
     asked = [name for name in _PROMPT if name in fields]
     answered = answer is not None and not _is_blank(fields[answer])
     if chat and fields[chat]:
@@ -146,14 +158,16 @@ def _take_example(fields: dict[str, Any], names: list[str]) -> tuple[Example, li
             turns = _as_context(turns) + _side(fields.pop(answer), answer, "assistant")
     elif asked and answer and (answered or not fields.get("text")):
         prompt, completion = _take_prompt(fields, asked), fields.pop(answer)
-        if not (history or variables or isinstance(prompt, list) or isinstance(completion, list)):
+        if not (
+            history or has_variables or isinstance(prompt, list) or isinstance(completion, list)
+        ):
             prompt = _BREAK.join([opening, prompt]) if opening else prompt
             return Example(prompt, _text(completion, answer, empty=False), system=opening), []
         turns = _as_context(_side(prompt, "prompt", "user")) + _side(
             completion, answer, "assistant"
         )
     elif "text" in fields and not answered and not any(fields[name] for name in asked):
-        if not (opening or history or variables):
+        if not (opening or history or has_variables):
             return Example("", _text(fields.pop("text"), "text", empty=False)), []
         raise ValueError("a plain 'text' has no place for a system prompt, a history or tools")
     elif "text" in fields:
@@ -264,16 +278,21 @@ def _turns(messages: object, name: str = "messages") -> list[_Turn]:
 
 
 def _turn(message: dict[str, Any]) -> _Turn:
-    if message.get("tool_calls") or message.get("function_call"):
-        raise ValueError("tool calls are not supported")
+    as_given = {}
+    if any(message.get(name) for name in _CALLS) and not message.get("content"):
+        # Templates tell a call's null content from an empty or an absent one.
+        as_given = {"content": message["content"]} if "content" in message else {}
+        message["content"] = ""
     keys = ("from", "value") if "from" in message else ("role", "content")  # ShareGPT's names.
     role, content = (message.pop(key, None) for key in keys)
     if isinstance(content, list) and all(isinstance(p, Mapping) and "text" in p for p in content):
         content = "".join(_text(part["text"], "text") for part in content)
     role = plain_name(_text(role, "role"))
     role = _ROLES.get(role, role)
-    if role not in ("system", "developer", "user", "assistant", "tool"):
-        raise ValueError(f"the role {role!r} is not one of 'system', 'user' and 'assistant'")
+    if role not in ("system", "developer", "user", "assistant", "tool", "ipython"):
+        raise ValueError(
+            f"the role {role!r} is not one of 'system', 'user', 'assistant' and 'tool'"
+        )
     is_target = role == "assistant"
     for flag, wanted in _TARGET_FLAGS.items():
         if (value := message.pop(flag, None)) is not None:
@@ -281,7 +300,7 @@ def _turn(message: dict[str, Any]) -> _Turn:
                 raise ValueError(f"a turn's {flag!r} must be 0 or 1, but it is {value}")
             is_target &= _FLAG_VALUES[plain_name(value)] == wanted
     more = {key: _with_numbers(value) for key, value in message.items() if not _is_blank(value)}
-    return _Turn(role, _text(content, "content"), is_target, more)
+    return _Turn(role, _text(content, "content"), is_target, more | as_given)
 
 
 def _chat(turns: list[_Turn], variables: dict[str, Any]) -> tuple[Example, list[str]]:
@@ -299,4 +318,5 @@ def _chat(turns: list[_Turn], variables: dict[str, Any]) -> tuple[Example, list[
         context=tuple(i for i, t in enumerate(kept) if t.role == "assistant" and not t.is_target),
         extras=json.dumps([more, variables], default=str) if any(more) or variables else "",
     )
-    return example, ["a turn after the last supervised reply"] * any(t.content for t in after)
+    is_cut = any(turn.content for turn in after)
+    return example, ["a turn after the last supervised reply"] if is_cut else []

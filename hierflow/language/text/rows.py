@@ -1,10 +1,12 @@
 """The rows of a JSON, JSONL or delimited file, each with the line on which it starts."""
 
 import collections
+import csv
+import io
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from .fields import SIDE_NAMES, Number, is_pair, plain_name
 from .text_files import BadRow
@@ -14,12 +16,13 @@ Note = Callable[[str], None]
 IsRow = Callable[[Iterable[object]], bool]
 
 _SEPARATORS = ",\t;|"
-_NO_SEPARATOR = "\uffff"
+# These code points are no characters, so no text holds them.
+_NO_SEPARATOR, _KEPT_SPACE = "\uffff", "\ufdd0"
 _HEADER_LINES = 50
 _BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff]|(?://|#|```)[^\n]*)*")
 # Strings and comments are matched whole, closed or not, so the text is passed over only once.
 _TRAILING_COMMA = re.compile(r'("(?:[^"\\]|\\.)*+"?|(?://|#)[^\n]*)|,(?=\s*+[}\]])', re.DOTALL)
-_QUOTED = r'"((?:[^"]|"")*+)" *'
+_QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 _NAME = re.compile(r"[^\s.!?]*")
 
 
@@ -78,65 +81,62 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return unique
 
 
-class _Header(NamedTuple):
-    """A line that could be a table's header."""
-
-    row: int
-    mark: str
-    names: list[str]
-
-
 def table_rows(text: str, may_be_prose: bool, is_row: IsRow, note: Note) -> Rows | None:
     """The rows under the header, or `None` if there is none."""
     lines = text.split("\n")
-    header = _find_header(lines[:_HEADER_LINES], may_be_prose, is_row)
-    if header is None:
+    if (header := _find_header(lines[:_HEADER_LINES], may_be_prose, is_row)) is None:
         return None
-    above = [line for line in lines[: header.row] if line.strip(f'{_SEPARATORS} "')]
+    row, mark = header
+    above = [line for line in lines[:row] if line.strip(f'{_SEPARATORS} "')]
     if titles := [line for line in above if not re.fullmatch('"?sep=."?', line, re.IGNORECASE)]:
-        count = f"{len(titles)} line(s) above the header on line {header.row + 1}"
+        count = f"{len(titles)} line(s) above the header on line {row + 1}"
         note(f"{count} are not used, starting with {titles[0][:40]!r}")
-    elif may_be_prose and len(header.names) == 1:
-        note(f"the first line, {header.names[0]!r}, is taken for a header")
-    lines, first = lines[header.row :], header.row + 1
-    if header.mark == "\t" and _quotes_are_text(lines):
+    elif may_be_prose and mark == _NO_SEPARATOR:
+        note(f"the first line, {lines[row]!r}, is taken for a header")
+    is_quoted = mark != "\t" or _quotes_pair_up(lines[row:])
+    if not is_quoted:
         note("its quotes do not pair up within cells, so they are kept as text")
-        return _under_header(enumerate((line.split("\t") for line in lines), first))
-    # Spaces are part of a prompt, so only a header's own style makes one padding.
-    padded = all(cell.startswith(" ") for cell in lines[0].split(header.mark)[1:])
-    return _under_header(_split("\n".join(lines), first, header.mark, padded))
+    return _under_header(_records(lines[row:], row + 1, mark, is_quoted))
 
 
-def _find_header(lines: list[str], may_be_prose: bool, is_row: IsRow) -> _Header | None:
-    """The likeliest header. A title or a sentence may well start with a word such as "Text"."""
-    found = [
-        _Header(index, mark, names)
-        for index, line in enumerate(lines)
-        for mark in [mark for mark in _SEPARATORS if mark in line] or [_NO_SEPARATOR]
-        if is_row(names := [name.strip().strip('"') for name in line.split(mark)])
-    ]
-
-    def is_tidy(header: _Header) -> bool:
-        return header.mark == "\t" or all(map(_NAME.fullmatch, header.names))
-
-    def is_sure(header: _Header) -> bool:
-        return is_pair(header.names) or is_tidy(header) and len([*filter(None, header.names)]) > 1
-
-    if may_be_prose:
-        opens = lambda header: not "".join(lines[: header.row]).strip()
-        found = [h for h in found if is_tidy(h) and (opens(h) or is_pair(h.names))]
-    return min(
-        found, key=lambda h: (not is_sure(h), not is_tidy(h) and not is_sure(h)), default=None
-    )
+def _find_header(lines: list[str], may_be_prose: bool, is_row: IsRow) -> tuple[int, str] | None:
+    """The header's row and separator. A title or a sentence may well start with "Text"."""
+    found = []
+    for row, line in enumerate(lines):
+        for mark in [mark for mark in _SEPARATORS if mark in line] or [_NO_SEPARATOR]:
+            names = [name.strip().strip('"') for name in line.split(mark)]
+            is_tidy = mark == "\t" or all(map(_NAME.fullmatch, names))
+            is_sure = is_pair(names) or (is_tidy and sum(map(bool, names)) > 1)
+            is_first = not "".join(lines[:row]).strip()
+            if is_row(names) and (not may_be_prose or (is_tidy and (is_first or is_pair(names)))):
+                found.append((0 if is_sure else 1 if is_tidy else 2, row, mark))
+    return min(found, key=lambda header: header[:2])[1:] if found else None
 
 
-def _quotes_are_text(lines: list[str]) -> bool:
+def _quotes_pair_up(lines: list[str]) -> bool:
     """Many TSV writers never quote. Then each line is a whole row, and a quote can stay open."""
     rows = [line.split("\t") for line in lines if line.strip()]
-    opened = (cell for row in rows[1:] for cell in row if cell.startswith('"'))
-    return all(len(row) == len(rows[0]) for row in rows) and not all(
-        re.fullmatch(_QUOTED, cell) for cell in opened
-    )
+    opened = [cell for row in rows for cell in row if cell.startswith('"')]
+    return any(len(row) != len(rows[0]) for row in rows) or all(map(_QUOTED.fullmatch, opened))
+
+
+def _records(lines: list[str], first_line: int, mark: str, is_quoted: bool) -> Rows:
+    text, line = "\n".join(lines), first_line
+    # Spaces are part of a prompt. Only where the header has one after each separator is the first
+    # of them padding, but `csv` would skip them all.
+    is_padded = mark in lines[0] and all(c.startswith(" ") for c in lines[0].split(mark)[1:])
+    if is_padded:
+        text = text.replace(f"{mark}  ", f"{mark} {_KEPT_SPACE}").replace("\n ", f"\n{_KEPT_SPACE}")
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    quoting = csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
+    options = {"delimiter": mark, "quoting": quoting, "skipinitialspace": is_padded, "strict": True}
+    reader = csv.reader(io.StringIO(text), **options)  # type: ignore[arg-type]
+    try:
+        for cells in reader:
+            yield line, [cell.replace(_KEPT_SPACE, " ") for cell in cells]
+            line = first_line + reader.line_num
+    except csv.Error:
+        raise BadRow(line, 'a quoted cell is not closed; write a quote inside it as ""') from None
 
 
 def _under_header(rows: Rows) -> Rows:
@@ -149,27 +149,3 @@ def _under_header(rows: Rows) -> Rows:
             cause = f"it has {len(cells)} cells, but the header has {width}"
             raise BadRow(line, f"{cause}; put quotes around text that holds the separator")
         yield line, list(zip(header, cells))
-
-
-def _split(text: str, line: int, mark: str, padded: bool) -> Rows:
-    """Cells with quotes removed. The `csv` module would drop stray quotes or significant spaces."""
-    separator = re.escape(mark)
-    end = rf"({separator}{' ?' if padded else ''}|\n|\Z)"
-    quoted = re.compile(_QUOTED + end)
-    plain = re.compile(rf"([^{separator}\n]*){end}")
-    cells: list[str] = []
-    position = row_start = 0
-    while position < len(text) or cells:
-        if match := quoted.match(text, position):
-            cells.append(match[1].replace('""', '"'))
-        elif text.startswith('"', position) and mark != "\t":
-            raise BadRow(line, 'a quoted cell is not closed; write a quote inside it as ""')
-        else:
-            match = plain.match(text, position)
-            assert match is not None
-            cells.append(match[1])
-        position = match.end()
-        if not match[2].startswith(mark):
-            yield line, cells
-            line += text.count("\n", row_start, position)
-            cells, row_start = [], position

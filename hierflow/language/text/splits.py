@@ -1,7 +1,8 @@
-"""What fitting and diagnosis share: random orders, disjoint splits and progress."""
+"""Random orders and disjoint splits of examples, and passes over their rows."""
 
 import itertools
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 from jaxtyping import ArrayLike, PRNGKeyArray
@@ -33,14 +34,40 @@ def split_examples(
     Further copies of a held-out example are left out of both, so that the two are disjoint.
     """
     given = shuffled(examples, key)
-    distinct = list(dict.fromkeys(given))
-    if check_count("held_out", held_out) >= len(distinct):
+    unique = distinct(given)
+    if check_count("held_out", held_out) >= len(unique):
         raise ValueError(
-            f"Holding out {held_out} of {len(distinct)} distinct example(s) leaves none. Add "
+            f"Holding out {held_out} of {len(unique)} distinct example(s) leaves none. Add "
             "examples, or hold out fewer."
         )
-    aside = dict.fromkeys(distinct[:held_out])
-    return [example for example in given if example not in aside], list(aside)
+    aside = set(map(_wording, unique[:held_out]))
+    rest = [example for example in given if _wording(example) not in aside]
+    if copies := len(given) - held_out - len(rest):
+        warnings.warn(f"{copies} copies of examples that are set aside are left out.", stacklevel=2)
+    return rest, unique[:held_out]
+
+
+def distinct(examples: Iterable[Example]) -> list[Example]:
+    """One example of each wording, in the order of their first appearance."""
+    return list({_wording(example): example for example in examples}.values())
+
+
+def unseen(examples: list[Example], seen: Iterable[Example], kind: str, role: str) -> list[Example]:
+    """The examples that are not among those `seen`, with a count of the others as a warning."""
+    known = set(map(_wording, seen))
+    kept = [example for example in examples if _wording(example) not in known]
+    if not kept:
+        raise ValueError(f"Every {kind} example is also {role}. Give other ones.")
+    if shared := len(examples) - len(kept):
+        warnings.warn(
+            f"{shared} {kind} example(s) are also {role}, and are left out.", stacklevel=3
+        )
+    return kept
+
+
+def _wording(example: Example) -> tuple[str, str]:
+    """What makes two examples the same one, whatever their spacing and their file's format."""
+    return " ".join(example.prompt.split()), " ".join(example.completion.split())
 
 
 def counted(rows: Iterator[Batch], total: int, label: str, progress: Progress) -> Iterator[Batch]:

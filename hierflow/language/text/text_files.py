@@ -1,16 +1,17 @@
 """The text of a file, whichever common encoding and line ends it was saved with."""
 
-import math
 import re
 import warnings
 from pathlib import Path
 
-import charset_normalizer
+import chardet
 
-# In order of preference, where the bytes are valid in several.
-_ENCODINGS = ["utf_8", "cp1252", "utf_16_le", "utf_16_be", "utf_16", "utf_32"]
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 _ARCHIVES = (b"PK\x03\x04", b"\x1f\x8b", b"PAR1", b"\xd0\xcf\x11\xe0")
 _LARGEST_FILE = 2**30
+# Nearly any bytes are valid Windows-1252, but its accents stand alone or in pairs. A longer run
+# is another script, and the second pattern is how an accent looks in UTF-8.
+_NOT_WESTERN = re.compile(rb"[\x80-\xff]{3}|[\xc2\xc3][\x80-\xbf]")
 
 
 class BadRow(ValueError):
@@ -27,7 +28,14 @@ def read_text(path: Path, encoding: str | None) -> str:
     raw = path.read_bytes()
     if raw.startswith(_ARCHIVES):
         raise ValueError("it is a spreadsheet, an archive or Parquet; save it as CSV or JSONL")
-    encoding = encoding or _encoding_of(raw, path)
+    if encoding is None:
+        found = chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=_ENCODINGS)
+        encoding = found["encoding"] or "utf-8"
+        if encoding == "Windows-1252" and not raw.isascii():
+            if odd := _NOT_WESTERN.search(raw):
+                cause = "the text is neither UTF-8 nor Western European; name its encoding"
+                raise BadRow(raw.count(b"\n", 0, odd.start()) + 1, cause)
+            warnings.warn(f"{path} is not UTF-8, so it was read as Windows-1252.", stacklevel=4)
     try:
         text = raw.decode(encoding)
     except LookupError:
@@ -40,30 +48,3 @@ def read_text(path: Path, encoding: str | None) -> str:
     if fenced := re.fullmatch(r"(\s*)```\w*(\n.*\n)```\s*", text, re.DOTALL):
         return fenced[1] + fenced[2]
     return text
-
-
-def _encoding_of(raw: bytes, path: Path) -> str:
-    """The encoding to read with. Where none is believable it is UTF-8, which names the bad line."""
-    # The library's own ranking takes a short French file for UTF-16, so it only lists readings.
-    readings = charset_normalizer.from_bytes(
-        raw, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
-    )
-    rank = lambda r: (not r.bom, -_ascii_opening(str(r)), _ENCODINGS.index(r.encoding))
-    best = min(filter(_is_believable, readings), key=rank, default=None)
-    if best is not None and best.encoding == "cp1252":
-        warnings.warn(f"{path} is not UTF-8, so it was read as Windows-1252.", stacklevel=5)
-    return "utf-8" if best is None else best.encoding
-
-
-def _ascii_opening(text: str) -> int:
-    """How much like ASCII a text starts. UTF-16 that is read byte by byte is half zeros."""
-    return len(re.findall("[\x01-\x7f]", text[:8])) - text[:8].count("\0")
-
-
-def _is_believable(reading: charset_normalizer.CharsetMatch) -> bool:
-    """Nearly any bytes are valid in Windows-1252 and UTF-16, so those need a further sign."""
-    if reading.encoding == "cp1252":
-        # Accents stand alone or in pairs. Longer runs mean another script, or damaged UTF-8.
-        has_utf8 = not reading.raw.decode("utf-8", "ignore").isascii()
-        return not has_utf8 and not re.search(rb"[\x80-\xff]{3}", reading.raw)
-    return reading.bom or reading.encoding == "utf_8" or _ascii_opening(str(reading)) >= 3
