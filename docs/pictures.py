@@ -27,25 +27,27 @@ FIGURES = {
     "hierarchy-duality": "sectors",
     "language-duality": "budget",
     "muon-panel": "crossings",
-    "muon-transformer": "held_out",
+    "muon-transformer": "sectors",
     "published": "checks",
+    "real-data": "ladder",
     "sample-threshold": "thresholds",
     "scaling": "scaling",
     "sector-times": "sectors",
     "tune-muon": "rules",
 }
-TUTORIAL = "networks"
+TUTORIALS = {"networks": ("networks.md", "network.png"), "twin": ("real-data.md", "twin.png")}
 
 
 def draw(name: str, runs: Path) -> Path:
-    """The full-size picture of a recipe or of the tutorial."""
+    """The full-size picture of a recipe or of a tutorial."""
     folder = runs / name
-    if name == TUTORIAL:
-        page = (DOCS / "tutorials" / f"{name}.md").read_text()
+    if name in TUTORIALS:
+        page, picture = TUTORIALS[name]
+        text = (DOCS / "tutorials" / page).read_text()
         folder.mkdir(parents=True, exist_ok=True)
         with contextlib.chdir(folder):
-            exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {"__name__": name})
-        return folder / "network.png"
+            exec("".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {"__name__": name})
+        return folder / picture
     if not (folder / "summary.json").exists():
         command = [sys.executable, "-m", "hierflow.cli", "run", name, "--out", folder, "--resume"]
         subprocess.run(command, check=True)
@@ -61,10 +63,10 @@ def shrink(source: Path, target: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=[*FIGURES, TUTORIAL], metavar="NAME")
+    parser.add_argument("names", nargs="*", default=[*FIGURES, *TUTORIALS], metavar="NAME")
     parser.add_argument("--runs", type=Path, default=Path("runs"))
     arguments = parser.parse_args()
-    if unknown := sorted(set(arguments.names) - {*FIGURES, TUTORIAL}):
+    if unknown := sorted(set(arguments.names) - {*FIGURES, *TUTORIALS}):
         parser.error(f"There is no picture {unknown[0]!r}.")
     for each in arguments.names:
         shrink(draw(each, arguments.runs), DOCS / "images" / f"{each}.png")

@@ -8,6 +8,7 @@ structure (after Refinetti, Ingrosso and Goldt, arXiv 2211.11567).
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable
 from pathlib import Path
 
@@ -21,7 +22,8 @@ import hierflow as hf
 DTYPE = "float32"
 BASELINE, SCORE = "SGD", "loss on held-out real data"
 POOLED, TWIN, REAL = "pooled twin", "class twin", "real data"
-RUNGS = {"class covariances": (POOLED, TWIN), "more than covariances": (TWIN, REAL)}
+BEYOND = "more than covariances"
+RUNGS = {"class covariances": (POOLED, TWIN), BEYOND: (TWIN, REAL)}
 MEASURED = hf.Evidence.MEASUREMENT
 
 
@@ -126,97 +128,92 @@ def run(options: Options, study: hf.runner.Study) -> None:
         name: study.stage(name, functools.partial(measure, optimizers[name]))
         for name in study.progress(list(optimizers), "Tuning and running")
     }
+    answer(options, study, found)
     report(options, study, found)
     draw_theory(options, study, data)
 
 
-def report(options: Options, study: hf.runner.Study, found: dict[str, dict]) -> None:
-    def parting(name: str, setting: str, rung: str) -> hf.dynamics.Parting:
-        curves, (upper, lower) = found[name][setting], RUNGS[rung]
-        return hf.dynamics.Parting.of(curves[upper], curves[lower], curves["steps"], options.margin)
+def parting(curves: dict, rung: str, margin: float) -> hf.dynamics.Parting:
+    upper, lower = RUNGS[rung]
+    return hf.dynamics.Parting.of(curves[upper], curves[lower], curves["steps"], margin)
 
-    def side(name: str, setting: str, rung: str) -> int:
-        gap = parting(name, setting, rung).losses - parting(BASELINE, setting, rung).losses
-        return hf.dynamics.Interval.of(gap, options.seeds).side()
 
-    rows, beyond = [], list(RUNGS)[-1]
-    for name in found:
-        for setting, rung in [(s, rung) for s in ("tuned", "half") for rung in RUNGS] + [
-            ("null", beyond)
-        ]:
-            each = parting(name, setting, rung)
-            row = {
-                "optimizer": name,
-                "setting": setting,
-                "structure": rung,
-                "status": each.status.name,
-            }
-            rows.append(
-                row
-                | each.step.columns("step")
-                | each.loss.columns("loss")
-                | each.gap.columns("gap")
-            )
+def when(found: dict, rung: str, options: Options) -> str:
+    """When one optimizer begins to use one kind of structure."""
+    each = parting(found["tuned"], rung, options.margin)
+    if not each.status:
+        return "diverged"
+    if not np.isfinite(each.step.high):
+        return f"not clearly within {options.steps} steps"
+    if rung == BEYOND:
+        # A twin is fitted to finitely many examples, and so falls behind Gaussian data too.
+        excess = each.gaps - parting(found["null"], rung, options.margin).gaps
+        if hf.dynamics.Interval.of(excess, options.seeds).side() < 1:
+            return "no more clearly than on data that are Gaussian"
+    return f"from step {each.step:.0f}, at a loss of {each.loss:.2f}"
 
+
+def against_baseline(found: dict, baseline: dict, rung: str, options: Options) -> int:
+    """1 or -1 if it parts at a higher or lower loss, at the tuned rates and at half of them."""
+    sides = set()
+    for setting in ("tuned", "half"):
+        ours, theirs = (parting(each[setting], rung, options.margin) for each in (found, baseline))
+        sides.add(hf.dynamics.Interval.of(ours.losses - theirs.losses, options.seeds).side())
+    return sides.pop() if len(sides) == 1 else 0
+
+
+def answer(options: Options, study: hf.runner.Study, found: dict[str, dict]) -> None:
+    sides, clear = {}, []
     for rung in RUNGS:
-        parts = []
-        for name in found:
-            each = parting(name, "tuned", rung)
-            # A twin is fitted to finitely many examples, and so falls behind Gaussian data too.
-            excess = each.gaps - parting(name, "null", beyond).gaps
-            if not each.status:
-                parts.append(f"{name} diverged")
-            elif not np.isfinite(each.step.high):
-                parts.append(f"{name} not clearly within {options.steps} steps")
-            elif rung == beyond and hf.dynamics.Interval.of(excess, options.seeds).side() < 1:
-                parts.append(f"{name} no more clearly than on data that are Gaussian")
-            else:
-                parts.append(f"{name} from step {each.step:.0f}, at a loss of {each.loss:.2f}")
+        parts = [f"{name} {when(each, rung, options)}" for name, each in found.items()]
         study.answer(f"Using {rung}: {'; '.join(parts)}.")
-
-    sides = {
-        f"{name}, {rung}": side(name, "tuned", rung)
-        * (side(name, "tuned", rung) == side(name, "half", rung))
-        for name in found
-        for rung in RUNGS
-        if name != BASELINE
-    }
-    words = {-1: "a lower loss", 1: "a higher loss"}
-    clear = [f"{name}, at {words[value]}" for name, value in sides.items() if value]
+        for name in list(found)[1:]:
+            side = sides[f"{name}, {rung}"] = against_baseline(
+                found[name], found[BASELINE], rung, options
+            )
+            if side:
+                clear.append(f"{name} uses {rung} from a {'higher' if side > 0 else 'lower'} loss")
     study.answer(
-        f"Against {BASELINE} on the clock of the loss, at the tuned rates and at half of them: "
-        f"{'; '.join(clear) or 'no difference is resolved'}. Brackets are 95% intervals over "
-        f"{options.seeds} seeds, for one split of one data set and a margin of {options.margin:g} nats."
+        f"Against {BASELINE}, both at the tuned rates and at half of them: "
+        f"{'; '.join(clear) or 'no difference is resolved on the clock of the loss'}."
     )
-    panel = hf.dynamics.Panel({name: each["sweep"] for name, each in found.items()})
-    for warning in panel.warnings:
-        study.note(warning)
+    study.answer(
+        f"Brackets are 95% intervals over {options.seeds} seeds, for one split of one data set. "
+        f"Curves have parted once they stay {options.margin:g} nats apart."
+    )
+    study.summary(optimizers=list(found), against_baseline=sides)
 
-    ladders = {
-        name: {k: each["tuned"][k] for k in (POOLED, TWIN, REAL)} for name, each in found.items()
-    }
-    steps = found[BASELINE]["tuned"]["steps"]
+
+def report(options: Options, study: hf.runner.Study, found: dict[str, dict]) -> None:
+    steps, rows, losses = found[BASELINE]["tuned"]["steps"], [], []
     figure, axes = hf.plot.subplots(1, len(found), sharey=True)
-    for axis, (name, ladder) in zip(axes, ladders.items()):
+    for axis, (name, own) in zip(axes, found.items()):
+        ladder = {data: own["tuned"][data] for data in (POOLED, TWIN, REAL)}
+        losses.append(list(ladder.values()))
         hf.plot.bands(steps, ladder, ax=axis)
         axis.set(title=hf.plot.literal(name), xlabel="step")
-        for rung in RUNGS:
-            each = parting(name, "tuned", rung)
-            axis.plot(each.step.value, each.loss.value, "ko", fillstyle="none", markersize=9)
+        for setting, rung in [*itertools.product(("tuned", "half"), RUNGS), ("null", BEYOND)]:
+            each = parting(own[setting], rung, options.margin)
+            row = {"optimizer": name, "setting": setting, "structure": rung}
+            row |= each.step.columns("step") | each.loss.columns("loss") | each.gap.columns("gap")
+            rows.append(row | {"status": each.status.name})
+            if setting == "tuned":
+                axis.plot(each.step.value, each.loss.value, "ko", fillstyle="none", markersize=9)
     axes[0].set_ylabel(SCORE)
     hf.plot.legend(figure)
-    caption = (
-        "Medians and quartiles by training data. Rings mark where a curve leaves the one above."
-    )
+    caption = "Medians and quartiles by training data. At a ring, a curve leaves the one above it."
     study.figure("ladder", figure, caption=caption, evidence=MEASURED)
     caption = (
-        "Where curves part, and their last gap. Each optimizer has one rate for all data sets, tuned "
-        'on the real one. "half" halves it, and "null" puts a Gaussian sample in place of the real data.'
+        "Where curves part, and their last gap. Each optimizer has one rate for all data sets, "
+        'tuned on the real one. "half" halves it, and "null" replaces the real data by a sample of '
+        "their twin."
     )
     study.table("partings", rows, caption=caption, evidence=MEASURED)
+    panel = hf.dynamics.Panel({name: each["sweep"] for name, each in found.items()})
     study.table("tuning", panel.tuning(), caption="On other seeds.", evidence=MEASURED)
-    study.summary(optimizers=list(found), against_baseline=sides)
-    study.arrays(steps=steps, losses=np.array([list(each.values()) for each in ladders.values()]))
+    for warning in panel.warnings:
+        study.note(warning)
+    study.arrays(steps=steps, losses=np.array(losses))
 
 
 def draw_theory(options: Options, study: hf.runner.Study, data: hf.Dataset) -> None:

@@ -85,19 +85,20 @@ class Stepper(eqx.Module):
             )
         if nodes_of(state, optax.LookaheadState):
             state = WithSlowWeights(jax.tree.map(jnp.copy, parameters), state)
+        if nodes_of(state, optax.SnapshotState):
+            state = self._with_room_for_snapshots(parameters, state)
         return state if key is None else fold_into_keys(state, key)
 
     def update(self, slope: Slope, parameters: PyTree, state: PyTree) -> tuple[PyTree, PyTree]:
         """What to add to the parameters, and the next state, whose types are those of `state`."""
-        if isinstance(state, WithSlowWeights):
-            both = optax.LookaheadParams(fast=parameters, slow=state.slow)
-            updates, inner = self._call(slope, both, state.inner)
-            _check_update(updates, both)
-            slow = optax.apply_updates(state.slow, updates.slow)
-            return updates.fast, WithSlowWeights(slow, inner)
-        update, state = self._call(slope, parameters, state)
-        _check_update(update, parameters)
-        return update, state
+        update, after = self._propose(slope, parameters, state)
+        if jax.tree.structure(after) != jax.tree.structure(state):  # type: ignore[operator]
+            raise ValueError(
+                "The optimizer's update returns a state of another structure than it was given, "
+                "which a compiled loop cannot carry. Let init give zeros for what comes later."
+            )
+        # A float64 rate would otherwise change the type of a float32 state between two steps.
+        return update, jax.tree.map(_cast_like, after, state)
 
     def evaluation_weights(self, parameters: PyTree, state: PyTree) -> PyTree:
         """The weights to score and return. They are `parameters` unless `averages(state)`."""
@@ -136,12 +137,35 @@ class Stepper(eqx.Module):
         finally:
             log.removeFilter(is_other)
 
+    def _propose(self, slope: Slope, parameters: PyTree, state: PyTree) -> tuple[PyTree, PyTree]:
+        if isinstance(state, WithSlowWeights):
+            both = optax.LookaheadParams(fast=parameters, slow=state.slow)
+            updates, inner = self._call(slope, both, state.inner)
+            _check_update(updates, both)
+            slow = optax.apply_updates(state.slow, updates.slow)
+            return updates.fast, WithSlowWeights(slow, inner)
+        update, state = self._call(slope, parameters, state)
+        _check_update(update, parameters)
+        return update, state
+
     def _call(self, slope: Slope, parameters: PyTree, state: PyTree) -> tuple[PyTree, PyTree]:
         extras = accepted(self.optimizer.update, _extra_arguments(slope), skip=3)
         own = jax.tree.map(_revealed, state, is_leaf=lambda node: isinstance(node, Constant))
         update, after = self.optimizer.update(slope.gradient, own, parameters, **extras)
-        # A float64 rate would otherwise change the type of a float32 state between two steps.
-        return update, jax.tree.map(_cast_like, as_carry(after), state)
+        return update, as_carry(after)
+
+    def _with_room_for_snapshots(self, parameters: PyTree, state: PyTree) -> PyTree:
+        """`optax.snapshot` starts empty, but a loop needs one structure. So it starts at zero."""
+        slope = Slope(_made_up_loss(parameters), parameters, _made_up_loss)
+        after = jax.eval_shape(lambda: self._propose(slope, parameters, state)[1])
+        filled = iter(optax.tree.zeros_like(nodes_of(after, optax.SnapshotState)))
+
+        def is_snapshot(node: Any) -> bool:
+            return isinstance(node, optax.SnapshotState)
+
+        return jax.tree.map(
+            lambda x: next(filled) if is_snapshot(x) else x, state, is_leaf=is_snapshot
+        )
 
     def _schedule_free_average(self, parameters: PyTree, part: Any, index: int) -> PyTree:
         """`x = y + (1 - b1) / b1 (y - z)`, on the leaves that this part of the optimizer steps.
@@ -249,6 +273,10 @@ def _check_update(update: PyTree, parameters: PyTree) -> None:
             )
 
 
+def _made_up_loss(parameters: PyTree) -> Array:
+    return optax.tree.norm(parameters, squared=True)
+
+
 @eqx.filter_jit  # The answer is static, and this caches it.
 def _traits(stepper: Stepper, parameters: PyTree) -> Traits:
     """Trace one update on a made-up loss, and see what it does."""
@@ -256,11 +284,10 @@ def _traits(stepper: Stepper, parameters: PyTree) -> Traits:
 
     def loss(parameters: PyTree) -> Array:
         calls.append(None)
-        return optax.tree.norm(parameters, squared=True)
+        return _made_up_loss(parameters)
 
     def update(state: PyTree) -> PyTree:
-        value = optax.tree.norm(parameters, squared=True)
-        return stepper.update(Slope(value, parameters, loss), parameters, state)
+        return stepper.update(Slope(_made_up_loss(parameters), parameters, loss), parameters, state)
 
     state = stepper.init(parameters)
     program = jax.make_jaxpr(update)(state).jaxpr

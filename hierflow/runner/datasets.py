@@ -12,6 +12,7 @@ from ..task import Dataset
 
 _NAMES = ("x_train", "y_train", "x_test", "y_test")
 _TEST_DIGITS = 500
+_MOST_SCALE_RATIO = 10  # Beyond it, one set was probably divided by 255 and the other not.
 
 
 def load_data(
@@ -98,6 +99,11 @@ def _read(path: Path) -> tuple[np.ndarray, ...]:
         check_finite(f"y_{name}", labels if labels.dtype.kind == "f" else None)
     if x.shape[1:] != x_test.shape[1:]:
         raise ValueError(f"Inputs are {x.shape[1:]} in x_train, but {x_test.shape[1:]} in x_test.")
+    if not 1 / _MOST_SCALE_RATIO <= (x_test.std() or 1) / (x.std() or 1) <= _MOST_SCALE_RATIO:
+        raise ValueError(
+            f"x_train and x_test are scaled differently: their deviations are {x.std():.3g} and "
+            f"{x_test.std():.3g}."
+        )
     common = np.result_type(x, x_test)
     return x.astype(common, copy=False), y, x_test.astype(common, copy=False), y_test
 

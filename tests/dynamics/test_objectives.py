@@ -50,13 +50,6 @@ def test_block_observables_read_known_spectra():
     np.testing.assert_allclose(seen["held out"], ((x @ model["W"] - y) ** 2).sum() / 14)
 
 
-def test_crossings_skip_orders_that_the_teacher_lacks_and_runs_that_diverged():
-    thresholds = dynamics.SectorCrossings(hf.PopulationRisk({(2,): 1.0, (4,): 0.5})).thresholds
-    errors = np.array([[0, 0, 1, 1, 1], [0, 0, 0.09, 0, 0.31], [np.nan] * 5])
-    found = dynamics.crossing_steps(errors, thresholds, [0, 10, 20])
-    assert found.tolist() == [np.inf, np.inf, 10, np.inf, np.inf]
-
-
 def test_bad_data_is_named():
     x = np.ones((4, 2))
     with pytest.raises(ValueError, match="leading axis"):

@@ -39,18 +39,26 @@ def test_a_users_optimizer_joins_on_equal_terms(finished):
     losses = dict(zip(finished.arrays["optimizers"], finished.arrays["held_out_loss"]))
     np.testing.assert_array_equal(losses["mine.py:adamw"], losses["AdamW"])
     starts = finished.arrays["held_out_loss"][..., 0]
-    np.testing.assert_allclose(starts, np.broadcast_to(starts[0, 0], starts.shape), rtol=1e-6)
-    assert starts[0, 0, 0] != starts[0, 0, 1]
+    np.testing.assert_allclose(starts, np.broadcast_to(starts[0], starts.shape), rtol=1e-6)
+    assert starts[0, 0] != starts[0, 1]
 
 
-def test_a_seed_is_tuned_on_the_others_and_never_to_a_rate_that_diverged():
-    final = np.array([[1.0, 5.0, 5.0], [9.0, 4.0, 4.0], [0.0, np.nan, np.nan]])
-    assert recipe.tuned(final[..., None]).tolist() == [1, 0, 0]
+def test_the_default_route_computes_the_power_that_it_names():
+    left, right = (np.linalg.qr(np.random.default_rng(i).normal(size=(32, 32)))[0] for i in (0, 1))
+    values = np.arange(1, 33) ** -2.0
+    gradient = {"embedding": np.ones((2, 2), "f4"), "W": (left * values @ right).astype("f4")}
+    optimizer = recipe.contenders(recipe.Options())["Muon a=1/7"](1.0)
+    zeros = {name: 0 * leaf for name, leaf in gradient.items()}
+    step = optimizer.update(gradient, optimizer.init(zeros), zeros)[0]["W"]
+    found = np.linalg.svd(step, compute_uv=False)
+    np.testing.assert_allclose(found / found[0], values ** (1 / 7), rtol=1e-3)
 
 
 def test_held_out_text_is_apart_from_the_training_text():
     training, held_out = recipe.split(bytes(range(250)), recipe.Options(context=4))
     assert (training.max(), held_out.min(), held_out.max()) == (224, 225, 249)
+    with pytest.raises(ValueError, match="nothing is held out"):
+        recipe.split(b"abcdefg" * 99, recipe.Options(context=4))
     paragraphs = [p for p in recipe.read_text(None)[0].split(b"\n\n") if len(p) > 40]
     assert len(set(paragraphs)) == len(paragraphs) > 500
 
@@ -60,7 +68,7 @@ def test_bad_input_is_refused_before_training(tmp_path):
     cases = [
         ({"text": tmp_path / "short.txt"}, "needs at least 340 bytes"),
         ({"text": tmp_path / "missing.txt"}, "missing.txt"),
-        ({"seeds": 1}, "--seeds must be at least 2"),
+        ({"seeds": 0}, "--seeds must be at least 1"),
         ({"powers": (2.0,), "method": "polynomial"}, r"power in \[0, 1\]"),
     ]
     for index, (options, message) in enumerate(cases):
@@ -68,10 +76,8 @@ def test_bad_input_is_refused_before_training(tmp_path):
             hf.runner.run_recipe("muon-transformer", tmp_path / str(index), quick=True, **options)
 
 
-@pytest.mark.parametrize(
-    "sizes", [{"batch_size": 10**9}, {"width": 160_000}, {"context": 10**5}, {"steps": 10**12}]
-)
+@pytest.mark.parametrize("sizes", [{"width": 160_000}, {"context": 10**5}, {"steps": 10**12}])
 def test_absurd_sizes_are_refused_before_any_work(tmp_path, sizes):
-    with pytest.raises(ValueError, match="must (be at most|fit in)"):
+    with pytest.raises(ValueError, match="must be at most"):
         hf.runner.run_recipe("muon-transformer", tmp_path / "run", quick=True, **sizes)
     assert not (tmp_path / "run").exists()

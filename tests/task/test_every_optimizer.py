@@ -16,6 +16,7 @@ from optax import contrib
 import hierflow as hf
 from hierflow._core import stepping
 
+pytestmark = pytest.mark.filterwarnings("ignore:`optimistic_adam` is deprecated")
 KEY, RATE, STEPS = jax.random.key(0), 0.05, 4
 RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(6, 3)), RNG.normal(size=(6, 2))
@@ -31,6 +32,10 @@ def is_matrix(parameters):
 
 def labels(parameters):
     return jax.tree.map(lambda leaf: str(leaf.ndim), parameters)
+
+
+def matrix_axes(parameters):
+    return jax.tree.map(lambda _: contrib.MuonDimensionNumbers(), parameters)
 
 
 def ascent():
@@ -82,6 +87,9 @@ BY_HAND = {
     "snapshot": lambda rate: optax.snapshot("norm", optax.tree.norm),
     "monitor": lambda rate: optax.monitor({"norm": optax.tree.norm}),
     "measure_with_ema": lambda rate: optax.measure_with_ema(lambda g: g, 0.5),
+    "scale_by_muon": lambda rate: optax.masked(
+        contrib.scale_by_muon(weight_dimension_numbers=matrix_axes), is_matrix
+    ),
     "opaque sam": lambda rate: contrib.sam(optax.sgd(rate), ascent(), opaque_mode=True),
     "schedule_free": lambda rate: contrib.schedule_free(optax.sgd(rate), rate),
 }
@@ -131,7 +139,10 @@ def plain(name, optimizer):
         update, state = update_of(gradient, state, weights, **extras)
         return (optax.apply_updates(weights, update), state), OBJECTIVE(scored)
 
-    return jax.lax.scan(step, (weights, optimizer.init(weights)), length=STEPS + 1)[1]
+    start = weights, optimizer.init(weights)
+    if name == "snapshot":  # Its state has its final structure only after a step.
+        start = weights, step(start, None)[0][1]
+    return jax.lax.scan(step, start, length=STEPS + 1)[1]
 
 
 NAMES = sorted(set(exported()) | set(BY_HAND))
