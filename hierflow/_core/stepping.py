@@ -85,8 +85,8 @@ class Stepper(eqx.Module):
             )
         if nodes_of(state, optax.LookaheadState):
             state = WithSlowWeights(jax.tree.map(jnp.copy, parameters), state)
-        if nodes_of(state, optax.SnapshotState):
-            state = self._with_room_for_snapshots(parameters, state)
+        if nodes_of(state, optax.MonitorState):
+            state = self._with_room_for_measurements(parameters, state)
         return state if key is None else fold_into_keys(state, key)
 
     def update(self, slope: Slope, parameters: PyTree, state: PyTree) -> tuple[PyTree, PyTree]:
@@ -154,18 +154,18 @@ class Stepper(eqx.Module):
         update, after = self.optimizer.update(slope.gradient, own, parameters, **extras)
         return update, as_carry(after)
 
-    def _with_room_for_snapshots(self, parameters: PyTree, state: PyTree) -> PyTree:
-        """`optax.snapshot` starts empty, but a loop needs one structure. So it starts at zero."""
+    def _with_room_for_measurements(self, parameters: PyTree, state: PyTree) -> PyTree:
+        """`optax.monitor` starts with none, but a loop needs one structure. Zeros stand in."""
         slope = Slope(_made_up_loss(parameters), parameters, _made_up_loss)
         after = jax.eval_shape(lambda: self._propose(slope, parameters, state)[1])
-        filled = iter(optax.tree.zeros_like(nodes_of(after, optax.SnapshotState)))
+        later = iter(nodes_of(after, optax.MonitorState))
 
-        def is_snapshot(node: Any) -> bool:
-            return isinstance(node, optax.SnapshotState)
+        def fill(node: Any) -> Any:
+            if not isinstance(node, optax.MonitorState):
+                return node
+            return node._replace(measurements=optax.tree.zeros_like(next(later).measurements))
 
-        return jax.tree.map(
-            lambda x: next(filled) if is_snapshot(x) else x, state, is_leaf=is_snapshot
-        )
+        return jax.tree.map(fill, state, is_leaf=lambda x: isinstance(x, optax.MonitorState))
 
     def _schedule_free_average(self, parameters: PyTree, part: Any, index: int) -> PyTree:
         """`x = y + (1 - b1) / b1 (y - z)`, on the leaves that this part of the optimizer steps.

@@ -1,6 +1,7 @@
 """Gaussian expectations by fixed rules: Gauss-Hermite grids, or Sobol points in more dimensions."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -11,7 +12,8 @@ from jaxtyping import Array, Float
 
 from .._core.checks import HIGHEST
 from .._core.chunks import chunked_sum
-from .._core.gaussian import MAX_GRID, gauss_hermite, sobol_normals
+from .._core.gaussian import MAX_GRID, gauss_hermite, sobol_normals, with_tails
+from .._core.polynomials import growth_degree
 from ..models.table import hermite_values
 from .indexing import basis
 
@@ -35,8 +37,12 @@ def variants(k: int) -> range:
 
 
 @functools.lru_cache(maxsize=32)
-def rule(k: int, points: int, variant: int = 0) -> Rule:
-    """A rule of about `points` points. Other variants are finer grids, or other scramblings."""
+def rule(k: int, points: int, variant: int = 0, stretched: int = 0) -> Rule:
+    """A rule of about `points` points. Other variants are finer grids, or other scramblings.
+
+    With `stretched`, Sobol points reach into the tails, along that many first axes together and
+    along each axis alone. A grid does so anyway.
+    """
     if k <= _GRID_DIMENSION:
         nodes = min(max(round(points ** (1 / k)), 5), 100)
         finest = min(2 * nodes, int(MAX_GRID ** (1 / k)))
@@ -44,7 +50,18 @@ def rule(k: int, points: int, variant: int = 0) -> Rule:
         return Rule(grid[None], weights[None])
     count = 2 ** (max(points - 1, 2).bit_length() - 1)
     sets = [sobol_normals(k, count, seed) for seed in (2 * variant, 2 * variant + 1)]
-    return Rule(np.stack(sets), np.full((2, count), 1 / count))
+    if not stretched:
+        return Rule(np.stack(sets), np.full((2, count), 1 / count))
+    with jax.core.eval_context():
+        moved = jax.vmap(jax.jit(with_tails), (0, None, None))(
+            np.stack(sets).mT, np.eye(stretched, k), np.eye(k)
+        )
+    return Rule(np.asarray(moved[0], float).mT, np.asarray(moved[1], float) / count)
+
+
+def has_heavy_tails(function: Callable[[Array], Array], inputs: int) -> bool:
+    """Whether a function may grow faster than a square, so that plain points miss its norm."""
+    return growth_degree(lambda x: function(x), jax.ShapeDtypeStruct((inputs,), jnp.float32)) > 2
 
 
 def points_of(on: Rule, dtype: DTypeLike) -> Float[Array, "sets n k"]:

@@ -225,7 +225,11 @@ class PopulationRisk(eqx.Module):
         if self._needs_quadrature(model):
             span = self._span(model)
             points = self.points or (2**12 if span <= 3 else 2**14)
-            return QuadratureRoute(teacher, quadrature.rule(span, points, variant))
+            parts = (teacher.target, teacher.k), (model.head, len(model.W))
+            is_heavy = any(quadrature.has_heavy_tails(*part) for part in parts)
+            # In a span of their own, the teacher's coordinates come first.
+            stretched = (teacher.k if span < d else d) if is_heavy else 0
+            return QuadratureRoute(teacher, quadrature.rule(span, points, variant, stretched))
 
         check_quartic(model)
         listed = self.method == "coefficients" or (

@@ -47,7 +47,8 @@ def exact_expansion(target: ThreeLayer | HermiteTable) -> Expansion:
 def projected_expansion(teacher: Teacher, points: int, variant: int = 0) -> Expansion:
     """The expansion of any teacher, by quadrature in its own `k` coordinates."""
     basis(teacher.k)  # Refuses too many coordinates before any points are made.
-    return _project(teacher, quadrature.rule(teacher.k, points, variant))
+    stretched = teacher.k if quadrature.has_heavy_tails(teacher.target, teacher.k) else 0
+    return _project(teacher, quadrature.rule(teacher.k, points, variant, stretched))
 
 
 @eqx.filter_jit

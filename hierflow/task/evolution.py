@@ -209,6 +209,7 @@ def evolve(
     request = Request(task, optimizer, observables, steps, stride, max_bytes)
     job = Job(request, method, key, mesh)
     runs, ending = job(progress)
+    runs = job.mend_small_losses(runs)
 
     def rerun(other: AbstractMethod) -> Records:
         return Job(request._replace(observables={}), other, key, mesh)(progress)[0]

@@ -19,7 +19,7 @@ from .._core.sharding import device_count
 from .._core.trees import size_in_bytes
 from . import chunks
 from .chunks import Layout, Span
-from .measure import Measure
+from .measure import Extra, Measure
 from .process import AbstractMethod, Ending, Records, Request
 from .progress import Identity, SavedProgress, progress_bar
 
@@ -33,6 +33,7 @@ _ACCELERATOR_BATCH_WORK = 1e9
 _MOST_SLOTS = 256
 _MOST_SNAPSHOT_NUMBERS = 2**22  # In the slots of one run.
 _LEAST_RECORD_BYTES = 16
+_ROUNDINGS_IN_CLOSED_FORM = 300  # Below this, its error can exceed that of points.
 
 
 class Job:
@@ -47,8 +48,7 @@ class Job:
         method: AbstractMethod,
         key: PRNGKeyArray,
         mesh: Mesh | None,
-        *,
-        all_sectors: bool = False,
+        extra: Extra = None,
     ) -> None:
         self.request, self.method, self.key, self.mesh = request, method, key, mesh
         self.process, self._cost = method.prepare(request)
@@ -56,7 +56,7 @@ class Job:
         self._plan(device_count(mesh))
         self._measure = None
         if self.process.reports_moments:
-            self._measure = Measure.of(request, method, all_sectors=all_sectors)
+            self._measure = Measure.of(request, method, extra)
         self._program, shapes = self._trace()
         self._structure = jax.tree.structure(shapes[1:])
         snapshots, records, ending = (size_in_bytes(part) / self._size for part in shapes)
@@ -138,7 +138,28 @@ class Job:
     @functools.cached_property
     def with_all_sectors(self) -> Records:
         """The records again, with the sector errors that need quadrature."""
-        return Job(self.request, self.method, self.key, self.mesh, all_sectors=True)()[0]
+        return Job(self.request, self.method, self.key, self.mesh, "sectors")()[0]
+
+    def mend_small_losses(self, runs: Records) -> Records:
+        """The records, with sampled losses wherever a closed form is lost in float32's rounding.
+
+        The closed form is a difference of norms, so its error is rounding times the teacher's
+        energy. Points take the difference first. Runs rarely get that far, and are then repeated.
+        """
+        task = self.request.task
+        if not task.has_exact_risk or task.dtype != jnp.float32 or is_being_traced():
+            return runs
+        if self._measure is None or self._measure.risk is None:
+            return runs
+        energy = float(self._measure.risk.teacher_energy.sum())
+        is_lost = runs["test_loss"] < _ROUNDINGS_IN_CLOSED_FORM * jnp.finfo(task.dtype).eps * energy
+        if not is_lost.any():
+            return runs
+        request = self.request._replace(observables={})
+        sampled = Job(request, self.method, self.key, self.mesh, "sampled loss")()[0]["test_loss"]
+        is_on_risk = task.data.samples is None and task.sector_weights is None
+        names = ["test_loss", "train_loss"] if is_on_risk else ["test_loss"]
+        return runs | {name: np.where(is_lost, sampled, runs[name]) for name in names}
 
     def _runs(self, group: int) -> np.ndarray:
         """The last group is filled up with runs that are dropped again."""

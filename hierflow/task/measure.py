@@ -1,5 +1,7 @@
 """From a run's snapshots to its records: what the model does on new inputs."""
 
+from typing import Literal
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -20,6 +22,9 @@ from .sectors import risk_of, sector_risk
 from .task import Instance, Task, to_teacher
 
 NAMES = ("train_loss", "test_loss", "overlap", "gram", "sector_errors", "effective_samples")
+
+Extra = Literal["sectors", "sampled loss"] | None
+"""The sector errors that need quadrature, or a test loss from points in place of a closed form."""
 
 _MOST_TEACHER_AXES = 20
 """A teacher's Hermite expansion is available up to this many coordinates."""
@@ -44,14 +49,16 @@ class Measure(eqx.Module):
     heavy_tails: bool = eqx.field(static=True)
 
     @classmethod
-    def of(cls, request: Request, method: AbstractMethod, *, all_sectors: bool) -> "Measure":
-        """Sector errors that need quadrature are costly, and are left out unless `all_sectors`."""
+    def of(cls, request: Request, method: AbstractMethod, extra: Extra = None) -> "Measure":
+        """The usual records, and any costly `extra`."""
         task, means = request.task.unsampled, means_over(request.observables, "test")
         three_layer = type(task.parameters) is ThreeLayer
         cheap = three_layer and task.parameters.is_quartic and task.k <= _MOST_TEACHER_AXES
-        wanted = task.has_exact_risk or cheap or (three_layer and all_sectors)
+        wanted = task.has_exact_risk or cheap or (three_layer and extra == "sectors")
         risk, moments = sector_risk(task) if wanted else None, method.records_moments(task)
-        if task.has_exact_risk and not means:
+        if extra == "sampled loss":
+            risk = None
+        elif task.has_exact_risk and not means:
             return cls(task, means, risk, None, moments, False)
         grid = sobol_grid(task.k + task.reader.width + task.noisy, method.test_samples)
         return cls(task, means, risk, grid, moments, has_heavy_tails(task))

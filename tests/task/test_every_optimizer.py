@@ -45,7 +45,7 @@ def ascent():
 def arguments(rate):
     """Values for the arguments that have no default, by name."""
     inner = dict.fromkeys(["inner", "optimizer", "base_optimizer", "fast_optimizer", "opt", "tx"])
-    numbers = "clipping max_delta threshold max_norm step_size weight_decay l2_norm_clip".split()
+    numbers = ["clipping", "max_delta", "threshold", "max_norm", "step_size", "weight_decay", "l2_norm_clip"]
     return (
         {name: optax.adam(rate) for name in inner}
         | dict.fromkeys(numbers, 0.1)
@@ -104,7 +104,7 @@ def exported():
             if inspect.isfunction(function) and not name.startswith("_"):
                 if "Transformation" in str(inspect.signature(function).return_annotation):
                     found[name] = function
-    unannotated = "nadam nadamw scale_by_factored_rms MultiSteps".split()
+    unannotated = ["nadam", "nadamw", "scale_by_factored_rms", "MultiSteps"]
     found |= {name: getattr(optax, name) for name in unannotated}
     return found | {name: getattr(contrib, name) for name in ("dog", "dowg")}
 
@@ -140,7 +140,7 @@ def plain(name, optimizer):
         return (optax.apply_updates(weights, update), state), OBJECTIVE(scored)
 
     start = weights, optimizer.init(weights)
-    if name == "snapshot":  # Its state has its final structure only after a step.
+    if name == "monitor":  # Its state has its final structure only after a step.
         start = weights, step(start, None)[0][1]
     return jax.lax.scan(step, start, length=STEPS + 1)[1]
 

@@ -146,6 +146,10 @@ def test_curves_draw_the_means_on_the_users_axes(real):
     figure, ax = hf.plot.subplots()
     assert hf.plot.curves(theory={"$a": real}, simulation=real, ax=ax) is figure
     np.testing.assert_array_equal(ax.lines[0].get_ydata(), real.test_loss.mean)
+    bad = eqx.tree_at(lambda run: run.status, real, hf.Status.of("unreliable", step=3))
+    marked = hf.plot.curves(bad).axes[0]
+    assert "unreliable from step 3" in marked.lines[0].get_label()
+    assert marked.lines[1].get_xydata().tolist() == [[3, real.test_loss.mean[3]]]
     with pytest.raises(ValueError, match="but not 'loss'"):
         hf.plot.curves(real, quantities="loss")
 
@@ -200,3 +204,28 @@ def test_bad_input_is_refused_before_any_work(call, message, monkeypatch):
     monkeypatch.setattr(job.Job, "__call__", lambda *_: pytest.fail("Work began."))
     with pytest.raises((ValueError, TypeError, IndexError), match=message):
         call()
+
+
+def test_a_resume_refuses_another_optimizer_or_other_data(tmp_path):
+    def attempt(optimizer, task=TASK, **options):
+        with hf.runner.open_study(tmp_path / "run", "test", **options) as study:
+            arguments = {"key": KEY, "method": METHOD, "observables": SEEN}
+            return study.stage("real", lambda: hf.evolve(task, optimizer, 6, **arguments))
+
+    attempt(ADAM)
+    with pytest.raises(ValueError, match="its optimizer, its loss"):
+        attempt(optax.adam(0.011), resume=True)
+    other = TASK.with_data(hf.Gaussian(60, variances=TASK.data.variances[::-1]))
+    with pytest.raises(ValueError, match="its model, data, key"):
+        attempt(ADAM, other, resume=True)
+    assert attempt(optax.adam(0.01), resume=True).status
+
+
+def test_max_bytes_counts_the_optimizers_state():
+    hoarder = optax.GradientTransformation(
+        lambda _: jnp.zeros((4096, 4096)), lambda g, s, _: (g, s)
+    )
+    with pytest.raises(ValueError, match="max_bytes"):
+        hf.evolve(TASK, hoarder, 1, key=KEY, max_bytes=2**26)
+    with pytest.raises(ValueError, match="optimizer's state 128.0 MiB"):
+        hf.train(jnp.ones(2), jnp.sum, hoarder, 1, max_bytes=2**26)

@@ -79,3 +79,25 @@ def test_float32_keeps_short_rows_and_small_losses():
             exact = (((second @ first)[0] - np.eye(20)[0]) ** 2).sum() / 2
             assert run.test_loss.mean[-1] == pytest.approx(exact, rel=0.02)
         assert exact < 1e-8
+
+
+def test_float32_keeps_a_loss_below_the_rounding_of_the_closed_form():
+    teacher = hf.models.hierarchy_teacher()
+    rows = np.pad(teacher.W, ((0, 0), (0, 7))) + 1e-5 * np.random.default_rng(0).normal(
+        size=(5, 10)
+    )
+    student = hf.ThreeLayer.from_parts(jnp.asarray(rows), teacher.head)
+    exact = float(hf.PopulationRisk(hf.Teacher(teacher))(student))
+    with jax.enable_x64(False):
+        student, teacher = jax.tree.map(lambda x: jnp.asarray(np.float32(x)), (student, teacher))
+        task = hf.Task(student, hf.Teacher(teacher), hf.Gaussian(9, reuse=False))
+        run = hf.evolve(task, SGD, 0, key=KEY)
+    assert exact < 1e-7 and run.test_loss.mean[0] == pytest.approx(exact, rel=0.05)
+
+
+def test_the_population_risk_samples_the_tails_of_a_teacher_on_many_coordinates():
+    teacher = hf.Teacher(eqx.Partial(label, hermite(8)), k=5)
+    silent = hf.ThreeLayer.init(KEY, 5, (1, 1), links=hf.models.saturating)
+    silent = jax.tree.map(jnp.zeros_like, silent)
+    risk = hf.PopulationRisk(teacher)
+    np.testing.assert_allclose([risk.floor, risk(silent)], 0.5, rtol=0.1)
