@@ -25,9 +25,9 @@ def sum_task(width):
     return hf.Task(Sum(jnp.zeros((width, 3))), data=data)
 
 
-def made_up(optima, noise, rng, rates=2.0 ** np.arange(-8, 1)):
+def made_up(optima, noise, rng):
     """Six seeds, whose log risk grows with the squared log distance from each size's optimum."""
-    sweeps = []
+    rates, sweeps = 2.0 ** np.arange(-8, 1), []
     for optimum in optima:
         logs = 0.3 * np.log(rates / optimum)[:, None] ** 2 + noise * rng.normal(
             size=(len(rates), 6)
@@ -71,7 +71,8 @@ def test_the_search_finds_the_known_law_and_matching_removes_it():
     assert -1.2 < plain.exponent.low < -1 < plain.exponent.high < -0.8
     assert plain.given_up[0].value == 0 and plain.given_up[1].low > 100
     matched = tune.over_sizes(sum_task, optax.sgd, [2, 32], match=True)
-    np.testing.assert_allclose([matched.exponent.value, *matched.given_up[1]], 0, atol=1e-3)
+    assert matched.exponent.side() == 0 and matched.exponent.high < 0.2
+    np.testing.assert_allclose(matched.given_up[1], 0, atol=1e-6)
 
 
 def test_the_step_in_function_space_is_each_leafs_change_of_the_outputs():

@@ -1,0 +1,166 @@
+"""Whose learning rate carries to a wider network, and does Muon's lead survive tuning each width?
+
+SGD, Adam, Muon, SOAP and your own optimizers train a ReLU network with two hidden layers on real
+images. Each is tuned at every width: as it is, and matched in function space to the narrowest.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import equinox as eqx
+import jax
+import numpy as np
+import optax
+
+import hierflow as hf
+
+DTYPE = "float32"
+MUON = "Muon"
+PLAIN, MATCHED = "as it is", "matched"
+MEASURED = hf.Evidence.MEASUREMENT
+
+# The search starts near these rates, and goes on from there in factors of two.
+FIRST_RATES, USUAL_FIRST_RATE = {"SGD": 0.4}, 0.02
+
+Transfers = dict[str, dict[str, hf.dynamics.Transfer]]
+"""By kind, plain or matched, then by optimizer."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    data: str | None = None
+    """An .npz file with x_train, y_train, x_test and y_test. By default scikit-learn's digits."""
+    optimizer: tuple[str, ...] = ()
+    """A factory f(learning_rate) of your own, as module:function or file.py:function."""
+    widths: tuple[int, ...] = (16, 64, 256)
+    """Of both hidden layers. Rates are carried from the narrowest."""
+    steps: int = 40
+    """The length of every run."""
+    batch: int = 64
+    """The size of each minibatch."""
+    seeds: int = 8
+    """Paired runs at each rate."""
+
+
+QUICK = {"widths": (8, 32), "steps": 15, "seeds": 4}
+
+
+def run(options: Options, study: hf.runner.Study) -> None:
+    data = hf.runner.load_data(
+        options.data, batch_size=options.batch, most_examples=5000, most_inputs=256, note=study.note
+    )
+    inputs, classes = data.x.shape[1], int(data.y.max()) + 1
+
+    @functools.cache
+    def task_of(width: int) -> hf.Task:
+        def draw(key: jax.Array) -> eqx.nn.MLP:
+            return eqx.nn.MLP(inputs, classes, width, depth=2, key=key)
+
+        loss = optax.softmax_cross_entropy_with_integer_labels
+        return hf.Task(draw(study.key), data=data, loss=loss, init=draw)
+
+    # Each keeps its usual scale, since Aids.adam and Aids.muon already divide by the width.
+    rules: dict[str, Callable] = {
+        "SGD": functools.partial(optax.sgd, momentum=0.9),
+        "Adam": optax.adam,
+        MUON: functools.partial(hf.muon, momentum=0.9),
+        "SOAP": functools.partial(hf.optim.soap, momentum=0.9),
+    } | hf.runner.load_optimizers(options.optimizer)
+    aids = hf.dynamics.Aids(decay_steps=options.steps, vectors=optax.adam(0.01))
+    optimizers = {name: aids.own(rule) for name, rule in rules.items()}
+
+    def tuning(name: str) -> hf.task.Tuning:
+        return hf.task.Tuning(
+            options.steps,
+            FIRST_RATES.get(name, USUAL_FIRST_RATE) * np.array([0.5, 1]),
+            key=study.key,
+            method=hf.Simulate(options.seeds),
+            extend=12,
+            stride=options.steps,
+            mesh=study.mesh,
+        )
+
+    narrowest = task_of(min(options.widths))
+    tuning(MUON).check(narrowest, {name: optimizers[name] for name in list(rules)[4:]})
+    found: Transfers = {PLAIN: {}, MATCHED: {}}
+    for name, factory in study.progress(list(optimizers.items()), "Tuning at every width"):
+        search = functools.partial(tuning(name).over_sizes, task_of, factory, options.widths)
+        found[PLAIN][name] = study.stage(name, search)
+        try:
+            found[MATCHED][name] = study.stage(
+                f"{name}, matched", functools.partial(search, match=True)
+            )
+        except ValueError as error:
+            study.note(f"{name} is not matched: {error}")
+    report(study, found)
+
+
+def report(study: hf.runner.Study, found: Transfers) -> None:
+    widths = found[PLAIN][MUON].sizes
+    for kind, transfers in found.items():
+        parts = [f"{name} {how_it_carries(each)}" for name, each in transfers.items()]
+        study.answer(
+            f"The best rate of each optimizer, {kind}, from width {widths[0]} to {widths[-1]}: "
+            f"{'; '.join(parts)}."
+        )
+
+    panels = [
+        hf.dynamics.Panel({name: each.sweeps[i] for name, each in found[PLAIN].items()})
+        for i in range(len(widths))
+    ]
+    pairs = [(MUON, name) for name in found[PLAIN] if name != MUON]
+    leads = [
+        {"width": width} | row for width, panel in zip(widths, panels) for row in panel.risks(pairs)
+    ]
+    parts = [f"{name}: {verdicts_by_width(leads, name)}" for _, name in pairs]
+    study.answer(f"Tuned at each width, Muon's test loss against that of {'; '.join(parts)}.")
+    study.answer(
+        f"Brackets are 95% intervals over {panels[0].first.seeds} paired seeds. These are runs of "
+        f"{panels[0].first.record_steps[-1]} steps on one data set and one split."
+    )
+
+    figure, axes = hf.plot.subplots(2, len(found[PLAIN]), sharey=True, figsize=(11, 5.4))
+    for row, (kind, transfers) in zip(axes, found.items()):
+        titled = {f"{name}, {kind}": each for name, each in transfers.items()}
+        hf.plot.transfer(titled, size="width", ax=row[: len(titled)])
+    hf.plot.legend(figure)
+    caption = "Rings mark the best rates, with 95% intervals. Where they line up, the rate carries."
+    study.figure("transfer", figure, caption=caption, evidence=MEASURED)
+
+    cases = [(kind, *named) for kind, transfers in found.items() for named in transfers.items()]
+    rows = [
+        {"optimizer": name, "kind": kind} | each.exponent.columns("exponent")
+        for kind, name, each in cases
+    ]
+    study.table("exponents", rows, caption="The best rate's power of the width.", evidence=MEASURED)
+    rows = [
+        {"optimizer": name, "kind": kind, "width": width}
+        | rate.columns("best rate")
+        | sweep.risk.columns("test loss")
+        | lost.columns("given up")
+        for kind, name, each in cases
+        for width, rate, sweep, lost in zip(widths, each.rates, each.sweeps, each.given_up)
+    ]
+    caption = "The tuned test loss, and what the narrowest network's rate adds to it."
+    study.table("rates", rows, caption=caption, evidence=MEASURED)
+    caption = "Median test losses, with every optimizer as it is and tuned at each width."
+    study.table("leads", leads, caption=caption, evidence=MEASURED)
+
+
+def how_it_carries(transfer: hf.dynamics.Transfer) -> str:
+    if not transfer.status:
+        return f"gets no verdict ({transfer.status.name})"
+    movement = {-1: "falls", 0: "shows no trend", 1: "rises"}[transfer.exponent.side()]
+    lost = transfer.given_up[-1]
+    cost = f"costs {lost.value:.2g} in test loss" if lost.side() > 0 else "has no clear cost"
+    return f"{movement} (power {transfer.exponent:.2f}), and carrying it {cost}"
+
+
+def verdicts_by_width(leads: list[dict], baseline: str) -> str:
+    """Such as "lower at 16 and 64, unresolved at 256"."""
+    widths: dict[str, list[str]] = {}
+    for row in leads:
+        if row["against"] == baseline:
+            widths.setdefault(row["verdict"], []).append(str(row["width"]))
+    return ", ".join(f"{verdict} at {' and '.join(at)}" for verdict, at in widths.items())
