@@ -31,6 +31,7 @@ class Aids(eqx.Module):
         decay_steps: The rate falls to zero as a cosine over this many steps. `None` holds it.
         vectors: One optimizer for the leaves that are no matrices, whatever steps the matrices.
             `None` leaves them to each optimizer.
+        warmup_steps: The rate is also multiplied by a share that rises to one in this many steps.
         layout: Which leaves are matrices and along which axes, as in `hf.muon`.
         exclude: Paths of matrices that count as vectors, such as embeddings, as in `hf.muon`.
     """
@@ -40,6 +41,7 @@ class Aids(eqx.Module):
     clip: float | None = eqx.field(static=True, default=1.0)
     decay_steps: int | None = eqx.field(static=True, default=None)
     vectors: Optimizer | None = None
+    warmup_steps: int | None = eqx.field(static=True, default=None, kw_only=True)
     layout: Layout = eqx.field(default="equinox", kw_only=True)
     exclude: Sequence[str] = eqx.field(default=(), kw_only=True)
 
@@ -50,6 +52,8 @@ class Aids(eqx.Module):
             check_positive("clip", self.clip)
         if self.decay_steps is not None:
             check_count("decay_steps", self.decay_steps)
+        if self.warmup_steps is not None:
+            check_count("warmup_steps", self.warmup_steps)
 
     def sgd(self, rate: ArrayLike) -> Optimizer:
         """Gradient descent."""
@@ -92,25 +96,34 @@ class Aids(eqx.Module):
 
     def around(self, optimizer: Optimizer) -> Optimizer:
         """As `own`, for an optimizer that is already built. The decay then scales its steps."""
-        if self.decay_steps is not None:
-            optimizer = with_decaying_steps(optimizer, self._decay)
+        if self._is_scheduled:
+            optimizer = with_decaying_steps(optimizer, self._share)
         return self._with_vectors_and_clipping(optimizer)
 
     def _own(self, factory: Factory, rate: ArrayLike) -> Optimizer:
-        if self.decay_steps is None:
+        if not self._is_scheduled:
             return self._with_vectors_and_clipping(factory(rate))
-        return self._with_vectors_and_clipping(with_decaying_rate(factory, rate, self._decay))
+        return self._with_vectors_and_clipping(with_decaying_rate(factory, rate, self._share))
 
     def _with_vectors_and_clipping(self, optimizer: Optimizer) -> Optimizer:
         if (vectors := self.vectors) is not None:
-            if self.decay_steps is not None:
-                vectors = with_decaying_steps(vectors, self._decay)
+            if self._is_scheduled:
+                vectors = with_decaying_steps(vectors, self._share)
             optimizer = with_own_vectors(optimizer, vectors, self._is_matrix)
         return optimizer if self.clip is None else clipped(optimizer, self.clip)
 
-    def _decay(self, count: ArrayLike) -> ArrayLike:
-        assert self.decay_steps is not None
-        return optax.cosine_decay_schedule(1, self.decay_steps)(count)
+    @property
+    def _is_scheduled(self) -> bool:
+        return self.decay_steps is not None or self.warmup_steps is not None
+
+    def _share(self, count: ArrayLike) -> ArrayLike:
+        """Of the full rate, after `count` steps."""
+        share: ArrayLike = 1.0
+        if self.decay_steps is not None:
+            share = optax.cosine_decay_schedule(1, self.decay_steps)(count)
+        if self.warmup_steps is not None:
+            share *= jnp.minimum(1, (count + 1) / self.warmup_steps)
+        return share
 
     @property
     def _looks_ahead(self) -> bool:

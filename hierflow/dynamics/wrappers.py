@@ -59,7 +59,7 @@ def with_decaying_steps(optimizer: Optimizer, share: optax.Schedule) -> Optimize
             raise ValueError(
                 f"The steps of {name} cannot be scaled, so its rate must decay. Give Aids.own a "
                 "factory that passes on one traced rate, such as lambda rate: sam(optax.sgd(rate), "
-                "...), or set decay_steps=None."
+                "...), or leave out decay_steps and warmup_steps."
             )
         steps, inner = _update(optimizer, gradient, inner, params, extras)
         scaled = optax.tree.cast_like(optax.tree.scale(share(count), steps), steps)

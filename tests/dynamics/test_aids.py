@@ -101,6 +101,16 @@ def test_a_factory_that_branches_on_its_rate_decays_too():
     np.testing.assert_allclose(found["W"], trained(optax.sgd(lambda t: 0.2 * DECAY(t)))["W"], 1e-6)
 
 
+@pytest.mark.parametrize("decay_steps", [None, STEPS])
+def test_the_warmup_multiplies_the_decay(decay_steps):
+    aids = Aids(0.0, clip=None, decay_steps=decay_steps, warmup_steps=4)
+    count = np.arange(STEPS)
+    shares = np.minimum(1, (count + 1) / 4) * (DECAY(count) if decay_steps else 1)
+    wanted = np.prod(1 - 0.1 * np.outer(shares, [1, 3]), axis=0) * START["b"]
+    for factory in (aids.sgd, aids.own(optax.sgd)):
+        np.testing.assert_allclose(trained(factory(0.1))["b"], wanted, 1e-6)
+
+
 def test_steps_that_cannot_be_scaled_are_refused_by_name():
     aids = Aids(decay_steps=STEPS)
     with pytest.raises(ValueError, match="steps of SAM cannot be scaled"):
