@@ -201,8 +201,8 @@ def run(options: Options, study: hf.runner.Study) -> None:
     )
     study.answer(" ".join(panel.contrast(*pair) for pair in pairs))
     study.answer(
-        f"Brackets are 95% intervals over {options.seeds} paired seeds, at equal steps. This is one "
-        "small model on one text, and may not hold at scale."
+        f"Brackets are 95% intervals over {options.seeds} paired seeds, at equal steps. This is "
+        "one small model on one text, and may not hold at scale."
     )
     for warning in panel.warnings:
         study.note(warning)
@@ -210,9 +210,9 @@ def run(options: Options, study: hf.runner.Study) -> None:
     study.text(
         f"The text is {source}: {len(text):,} bytes, SHA-256 {digest[:12]}. From its last tenth, "
         f"{len(task.data.held_out.y)} windows that do not occur before are held out. The "
-        f"Llama-style decoder has {options.blocks} blocks of width {options.width}, and a step sees "
-        f"{task.data.batch_size or task.data.samples} windows of {options.context} bytes. The rate "
-        "rises for a tenth of the steps and falls as a cosine, and gradients are clipped to unit "
+        f"Llama-style decoder has {options.blocks} blocks of width {options.width}, and a step "
+        f"sees {task.data.batch_size or task.data.samples} windows of {options.context} bytes. The "
+        "rate rises for a tenth of the steps and falls as a cosine. Gradients are clipped to unit "
         "norm. Both Muons use Nesterov momentum on the hidden matrices and Adam on the rest."
     )
     hf.runner.report_panel(study, panel, pairs)

@@ -43,8 +43,8 @@ class Options:
     """Paired runs. The rates are tuned on as many others."""
     rates: tuple[float, ...] = (0.02, 0.04, 0.08, 0.16)
     """The rates that every optimizer tries. It goes on while its best lies at an end."""
-    margin: float = 0.05
-    """Two curves have parted once they stay this many nats apart."""
+    margin: float = 0.1
+    """Two curves have parted once their gap stays above this share of the lower."""
     examples: int = 5000
     """A larger training or test set is cut to this size."""
     inputs: int = 256
@@ -75,7 +75,11 @@ def gaussian_stand_in(real: hf.Task, key: jax.Array) -> hf.Task:
 
 
 def climb(
-    tune: hf.task.Tuning, real: hf.Task, twins: dict[str, hf.Task], factory: Callable, rate: float
+    tune: hf.task.Tuning,
+    real: hf.Task,
+    twins: dict[str, hf.Task],
+    factory: Callable,
+    rate: np.ndarray,
 ) -> dict[str, np.ndarray]:
     """Each run's loss on the held-out examples of `real`, after training on each data set."""
     scored = {SCORE: hf.task.TestLoss(real)}
@@ -145,11 +149,9 @@ def when(found: dict, rung: str, options: Options) -> str:
         return "diverged"
     if not np.isfinite(each.step.high):
         return f"not clearly within {options.steps} steps"
-    if rung == BEYOND:
-        # A twin is fitted to finitely many examples, and so falls behind Gaussian data too.
-        excess = each.gaps - parting(found["null"], rung, options.margin).gaps
-        if hf.dynamics.Interval.of(excess, options.seeds).side() < 1:
-            return "no more clearly than on data that are Gaussian"
+    # A twin is fitted to finitely many examples, and so in the end falls behind Gaussian data too.
+    if rung == BEYOND and each.against(parting(found["null"], rung, options.margin)) < 1:
+        return "no sooner than on data that are Gaussian"
     return f"from step {each.step:.0f}, at a loss of {each.loss:.2f}"
 
 
@@ -158,7 +160,7 @@ def against_baseline(found: dict, baseline: dict, rung: str, options: Options) -
     sides = set()
     for setting in ("tuned", "half"):
         ours, theirs = (parting(each[setting], rung, options.margin) for each in (found, baseline))
-        sides.add(hf.dynamics.Interval.of(ours.losses - theirs.losses, options.seeds).side())
+        sides.add(ours.against(theirs))
     return sides.pop() if len(sides) == 1 else 0
 
 
@@ -179,7 +181,7 @@ def answer(options: Options, study: hf.runner.Study, found: dict[str, dict]) -> 
     )
     study.answer(
         f"Brackets are 95% intervals over {options.seeds} seeds, for one split of one data set. "
-        f"Curves have parted once they stay {options.margin:g} nats apart."
+        f"Curves have parted once they stay {options.margin:.0%} apart."
     )
     study.summary(optimizers=list(found), against_baseline=sides)
 
@@ -194,7 +196,7 @@ def report(options: Options, study: hf.runner.Study, found: dict[str, dict]) -> 
         axis.set(title=hf.plot.literal(name), xlabel="step")
         for setting, rung in [*itertools.product(("tuned", "half"), RUNGS), ("null", BEYOND)]:
             each = parting(own[setting], rung, options.margin)
-            row = {"optimizer": name, "setting": setting, "structure": rung}
+            row: dict = {"optimizer": name, "setting": setting, "structure": rung}
             row |= each.step.columns("step") | each.loss.columns("loss") | each.gap.columns("gap")
             rows.append(row | {"status": each.status.name})
             if setting == "tuned":

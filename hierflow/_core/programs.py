@@ -4,6 +4,7 @@ import hashlib
 import re
 import weakref
 
+import equinox as eqx
 import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, get_opaque_trace_state, jaxprs_in_params
@@ -48,12 +49,11 @@ def _all(program: Jaxpr) -> list[bool]:
 def digest_of_arrays(tree: PyTree) -> str:
     """A fingerprint of the shapes, types and values of the arrays in a pytree."""
     digest = hashlib.sha256()
-    for leaf in jax.tree.leaves(tree):
-        if isinstance(leaf, jax.Array | np.ndarray | np.generic):
-            typed = is_key(leaf) and leaf.dtype != np.uint32
-            array = np.asarray(jax.random.key_data(leaf) if typed else leaf)
-            digest.update(f"{array.dtype}{array.shape}".encode())
-            digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+    for leaf in jax.tree.leaves(eqx.filter(tree, eqx.is_array)):
+        is_typed_key = is_key(leaf) and leaf.dtype != np.uint32
+        array = np.asarray(jax.random.key_data(leaf) if is_typed_key else leaf)
+        digest.update(f"{array.dtype}{array.shape}".encode())
+        digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     return digest.hexdigest()
 
 

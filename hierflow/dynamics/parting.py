@@ -10,14 +10,15 @@ from .resampling import Interval, resample
 
 
 class Parting(AbstractResult):
-    """The point from which one mean loss stays more than a margin below another, on paired runs.
+    """The point from which one mean loss stays above another by a share of it, on paired runs.
 
     The arrays are draws: the data first, and then bootstrap resamples of the seeds.
 
     Attributes:
         steps: Read between the records. It is infinite if the curves end within the margin.
-        losses: The lower curve's value there, which compares optimizers of different speeds.
-        gaps: The gap at the last record.
+        losses: The lower curve's value there, which compares optimizers of different speeds. If
+            they do not part it is the last value, and so only an upper bound.
+        gaps: The difference of the two at the last record.
     """
 
     steps: Float[np.ndarray, " draws"]
@@ -33,9 +34,9 @@ class Parting(AbstractResult):
         upper: Float[ArrayLike, "seeds time"],
         lower: Float[ArrayLike, "seeds time"],
         record_steps: Int[ArrayLike, " time"],
-        margin: float,
+        margin: float = 0.1,
     ) -> "Parting":
-        """From each run's curves, such as `evolution.runs["test_loss"]`."""
+        """From each run's curves, such as `evolution.runs["test_loss"]`, and that share."""
         check_positive("margin", margin)
         steps = np.asarray(record_steps, float)
         if np.shape(upper) != np.shape(lower) or np.shape(lower)[1:] != steps.shape:
@@ -45,14 +46,20 @@ class Parting(AbstractResult):
             )
         loss = resample(lower).mean(1)
         gap = resample(upper).mean(1) - loss
-        places = [_last_crossing(each - margin) for each in gap]
+        places = [_last_crossing(each) for each in gap - margin * np.abs(loss)]
         records = np.arange(len(steps))
         at_step = np.interp(places, records, steps, right=np.inf)
-        at_loss = [
-            np.interp(place, records, each, right=np.nan) for place, each in zip(places, loss)
-        ]
+        at_loss = [np.interp(place, records, each) for place, each in zip(places, loss)]
         status = Status.of("diverged", where=not np.isfinite(gap[0]).all())
         return cls(at_step, np.array(at_loss), gap[:, -1], np.shape(lower)[0], status)
+
+    def against(self, other: "Parting") -> int:
+        """1 if these curves clearly part at a higher loss than the other two, -1 if lower, or 0."""
+        for side, high, low in ((1, self, other), (-1, other, self)):
+            at_least = np.where(np.isfinite(high.steps), high.losses, -np.inf)
+            if Interval.of(at_least - low.losses, self.seeds).side() > 0:
+                return side
+        return 0
 
     @property
     def step(self) -> Interval:

@@ -80,8 +80,9 @@ class Training(AbstractProcess):
 
         update, after = update_of(state.parameters, state.optimizer_state)
         alive = state.alive & (jnp.isfinite(found.loss) | skips_bad_batches(after))
-        moved = optax.apply_updates(state.parameters, update), after
-        moved = select(alive & (step < last), moved, (state.parameters, state.optimizer_state))
+        moves = alive & (step < last)
+        parameters = select(moves, optax.apply_updates(state.parameters, update), state.parameters)
+        after = select(moves, after, state.optimizer_state)
 
         scored, describe = self.scored(state), found.describe
         if averages(after):  # A lazy matrix must remember this second query, so it cannot wait.
@@ -95,7 +96,7 @@ class Training(AbstractProcess):
                 snapshot = snapshot._replace(observed=snapshot.observed | own)
             return blank(snapshot, ~(alive & all_finite(scored)))
 
-        return RunState(*moved, held, state.instance, state.key, alive), look
+        return RunState(parameters, after, held, state.instance, state.key, alive), look
 
     def end(self, state: RunState) -> Ending:
         parameters, own = self.scored(state), state.optimizer_state

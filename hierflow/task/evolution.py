@@ -1,6 +1,7 @@
 """`evolve`, and its result."""
 
 import functools
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -24,7 +25,7 @@ from .observables import means_over
 from .process import AbstractMethod, AbstractProcess, Observables, Records, Request
 from .task import Task
 
-_CURVES = ("train_loss", "test_loss", "overlap", "gram")
+_OPTIONAL_CURVES = ("test_loss", "overlap", "gram")
 
 
 class Evolution(AbstractResult):
@@ -48,9 +49,10 @@ class Evolution(AbstractResult):
 
     record_steps: Int[np.ndarray, " time"]
     train_loss: Estimate
-    test_loss: Estimate | None
-    overlap: Estimate | None
-    gram: Estimate | None
+    # These can be `None`. With `Any`, a type checker asks for no test where they cannot.
+    test_loss: Estimate | Any
+    overlap: Estimate | Any
+    gram: Estimate | Any
     observables: dict[str, PyTree]
     runs: Records = eqx.field(repr=False)
     kernels: PyTree
@@ -114,9 +116,12 @@ class Evolution(AbstractResult):
             parameters = job.process.end(job.state(run, step)).parameters
         return self.task.rebuild_of(job.instance(run).fixed)(parameters)
 
-    def teacher(self, run: int = 0) -> Teacher | None:
+    def teacher(self, run: int = 0) -> Teacher:
         """One run's teacher, whose `basis` the run drew if the task has a random frame."""
-        return self.task.teacher_of(self._job.instance(self._checked(run, 0)[0]))
+        teacher = self.task.teacher_of(self._job.instance(self._checked(run, 0)[0]))
+        if teacher is None:
+            raise ValueError("Only a task on hf.Gaussian data has a teacher.")
+        return teacher
 
     def training_samples(self, run: int = 0, step: int | None = None) -> Examples:
         """`(x, y)` on which a run of `Simulate` trains at `step`, before a minibatch is picked.
@@ -219,7 +224,8 @@ def evolve(
     del runs["effective_samples"]
     return Evolution(
         request.record_steps,
-        **{name: _estimate(runs[name]) if name in runs else None for name in _CURVES},
+        train_loss=_estimate(runs["train_loss"]),
+        **{name: _estimate(runs[name]) if name in runs else None for name in _OPTIONAL_CURVES},
         observables={name: jax.tree.map(_estimate, runs[name]) for name in observables},
         runs=runs,
         kernels=method.kernels(request, ending.extras),

@@ -7,11 +7,12 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from .._core.checks import (
     HIGHEST,
     MAX_BYTES,
+    Numbers,
     as_examples,
     as_float,
     check_count,
@@ -53,13 +54,13 @@ class Mixture(AbstractData):
 
     def __init__(
         self,
-        means: ArrayLike,
-        covariances: ArrayLike,
+        means: Numbers,
+        covariances: Numbers,
         samples: int,
         reuse: bool = True,
         *,
-        weights: ArrayLike | None = None,
-        labels: ArrayLike | None = None,
+        weights: Numbers | None = None,
+        labels: Numbers | None = None,
         batch_size: int | None = None,
     ) -> None:
         self.means, self.covariances = (
@@ -174,7 +175,7 @@ def twin_of(data: Dataset, pooled: bool) -> Mixture:
     )
 
 
-def _square_roots(covariances: ArrayLike) -> np.ndarray:
+def _square_roots(covariances: Numbers) -> np.ndarray:
     """By `eigh` and not by Cholesky, since the covariances of pixels are singular."""
     matrices = np.asarray(covariances, np.float64)
     if matrices.ndim == 1:

@@ -47,8 +47,8 @@ class MixtureSource(AbstractSource):
         grid: Sobol points for the test loss, which each class of each run shifts anew.
     """
 
-    grid: np.ndarray
     dense: bool = eqx.field(static=True)
+    grid: np.ndarray
     queries: int = eqx.field(static=True)
     reports_moments: ClassVar[bool] = False
 

@@ -94,7 +94,7 @@ class Population(AbstractSource):
     nodes: Nodes
     risk: PopulationRisk | None
     heavy_tails: bool = eqx.field(static=True, default=False)
-    dense: ClassVar[bool] = True
+    dense: bool = eqx.field(static=True, default=True, kw_only=True)
     reports_moments: ClassVar[bool] = True
 
     @classmethod

@@ -9,6 +9,7 @@ training cannot slip through.
 import itertools
 import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -180,7 +181,7 @@ def _gain(
 
 @eqx.filter_jit
 def _both_outputs(
-    reader: Reader, parameters: PyTree, rebuild: Rebuild, inputs: Array, gains: Array
+    reader: Reader, parameters: PyTree, rebuild: Rebuild, inputs: Any, gains: Any
 ) -> tuple[Float[Array, " outputs"], Float[Array, "gains outputs"]]:
     weights, head = reader.split(parameters)
     h = dot(inputs.reshape(len(inputs), -1), weights.T)

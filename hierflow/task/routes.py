@@ -120,7 +120,7 @@ def first_layer_routes(request: Request, copies: int, test_samples: int) -> dict
     sources: tuple[AbstractSource, AbstractSource]
     if isinstance(data, Mixture):
         grid = sobol_grid(m, max(test_samples // data.classes, _FEWEST_POINTS_PER_CLASS))
-        sources = MixtureSource(grid, True, queries), MixtureSource(grid, False, queries)
+        sources = MixtureSource(True, grid, queries), MixtureSource(False, grid, queries)
     elif data.reuse:
         sources = Reused(True), Reused(False, queries)
     else:

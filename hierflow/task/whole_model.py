@@ -32,7 +32,7 @@ class WholeModel(AbstractSource):
     test_samples: int = eqx.field(static=True)
     chunk_size: int = eqx.field(static=True)
     heavy_tails: bool = eqx.field(static=True)
-    dense: ClassVar[bool] = True
+    dense: bool = eqx.field(static=True, default=True, kw_only=True)
     reports_moments: ClassVar[bool] = False
 
     def begin(self, scene: Scene, key: PRNGKeyArray) -> Held:

@@ -97,9 +97,7 @@ def sweep(task):
     added = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
     count = sum(message.startswith("Compiling jit(advance)") for message in messages)
     size = task.data.x.nbytes / 2**20
-    print(
-        f"Three rates, eight seeds, {size:.0f} MiB of data: {count} loop compiled, peak +{added:.0f} MiB"
-    )
+    print(f"3 rates, 8 seeds, {size:.0f} MiB of data: {count} loop compiled, peak +{added:.0f} MiB")
 
 
 if __name__ == "__main__":

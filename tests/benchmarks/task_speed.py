@@ -1,7 +1,7 @@
 """`Simulate` beside plain JAX on a drawn matrix, in float32.
 
-Run `python -m tests.benchmarks.task_speed fresh|reused|memory`. The plain program records only its
-training loss, and `evolve` all of its records. Both draw their data inside the timed call.
+Run `python -m tests.benchmarks.task_speed fresh|reused|memory|million`. The plain program records
+only its training loss, and `evolve` all of its records. Both draw their data in the timed call.
 """
 
 import resource
@@ -70,9 +70,10 @@ def main(case):
         ours, theirs = seconds(lazy(task, 50), 3), seconds(plain(task, 50), 1)
         print(f"Fifty steps: {ours:.2f} s against {theirs:.1f} s, {theirs / ours:.0f}x")
     else:
-        ours = seconds(lazy(reused(100_000), 30), 1)
+        d, steps = {"memory": (100_000, 30), "million": (1_000_000, 20)}[case]
+        ours = seconds(lazy(reused(d), steps), 1)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
-        print(f"Thirty steps at d = 100,000: {ours:.1f} s, and {peak:.2f} GB for the whole process")
+        print(f"{steps} steps at d = {d:,}: {ours:.1f} s, and {peak:.2f} GB for the whole process")
 
 
 if __name__ == "__main__":

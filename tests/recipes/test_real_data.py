@@ -19,11 +19,14 @@ def test_the_curves_part_in_the_order_of_the_ladder(tmp_path):
 
 
 def test_curves_part_at_their_last_crossing_of_the_margin():
-    lower, gaps = np.tile([4.0, 3, 2, 1], (5, 1)), np.array([0, 0.2, 0.05, 0.15])
-    found = hf.dynamics.Parting.of(lower + gaps, lower, [0, 10, 20, 30], margin=0.1)
-    np.testing.assert_allclose([found.step, found.loss], [[25] * 3, [1.5] * 3])
-    never = hf.dynamics.Parting.of(lower + gaps, lower, [0, 10, 20, 30], margin=0.3)
-    assert never.step.value == np.inf and np.isnan(never.loss.value) and never.status
+    lower, shares = np.tile([4.0, 3, 2, 2], (5, 1)), np.array([0, 0.2, 0.05, 0.15])
+    early, found, never = (
+        hf.dynamics.Parting.of(lower * (1 + shares), lower, [0, 10, 20, 30], margin)
+        for margin in (0.01, 0.1, 0.3)
+    )
+    np.testing.assert_allclose([found.step, found.loss], [[25] * 3, [2] * 3])
+    assert never.step.value == np.inf and never.status
+    assert [early.against(found), never.against(early), found.against(never)] == [1, -1, 0]
     assert not hf.dynamics.Parting.of(lower * np.nan, lower, range(4), margin=0.1).status
 
 

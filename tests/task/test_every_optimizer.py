@@ -3,6 +3,7 @@
 Each must equal the plain loop that Optax documents for it, or be refused by name.
 """
 
+import functools
 import inspect
 
 import equinox as eqx
@@ -44,33 +45,30 @@ def ascent():
 
 def arguments(rate):
     """Values for the arguments that have no default, by name."""
-    inner = dict.fromkeys(["inner", "optimizer", "base_optimizer", "fast_optimizer", "opt", "tx"])
-    numbers = ["clipping", "max_delta", "threshold", "max_norm", "step_size", "weight_decay", "l2_norm_clip"]
-    return (
-        {name: optax.adam(rate) for name in inner}
-        | dict.fromkeys(numbers, 0.1)
-        | {
-            "learning_rate": rate,
-            "max_learning_rate": rate,
-            "decay": 0.5,
-            "eta": 0.1,
-            "gamma": 0.5,
-            "key": 0,
-            "noise_multiplier": 0.0,
-            "sync_period": 3,
-            "slow_step_size": 0.5,
-            "every_k_schedule": 2,
-            "max_consecutive_errors": 2,
-            "max_linesearch_steps": 3,
-            "max_backtracking_steps": 3,
-            "adv_optimizer": ascent(),
-            "mask": is_matrix,
-            "should_transform_fn": lambda step, **_: step % 2 == 0,
-            "step_size_fn": lambda step: 1 / (1 + step),
-            "transforms": {"1": optax.sgd(rate), "2": optax.adam(rate)},
-            "param_labels": labels,
-        }
-    )
+    inner = ["inner", "optimizer", "base_optimizer", "fast_optimizer", "opt", "tx"]
+    small = ["clipping", "max_delta", "threshold", "max_norm", "step_size", "weight_decay"]
+    values = dict.fromkeys(inner, optax.adam(rate)) | dict.fromkeys([*small, "l2_norm_clip"], 0.1)
+    return values | {
+        "learning_rate": rate,
+        "max_learning_rate": rate,
+        "decay": 0.5,
+        "eta": 0.1,
+        "gamma": 0.5,
+        "key": 0,
+        "noise_multiplier": 0.0,
+        "sync_period": 3,
+        "slow_step_size": 0.5,
+        "every_k_schedule": 2,
+        "max_consecutive_errors": 2,
+        "max_linesearch_steps": 3,
+        "max_backtracking_steps": 3,
+        "adv_optimizer": ascent(),
+        "mask": is_matrix,
+        "should_transform_fn": lambda step, **_: step % 2 == 0,
+        "step_size_fn": lambda step: 1 / (1 + step),
+        "transforms": {"1": optax.sgd(rate), "2": optax.adam(rate)},
+        "param_labels": labels,
+    }
 
 
 BY_HAND = {
@@ -95,20 +93,23 @@ BY_HAND = {
 }
 
 
+@functools.cache
 def exported():
     """What builds a transformation: its annotation says so, or it is an alias without one."""
     found = {}
     for module in (optax, contrib):
         for name in dir(module):
             function = vars(module).get(name)
-            if inspect.isfunction(function) and not name.startswith("_"):
-                if "Transformation" in str(inspect.signature(function).return_annotation):
-                    found[name] = function
+            if not inspect.isfunction(function) or name.startswith("_"):
+                continue
+            if "Transformation" in str(inspect.signature(function).return_annotation):
+                found[name] = function
     unannotated = ["nadam", "nadamw", "scale_by_factored_rms", "MultiSteps"]
     found |= {name: getattr(optax, name) for name in unannotated}
     return found | {name: getattr(contrib, name) for name in ("dog", "dowg")}
 
 
+@functools.cache
 def factory_of(name):
     if name in BY_HAND:
         return BY_HAND[name]
