@@ -83,12 +83,18 @@ def build(
     student = hf.ThreeLayer.from_parts(np.pad(small.W, ((0, 0), (0, d - used))), small.head)
     data = hf.Gaussian(round(options.ratio * d), reuse, noise=options.noise)
     task, rate = hf.Task(student, hf.Teacher(given.target, k=given.k), data), options.learning_rate
-    matrices = lambda model: jax.tree.map(lambda leaf: leaf.ndim == 2, model)
-    momentum = optax.masked(optax.trace(options.momentum), matrices)
-    clocks = {"V": d**-0.5, "U": d**-0.5, "A": options.widths[0] ** -0.5}
-    muon = functools.partial(hf.muon, power=options.power, clocks=clocks, method="svd")
-    step = muon(rate) if options.rule == "muon" else optax.sgd(rate)
-    return task, optax.chain(momentum, step) if options.momentum else step
+    if options.rule == "muon":
+        clocks = {"V": d**-0.5, "U": d**-0.5, "A": options.widths[0] ** -0.5}
+        step = hf.muon(rate, options.power, clocks=clocks, method="svd")
+    else:
+        step = optax.sgd(rate)
+    if not options.momentum:
+        return task, step
+    return task, optax.chain(optax.masked(optax.trace(options.momentum), is_matrix), step)
+
+
+def is_matrix(model: hf.ThreeLayer) -> hf.ThreeLayer:
+    return jax.tree.map(lambda leaf: leaf.ndim == 2, model)
 
 
 def run(options: Options, study: hf.runner.Study) -> None:
@@ -125,18 +131,19 @@ def run(options: Options, study: hf.runner.Study) -> None:
         case: hf.compare(each, runs.get(case, real), quantities=CURVES)
         for case, each in theories.items()
     }
-    for subject, each in zip(
-        ("Reused data", "Fresh batches", "Without memory"), agreements.values()
-    ):
-        study.answer(f"{subject}, theory against simulation. {each.summary}")
-
     misses = [found[f"d = {d}"].runs["overlap"] - theory.overlap.mean for d in options.dimensions]
     gaps = np.sqrt([np.mean(miss**2) for miss in misses])
     slope = float(np.polyfit(np.log(options.dimensions), np.log(gaps), 1)[0])
+    verdicts = {case: each.verdict for case, each in agreements.items()}
+    study.answer(
+        f"Theory against simulation at d = {large}: {verdicts['reused']} on reused data, "
+        f"{verdicts['fresh']} on fresh batches, and {verdicts['no memory']} without the memory "
+        "term. The closures are conjectures checked numerically, not theorems."
+    )
     if theory.status and np.isfinite(slope):
         study.answer(
             f"One run's distance from the theory goes as d^{slope:.2f}; concentration predicts "
-            "d^-0.5. The closures are conjectures checked numerically, not theorems."
+            "d^-0.5."
         )
 
     caption = (
@@ -145,9 +152,8 @@ def run(options: Options, study: hf.runner.Study) -> None:
     )
     figure = hf.plot.curves(theory=theories, simulation=runs, quantities=CURVES)
     study.figure("curves", figure, caption=caption, evidence=BOTH)
-    rows = [{"theory": case, "verdict": a.verdict, **a.excess} for case, a in agreements.items()]
-    caption = "The largest gap of each curve, divided by what its errors plus 2% allow."
-    study.table("agreement", rows, caption=caption, evidence=BOTH)
+    rows = [{"theory": case, "comparison": each.summary} for case, each in agreements.items()]
+    study.table("agreement", rows, caption="Each theory against its simulation.", evidence=BOTH)
     measured = hf.dmft.Kernels.from_weights(real.runs["W"], theory.kernels.layers)
     figure = hf.plot.kernels(theory, measured, layers=[("V", "V"), ("U", "U"), ("V", "U")])
     caption = "The correlation and the response to a kick, over each block's diagonal."
@@ -160,7 +166,7 @@ def run(options: Options, study: hf.runner.Study) -> None:
 
     study.summary(
         gap_over_allowance={case: max(each.excess.values()) for case, each in agreements.items()},
-        verdict={case: each.verdict for case, each in agreements.items()},
+        verdict=verdicts,
         status={name: each.status.name for name, each in found.items()},
         distance_slope=slope,
     )

@@ -57,12 +57,17 @@ def train_rescaling(options: Options, variances: jax.Array, keys: jax.Array) -> 
     def one(key: jax.Array) -> jax.Array:
         normals = jax.random.normal(key, (options.samples, options.modes + 1))
         x, noise = normals[:, 1:] * jnp.sqrt(variances), options.noise * normals[:, 0]
-        miss = lambda model: 1 - model["u"] * model["v"]
-        residual = lambda model: jnp.dot(x, miss(model), precision="highest") + noise
-        test = lambda model: (options.noise**2 + jnp.sum(variances * miss(model) ** 2)) / 2
+
+        def train(model: dict) -> jax.Array:
+            residual = jnp.dot(x, 1 - model["u"] * model["v"], precision="highest") + noise
+            return jnp.mean(residual**2) / 2
+
+        def test(model: dict) -> jax.Array:
+            return (options.noise**2 + jnp.sum(variances * (1 - model["u"] * model["v"]) ** 2)) / 2
+
         return hf.train(
             {"u": jnp.ones_like(variances), "v": jnp.zeros_like(variances)},
-            lambda model: jnp.mean(residual(model) ** 2) / 2,
+            train,
             optax.sgd(options.learning_rate),
             options.steps,
             observables={"test": test},
@@ -78,7 +83,10 @@ def two_layer_flow(spectrum: hf.dmft.Spectrum, times: np.ndarray) -> jax.Array:
     `a = 1` and `v = 0`. Modes of equal variance act as one.
     """
     teacher = spectrum.teacher * jnp.sqrt(spectrum.counts)
-    loss = lambda model: jnp.sum(spectrum.variances * (teacher - model["a"] * model["v"]) ** 2) / 2
+
+    def loss(model: dict) -> jax.Array:
+        return jnp.sum(spectrum.variances * (teacher - model["a"] * model["v"]) ** 2) / 2
+
     path = hf.dynamics.flow({"a": 1.0, "v": jnp.zeros_like(teacher)}, loss, times)
     path.status.raise_if_failed("The two-layer network's flow")
     return path.records["loss"]
@@ -98,8 +106,8 @@ def report_scaling(options: Options, study: hf.runner.Study) -> None:
     losses[MOVING] = study.stage("two layers", lambda: two_layer_flow(many, rate * steps))
     frozen_law = -options.alpha / (1 + options.alpha)
     laws = {FROZEN: frozen_law, MOVING: 2 * frozen_law / (1 - frozen_law)}
-    fall = lambda loss: np.log(loss[-1] / loss[steps == half].item()) / np.log(last / half)
-    slopes = {label: float(fall(losses[label])) for label in laws}
+    falls = {label: losses[label][-1] / losses[label][steps == half].item() for label in laws}
+    slopes = {label: float(np.log(fall) / np.log(last / half)) for label, fall in falls.items()}
     study.answer(
         f"With {options.scaling_modes:,} modes and unlimited data, the loss on frozen features "
         f"falls as t^{slopes[FROZEN]:.3f} over the second half of the run, against the asymptotic "
@@ -145,6 +153,7 @@ def run(options: Options, study: hf.runner.Study) -> None:
     uncertainty = max(row["error"] / row["direct"] for row in rows)
     moved, moved_error = hf.Estimate.of(moving)
 
+    report_scaling(options, study)
     study.answer(
         f"The mode-wise theory is within {gap:.1%} of the direct solution's train and test loss at "
         f"three steps; the direct solution's own standard error is up to {uncertainty:.1%}."
@@ -152,7 +161,7 @@ def run(options: Options, study: hf.runner.Study) -> None:
     if np.isfinite(moved).all():
         excess = moved / np.asarray(theory.test_loss) - 1
         step = int(np.abs(excess).argmax())
-        study.answer(
+        study.text(
             f"If each feature is only rescaled, the test loss departs from that theory by up to "
             f"{excess[step]:+.0%} (at step {step}, standard error "
             f"{moved_error[step] / moved[step]:.1%}), and ends at {moved[-1]:.4f} ± "
@@ -171,7 +180,6 @@ def run(options: Options, study: hf.runner.Study) -> None:
     caption = "Means over the same data sets."
     study.figure("rescaling", figure, caption=caption, evidence=hf.Evidence.MEASUREMENT)
     study.table("agreement", rows, caption="The gap is relative to direct.", evidence=BOTH)
-    report_scaling(options, study)
     study.summary(largest_gap=gap, uncertainty=uncertainty)
     study.arrays(moving_test_loss=moved, moving_test_loss_error=moved_error)
     study.arrays(modes=theory.modes, response=theory.response)

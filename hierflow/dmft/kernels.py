@@ -12,22 +12,30 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from .._core.ledger import Ledger
 from .._core.linalg import dot, inner
+
+_SMOOTH_STRENGTH = 3e-3
+"""A secant this short is a derivative, and still far longer than the rounding of float32."""
+
+
+def shake_strength(samples: int, kinked: ArrayLike) -> Float[Array, ""]:
+    """At a kink, the bias goes as `strength^2` and the variance as `1 / (strength * samples)`."""
+    return jnp.where(kinked, samples ** (-1 / 3), _SMOOTH_STRENGTH)
 
 
 class Shake(NamedTuple):
     """The paths that are shaken at one step: `g` as a function of their fields, and the fields.
 
     Attributes:
-        samples: The number of all paths, which sets the strength of the signal.
+        strength: The size of the signal, relative to that of the fields.
     """
 
     g_at: Callable[[Array], Array]
     h: Float[Array, "m shaken"]
-    samples: int
+    strength: Float[Array, ""]
     key: PRNGKeyArray
 
 
@@ -59,20 +67,19 @@ class Responses(NamedTuple):
         return cls(jnp.zeros((len(rows), 2 * size), rows.dtype), *ledgers)
 
     def extend(
-        self, step: Array, weights: Array, gain: Array, strength: Array, shake: Shake
+        self, step: Array, weights: Array, gain: Array, memory: Array, shake: Shake
     ) -> "Responses":
-        """Add a step. `gain` is the stepper's, and `strength` multiplies the memory term."""
+        """Add a step. `gain` is the stepper's, and `memory` multiplies the memory term."""
         (m, count), dtype, size = shake.h.shape, shake.h.dtype, self.of_weights.rows
         this_step = (jnp.arange(size) == m * step + jnp.arange(m)[:, None]).astype(dtype)
         latest = self.latest.at[:m, size:].add(this_step)
         of_weights = self.of_weights.append(latest[:m])
 
-        # At a kink the bias goes as width^2 and the variance as 1 / (width * samples).
         scale = jnp.maximum(jnp.sum(weights**2, axis=1), jnp.finfo(dtype).eps ** 0.5) ** 0.5
-        width = shake.samples ** (-1 / 3) * scale[:, None]
+        width = shake.strength * scale[:, None]
         signs = jax.random.rademacher(shake.key, (m, count), dtype)
         shaken = shake.h + width * signs
-        remembered = self.changes.combine(strength * latest[:m, :size])
+        remembered = self.changes.combine(memory * latest[:m, :size])
         g, direct, total = jax.vmap(shake.g_at)(jnp.stack([shake.h, shaken, shaken + remembered]))
         signal = signs / (width * count)
         changes, signals = self.changes.append(total - g), self.signals.append(signal)
@@ -84,14 +91,14 @@ class Responses(NamedTuple):
         following = dot(gain, jnp.vstack([latest, gradient]))
         return Responses(following, of_weights, *kept, changes, signals)
 
-    def kernels(self, ratio: Array, strength: Array) -> dict[str, Array]:
+    def kernels(self, ratio: Array, memory: Array) -> dict[str, Array]:
         """The fields of `Kernels`, each of shape `(rows, rows)`."""
         to_forces, to_kicks = jnp.split(self.of_weights.matrix, 2, axis=1)
         weights, g = self.weights.matrix, self.g.matrix
         return {
             "correlation": inner(weights, weights),
             "response": to_kicks,
-            "memory": strength * to_forces,
+            "memory": memory * to_forces,
             "gradient_response": self.of_gradients.matrix,
             "noise_covariance": inner(g, g) / (g.shape[1] * ratio),
         }

@@ -26,6 +26,7 @@ from .closure import LimitProblem
 from .flow import FlowClosure
 from .fresh import DEFAULT_POINTS, FreshClosure, exact_nodes
 from .kick import Kick
+from .kinks import has_kinks
 from .probe import Schedule, commutes, has_flow
 from .results import Kernels, kernels_of, parted
 from .reused import DEFAULT_PATHS, Plan, ReusedClosure
@@ -195,7 +196,8 @@ class Closure(_AbstractClosureMethod):
         plan = plan.with_kernels(m, self.solves) if self.two_time else plan
         history = m * (plan.blocks * samples + plan.steps * plan.shaken)
         step = cost.step + _LEDGER_PASSES * max(1, m / 8) * history
-        return ReusedClosure(problem, plan), Cost(step, cost.held + plan.numbers(m, self.solves))
+        process = ReusedClosure(problem, plan, self.two_time and has_kinks(task.unsampled))
+        return process, Cost(step, cost.held + plan.numbers(m, self.solves))
 
     def kicked(self, kick: Kick) -> "Closure":
         """The same method with `kick` added to one update, and without kernels."""

@@ -5,25 +5,20 @@ from collections.abc import Callable
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax.sharding import Mesh
-from jaxtyping import Array, Bool, PRNGKeyArray, PyTree
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from .._core.checks import MAX_BYTES, check_positive
 from .._core.results import AbstractResult, Estimate, Evidence, Status
 from .._core.stepping import Stepper
 from ..task import Evolution, Gaussian, Task, evolve
-from ..task.batches import Batch, gradients
 from ..task.process import AbstractMethod
 from .kick import Kick
+from .kinks import has_kinks
 from .methods import Closure, ClosureFlow
 
 _CURVES = ("train_loss", "test_loss", "overlap", "gram")
-
-# Over this shift of `h`, a smooth `g` departs from its tangent by far less than this share.
-_KINK_SHIFT, _KINK_MISMATCH = 3e-3, 0.02
-_KINK_SAMPLES = 2**14
 
 
 class Response(AbstractResult):
@@ -85,7 +80,7 @@ def macroscopic_response(
         return evolve(task, chained, steps, method=method, **options)
 
     if size is None:
-        if _has_kinks(task):
+        if has_kinks(task.unsampled):
             raise ValueError(
                 "The gradient of this loss jumps, as it does for a ReLU, and a derivative would "
                 "miss the jumps. Pass size=, such as 0.05, for a central difference."
@@ -159,25 +154,3 @@ def _check_kick(task: Task, kick: Kick, steps: int, method: AbstractMethod) -> N
             "With random_frame=True, only hf.dmft.Closure can kick along the teacher. Give the "
             "teacher a basis instead."
         )
-
-
-@eqx.filter_jit
-def _has_kinks(task: Task) -> Bool[Array, ""]:
-    """Whether secants of `g` disagree with its derivative, on fields of order one."""
-    # A readout that starts at zero would hide every kink.
-    head = task.reader.split(task.parameters)[1]
-    head = jax.tree.map(lambda leaf: leaf + 0.25 * (leaf == 0), head)
-    sizes = task.reader.width, task.k, task.noisy
-    points = jax.random.normal(jax.random.key(0), (sum(sizes), _KINK_SAMPLES), task.dtype)
-    batch = Batch(*jnp.split(points, np.cumsum(sizes[:2])))
-
-    def loss(head: PyTree, h: Array, z: Array, noise: Array) -> Array:
-        return task.sample_loss(task.rebuild, head, h, z, noise)
-
-    def g(h: Array) -> Array:
-        return gradients(loss, head, batch._replace(h=h), None).g
-
-    shift = jnp.full_like(batch.h, _KINK_SHIFT)
-    secant = (g(batch.h + shift) - g(batch.h - shift)) / 2
-    tangent = jax.jvp(g, (batch.h,), (shift,))[1]
-    return jnp.abs(secant - tangent).sum() > _KINK_MISMATCH * jnp.abs(secant).sum()

@@ -27,7 +27,7 @@ from typing import NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 
 from .._core.gaussian import normals
 from .._core.ledger import Ledger
@@ -43,7 +43,7 @@ from .closure import (
     occupied_directions,
     widen,
 )
-from .kernels import Responses, Shake
+from .kernels import Responses, Shake, shake_strength
 from .stepper import Gradient
 
 DEFAULT_PATHS = 20_000
@@ -122,6 +122,7 @@ class ReusedClosure(AbstractClosure):
 
     problem: LimitProblem
     plan: Plan = eqx.field(static=True)
+    kinked: Bool[ArrayLike, ""]  # Whether the kernels must see kinks of the loss.
 
     def begin(self, parameters: PyTree, instance: Instance, key: PRNGKeyArray) -> SolveState:
         (m, k), plan, keys = self.sizes, self.plan, jax.random.split(key, 3)
@@ -204,7 +205,8 @@ class ReusedClosure(AbstractClosure):
             batch = self.batch(state, h, state.points)
             return self.gradients(state, now.head, batch, now.shares[few]).g
 
-        return Shake(g_at, now.batch.h[:, few], self.plan.samples, key)
+        h, strength = now.batch.h[:, few], shake_strength(self.plan.samples, self.kinked)
+        return Shake(g_at, h, strength.astype(h.dtype), key)
 
     def end(self, state: SolveState) -> Ending:
         return super().end(state)._replace(extras=self.kernels(state))

@@ -57,7 +57,10 @@ def frozen_curves(
     marks = np.unique(np.geomspace(1, max(len(steps), 1), _MARKS).round().astype(int))
 
     def draw(axis: "Axes", name: str, pick: tuple, index: int, label: str) -> None:
-        style, column = series(index), lambda result, name: np.asarray(getattr(result, name))[pick]
+        def column(result: FrozenCurves, name: str) -> np.ndarray:
+            return np.asarray(getattr(result, name))[pick]
+
+        style = series(index)
         axis.loglog(steps, column(theory, name)[1:], label=literal(label), **style | {"marker": ""})
         if simulation is not None:
             mean, error = (column(simulation, name + end)[marks] for end in ("", "_error"))

@@ -35,7 +35,7 @@ class Unit(eqx.Module):
 
 @pytest.mark.parametrize("own_start", [False, True])
 def test_evolve_is_exact_at_the_saddle_or_says_that_it_is_not(own_start):
-    model = Unit(jnp.zeros(10_000).at[:2].set(jnp.array([0.01, 1.0])))
+    model = Unit(jnp.zeros(20).at[:2].set(jnp.array([0.01, 1.0])))
     parts = model, hf.Teacher(lambda z: he3(z[0]), k=1), hf.Gaussian(None), lambda f, y: -f * y
     task = hf.Task(*parts, lambda m: m.w, init=(lambda key: model) if own_start else None)
     evolve = functools.partial(hf.evolve, task, optax.sgd(0.05), 600, key=KEY, stride=10)
