@@ -126,11 +126,12 @@ def reused_data(key: jax.Array) -> list[Check]:
 def mixture(key: jax.Array) -> list[Check]:
     """Ridge regression on two classes x = y mu + noise, whose variances are 0.1 and 0.5."""
     source, d = "Loureiro, Sicuro, Gerbelot, Pacco, Krzakala and Zdeborova (2021)", 600
-    means, variances = np.outer([1, -1], np.ones(d)) / d**0.5, np.repeat([0.1, 0.5], d // 2)
+    labels = np.array([1.0, -1.0])
+    means, variances = np.outer(labels, np.ones(d)) / d**0.5, np.repeat([0.1, 0.5], d // 2)
     wrong = {"wrong": hf.task.SampleMean(lambda output, y: output * y < 0)}
     checks = []
     for ratio, error, loss in ((0.498163, 0.105415, 0.001104), (1.962653, 0.041819, 0.035327)):
-        data = hf.Mixture(means, variances, samples=round(ratio * d), labels=[1.0, -1.0])
+        data = hf.Mixture(means, variances, samples=round(ratio * d), labels=labels)
         task = Task(Committee(jnp.zeros((1, d))), data=data)
         descent = optax.chain(optax.add_decayed_weights(0.01 / ratio), optax.sgd(0.6, 0.8))
         for method in (hf.Simulate(64), hf.Limit(probes=0)):

@@ -37,9 +37,9 @@ _MOST_VARIATION = 0.1
 
 
 class Schedule(NamedTuple):
-    """The steps that are tried: `count` of them, in stretches that begin `spacing` apart."""
+    """The steps that are tried: `trials` of them, in stretches that begin `spacing` apart."""
 
-    count: Int[Array, ""]
+    trials: Int[Array, ""]
     spacing: Int[Array, ""]
 
     @classmethod
@@ -72,7 +72,7 @@ def commutes(stepper: CoordinateStepper, head: PyTree, schedule: Schedule) -> Bo
             return iterates, same & trials.agree(*_unstack(steps))
 
         start = jax.vmap(trials.start)(frames), jnp.asarray(True)
-        return jax.lax.fori_loop(0, schedule.count, compare, start)[1]
+        return jax.lax.fori_loop(0, schedule.trials, compare, start)[1]
 
     return jax.lax.map(at_size, jnp.asarray(_GRADIENT_SIZES, frames.dtype)).all()
 
@@ -110,7 +110,7 @@ def has_flow(stepper: CoordinateStepper, head: PyTree, schedule: Schedule) -> Bo
 
         zeros = jnp.zeros(m + 1, dtype)
         start = first, jnp.asarray(True), zeros, zeros, zeros
-        _, forgets, total, largest, variation = jax.lax.fori_loop(0, schedule.count, compare, start)
+        _, forgets, total, largest, variation = jax.lax.fori_loop(0, schedule.trials, compare, start)
         # A warm-up and a decay each change the update by its largest size, at any length of run.
         return jnp.stack([forgets, ~jnp.any(variation > _MOST_VARIATION * total + 3 * largest)])
 

@@ -23,7 +23,7 @@ _INSTALLED = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "scr
 _SYSTEM = ["/proc", "/sys", "/dev/pts", "/etc"]
 _NOT_THE_USERS = tuple(
     os.path.realpath(folder) + os.sep
-    for folder in (*_INSTALLED, *_SYSTEM, Path(__file__).parents[1])
+    for folder in (*_INSTALLED, *_SYSTEM, str(Path(__file__).parents[1]))
 )
 _FOLDERS_OF_LIBRARIES = {"site-packages", "dist-packages", "__pycache__", "matplotlib", "fonts"}
 _UNKNOWN = "changed while it was in use"
