@@ -98,7 +98,10 @@ def residual_network(key: jax.Array, depth: int, steps: int) -> dict:
         return jnp.asarray(x), jnp.asarray(np.argmax(np.tanh(x @ features / 2) @ readout, axis=1))
 
     x, y = sample(1024, readout)
-    risk = lambda m: optax.softmax_cross_entropy_with_integer_labels(jax.vmap(m)(x), y).mean()
+
+    def risk(network: eqx.nn.Sequential) -> jax.Array:
+        return optax.softmax_cross_entropy_with_integer_labels(jax.vmap(network)(x), y).mean()
+
     network = hf.train(build(key), risk, optax.adamw(1e-3), steps=steps).model
     paths = [f"layers.{block + 1}" for block in range(depth)]
     hooks = {"block output": paths, "block input": [f"{path}:input" for path in paths]}
@@ -191,15 +194,13 @@ def run(options: Options, study: hf.runner.Study) -> None:
 
 def report(options: Options, study: hf.runner.Study, table: list, every: list) -> None:
     curve = [r for r in table if r["hook"] == table[0]["hook"] and r["metric"] == "activation"]
-    low, high = curve[0], curve[-1]
-    show = lambda row, name: format(hf.Estimate(row[name], row[f"{name}_error"]), ".3f")
+    most = curve[-1]
+    residual = hf.Estimate(most["saliency"], most["saliency_error"])
     study.answer(
-        f"With {high['k']} gates ({high['hook']}) and {high['D']} observed dimensions, the range "
-        f"residual of a gradient step is {show(high, 'saliency')}, against "
-        f"{high['random_field']:.3f} for a random field. "
-        f"The verdicts at epsilon = {options.epsilon:g}: {high['verdicts']}. "
-        f"With {low['k']} gates it is {show(low, 'saliency')}, and random gates minus salient ones "
-        f"is {show(low, 'gain')}. Errors are standard errors over pairs of batches, for one model."
+        f"{most['k']} gates ({most['hook']}) miss {residual:.3f} of a gradient step on {most['D']} "
+        f"observed numbers, and {most['random_field']:.3f} of a random field. The verdicts at "
+        f"epsilon = {options.epsilon:g}: {most['verdicts']}. This is one model at one state; the "
+        "error is over pairs of batches."
     )
     study.heading(options.problem or "A residual network")
     study.text(

@@ -79,8 +79,11 @@ def quadrature(teacher: hf.ThreeLayer) -> dict:
 
 def on_nodes(model: hf.ThreeLayer, batch: dict, tap: Callable) -> jax.Array:
     """The gated outputs. Each node's weight, as its mask, makes the metric a Gaussian mean."""
-    one = lambda node, weight: model(node, functools.partial(tap, mask=weight))
-    return jax.vmap(one)(batch["nodes"], batch["weights"])
+
+    def at_node(node: jax.Array, weight: jax.Array) -> jax.Array:
+        return model(node, functools.partial(tap, mask=weight))
+
+    return jax.vmap(at_node)(batch["nodes"], batch["weights"])
 
 
 def risk(model: hf.ThreeLayer, batch: dict, tap: Callable) -> jax.Array:
@@ -155,21 +158,13 @@ def report(options: Options, study: hf.runner.Study, results: dict[str, list[dic
             here = [row for row in rows if row["step"] == step]
             medians = hf.control.summarise(here, COLUMNS, quartiles=True)
             table.append({"optimizer": name, "step": step} | medians)
-
-        def state(line: dict) -> str:
-            passed = [str(r) for r in ORDERS if line[f"residual_{r}"] <= options.epsilon]
-            sectors = ", ".join(f"{line[f'residual_{r}']:.2g}" for r in ORDERS)
-            return (
-                f"at step {line['step']} the range residual is {line['range_residual']:.2g} "
-                f"(quartiles {line['range_residual_low']:.2g} to "
-                f"{line['range_residual_high']:.2g}; orders 0 to 4: {sectors}; "
-                f"orders within epsilon: {', '.join(passed) or 'none'}; "
-                f"verdicts: {line['verdicts']})"
-            )
-
-        dual = [line["step"] for line in table if line["range_residual"] <= options.epsilon]
-        lasts = f"The last checkpoint within epsilon is step {dual[-1]}." if dual else ""
-        study.answer(f"Under {name}, {state(table[0])}, and {state(table[-1])}. {lasts}")
+        start, end = table[0], table[-1]
+        imitated = [r for r in ORDERS if start[f"residual_{r}"] <= options.epsilon]
+        study.answer(
+            f"Under {name}, gates miss {start['range_residual']:.2g} of the first step and "
+            f"{end['range_residual']:.2g} of step {end['step']}. The orders that they imitate at "
+            f"the start: {', '.join(map(str, imitated)) or 'none'}."
+        )
     first = next(iter(results.values()))[0]
     study.answer(
         f"Medians over {options.seeds} seeds, for one teacher, with {first['gates']} gates "

@@ -7,6 +7,8 @@ Those gates are then fitted to the task, and their held-out loss is set against 
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
+from typing import Any
 
 import jax
 
@@ -21,7 +23,7 @@ LIMITS = {"batches": 100, "support_rows": 10**4, "fit_steps": 10**5, "locked_ste
 class Options:
     model: str = "distilbert/distilgpt2"
     """A hub name, a folder, or `toy` for a small untrained model that needs no download."""
-    tasks: tuple[str, ...] = ("routing", "harbour")
+    tasks: tuple[str, ...] = ("routing",)
     """Built-in tasks: routing, harbour or extraction."""
     examples: str | None = None
     """A file of examples, in place of those."""
@@ -35,7 +37,7 @@ class Options:
     """About this many rows of examples make the support, for the weight step and for the fits."""
     families: tuple[str, ...] = ("residual", "foldable", "feed_forward.down.input")
     """The families of sites to compare."""
-    budgets: tuple[int, ...] = (128, 2048)
+    budgets: tuple[int, ...] = (128, 1024)
     """The gate counts that are fitted. The largest sets how many numbers are observed."""
     optimizers: tuple[str, ...] = ("adam", "muon")
     """Weight optimizers to compare with SGD: adam, muon, or module:function of a learning rate."""
@@ -51,7 +53,7 @@ class Options:
     """Further observables for that verdict, beside top-k: target or full."""
     locked_steps: int = 3
     """Steps of the field-locked fit."""
-    top_k: int = 32
+    top_k: int = 16
     """Other tokens that the top-k observable keeps beside the target."""
     eta: float = 1e-5
     """The size of the weight step."""
@@ -83,8 +85,10 @@ def run(options: Options, study: hf.runner.Study) -> None:
     packing = language.Packing(options.batch_tokens, chat=options.chat)
     logits = language.LogitObservable(top_k=options.top_k)
     training = language.Training(options.fit_steps, options.learning_rate)
-    own = lambda name: hf.runner.load_optimizer(name)[1](1.0) if ":" in name else name
-    others = {name: own(name) for name in options.optimizers}
+    others = {
+        name: hf.runner.load_optimizer(name)[1](1.0) if ":" in name else name
+        for name in options.optimizers
+    }
     wanted = language.Budget(options.families, max(options.budgets), others)
     tasks = {name: language.sample_examples(name) for name in options.tasks}
     if options.examples:
@@ -115,9 +119,12 @@ def run(options: Options, study: hf.runner.Study) -> None:
         chosen = budget.controller(family, min(k, budget.ranked[family].size))
         # With the same sites on offer, all fits of one size share their compiled programs.
         start = hf.Controller(chosen.sites, chosen.channels, box=BOX, widths=sites)
-        gates = language.fit_controller(model, train, start, training, packing=packing).controller
+        gates = language.fit_controller(
+            model, train, start, training, packing=packing, validation=None, retention=None
+        ).controller
         scores = language.evaluate(model, held_out[:SCORED], gates, **vars(packing))
         row = {"gates": gates.size, "residual": budget.residuals[family][gates.size]}
+        row |= {"fitted_residual": budget.fitted[family][gates.size]}
         row |= {"loss": scores.loss, "base_loss": scores.base_loss}
         if k == max(options.budgets):
             seen = logits.prepare(model, packing.pack(model, held_out[:SECANT_EXAMPLES])[0])
@@ -147,17 +154,19 @@ def run(options: Options, study: hf.runner.Study) -> None:
         steps = zip(locked.ledger["range_residual"].tolist(), locked.weight_gap.tolist())
         return {"verdicts": rows, "locked": [{"residual": r, "weight_gap": g} for r, g in steps]}
 
-    stage = lambda name, *call: study.stage(name, functools.partial(*call))
+    def stage(name: str, function: Callable, *arguments: object) -> Any:
+        return study.stage(name, functools.partial(function, *arguments))
+
     first = stage("verdicts and field-locked fit", verdicts, *split(next(iter(tasks)), 0))
     budgets: dict[str, list] = {task: [] for task in tasks}
     fits = []
     splits = [(task, batch) for batch in range(options.batches) for task in tasks]
     for task, batch in study.progress(splits, "Splits"):
         sets, name = split(task, batch), f"{task} split {batch}"
-        budgets[task].append(budget := stage(f"budget of {name}", measure, *sets))
+        budgets[task].append(budget := stage(f"held-out budget of {name}", measure, *sets))
         for k in sorted(set(options.budgets)):
             for family in budget.ranked:
-                row = stage(f"fit of {k} in {family}, {name}", fit, *sets, budget, family, k)
+                row = stage(f"{k} gates fitted in {family}, {name}", fit, *sets, budget, family, k)
                 fits.append({"task": task, "batch": batch, "family": family, "budget": k} | row)
     report(options, study, budgets, fits, first)
 
@@ -186,32 +195,16 @@ def report(
         k = min(largest, *(budget.ranked[family].size for budget in repeats))
         at = functools.partial(mean, steps, task=task, family=family, gates=k)
         fitted = functools.partial(mean, fits, task=task, family=family, budget=largest)
-        each = "; ".join(
-            f"{name} {at('residual', optimizer=name)} ({at('matrices', optimizer=name)})"
-            for name in parts
-        )
+        each = ", ".join(f"{at('residual', optimizer=name)} for {name}" for name in parts)
         study.answer(
-            f"{task}: with {k:,} gates on the sites {family!r} the residual of a step is: {each}. "
-            "In brackets is that of the blocks' matrices alone. A random field leaves "
-            f"{at('chance', optimizer='sgd')}. Fitted, those gates take the held-out loss from "
-            f"{fitted('base_loss')} to {fitted('loss')}, with a secant error of "
-            f"{fitted('secant_error')}. For SGD on the first split: {repeats[0].advice()}"
+            f"On {task}, {k:,} gates on the sites {family!r} miss this much of a weight step, on "
+            f"examples that they were not fitted on: {each}. Trained on the loss instead, they "
+            f"take the held-out loss from {fitted('base_loss')} to {fitted('loss')}."
         )
+    study.answer(f"This is {options.model}, over {options.batches} split(s) of each task.")
     pairs = functools.partial(hf.control.concordance, fits, "residual", "loss")
     by_size, by_sites = (pairs(("task", "batch", same)) for same in ("family", "budget"))
-    study.answer(
-        "The fit with the lower SGD residual has the lower held-out loss in {} of {} pairs that "
-        "differ in the number of gates, and in {} of {} pairs of one size that differ in their "
-        "sites. Half would by chance.".format(*by_size, *by_sites)
-    )
-    verdict, locked = first["verdicts"][0], first["locked"]
-    gaps = ", ".join(f"{row['weight_gap']:.2f}" for row in locked)
-    study.answer(
-        f"On {next(iter(budgets))}, with {options.gates} gates on the sites {family!r}, the "
-        f"verdict is {verdict['verdict']}. {verdict['reason']} Locked to the field, those gates "
-        f"miss these shares of what moving the weights does, step by step: {gaps}. All are "
-        f"measurements on {options.model}, over {options.batches} split(s) of each task."
-    )
+    locked = first["locked"]
     figure, axes = hf.plot.subplots(
         len(budgets), 3, squeeze=False, figsize=(11, 3.7 * len(budgets))
     )
@@ -224,7 +217,12 @@ def report(
     caption = "Means and ranges over splits. On the right, a line joins the budgets of one split."
     study.figure("budget", figure, caption=caption, evidence=MEASURED)
     study.table("fits", fits, caption="Each fit, beside its gates' residual.", evidence=MEASURED)
-    study.table("steps", steps, caption="Residuals by optimizer.", evidence=MEASURED)
+    study.table(
+        "steps",
+        steps,
+        caption="By optimizer; `matrices` is the blocks' matrices' part.",
+        evidence=MEASURED,
+    )
     study.table("locked", locked, caption="Each field-locked step.", evidence=MEASURED)
     study.table("diagnoses", first["verdicts"], evidence=MEASURED, report=False)
     study.summary(fits=fits, by_size=by_size, by_sites=by_sites)

@@ -184,8 +184,7 @@ def attach(
     backend, params, rest = split_model(model, state)
     chosen = tuple(map(_as_site, [sites] if isinstance(sites, str | Site) else sites))
     called = list_submodules(model, example, state=state, call=call)
-    is_convolution = lambda node: isinstance(node, eqx.nn.Conv | eqx.nn.ConvTranspose)
-    channels_first = any(map(is_convolution, jax.tree.leaves(params, is_leaf=is_convolution)))
+    channels_first = any(map(_is_convolution, jax.tree.leaves(params, is_leaf=_is_convolution)))
     for site in chosen:
         _check_site(site, called, channels_first)
     for name, count in Counter(map(_name, chosen)).items():
@@ -194,6 +193,10 @@ def attach(
     attached = Attached(params, rest, chosen, backend, call)
     list_sites(lambda model, x, tap: model(x, tap), attached, as_batch(example))
     return attached
+
+
+def _is_convolution(node: PyTree) -> bool:
+    return isinstance(node, eqx.nn.Conv | eqx.nn.ConvTranspose)
 
 
 def _check_site(site: Site, called: Mapping[str, Submodule], channels_first: bool) -> None:

@@ -1,5 +1,7 @@
 """The observable as a function of gate updates, and the activation energies that measure them."""
 
+from collections.abc import Callable
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -80,6 +82,10 @@ class Chart(eqx.Module):
         # Without rematerialising, a transpose product would keep the activations of every chunk.
         on_chunk = on_rows if self.chunk_size is None else jax.checkpoint(on_rows)
         return chunked_map(on_chunk, self.batch, self.chunk_size, self.mesh)
+
+    def of_values(self, model: PyTree, gates: Controller) -> Callable[[Array], Array]:
+        """The flat observable as a function of the values of a step of these gates."""
+        return lambda values: self(model, gates.with_values(values)).ravel()
 
     def metric(
         self, model: PyTree, gates: Controller, is_identity: ArrayLike

@@ -16,7 +16,7 @@ from .._core.results import AbstractResult, Evidence, Status
 from .chart import Chart
 from .controller import Controller
 from .field import TargetField, step_field
-from .ladder import Ladder, Settings, climb, observed_space
+from .ladder import Ladder, Settings, measure_ladder, observed_space
 from .probe import Probe, chart_of
 from .projection import Projection
 from .selection import draw_gates
@@ -129,8 +129,11 @@ def scalars(diagnosis: Diagnosis) -> dict[str, Any]:
         "epsilon": diagnosis.thresholds.epsilon,
     }
     del values["active"], values["evidence"]
-    single = lambda value: isinstance(value, str | int | float) or getattr(value, "ndim", 1) == 0
-    return {name: np.asarray(value).item() for name, value in values.items() if single(value)}
+    return {
+        name: np.asarray(value).item()
+        for name, value in values.items()
+        if isinstance(value, str | int | float) or getattr(value, "ndim", None) == 0
+    }
 
 
 def diagnose_step(
@@ -208,7 +211,7 @@ class DualityTest:
         settings = Settings(self.solver, is_identity, np.asarray(self.thresholds.probe))
 
         def ladder_of(gates: Controller, box: float) -> Ladder:
-            return climb(model, chart, gates, field, others, settings, np.asarray(box))
+            return measure_ladder(model, chart, gates, field, others, settings, np.asarray(box))
 
         ladder, controls = ladder_of(controller, controller.box), []
         if self.random_gates:
@@ -219,7 +222,8 @@ class DualityTest:
                 gates = gates.with_values(np.zeros(gates.size, controller.values.dtype))
                 control = ladder_of(gates, np.inf).projection
                 is_known = (
-                    control.converged or control.least_residual > 0.9 * control.range_residual
+                    control.converged
+                    or (control.least_residual or 0) > 0.9 * control.range_residual
                 )
                 controls.append(control.range_residual if is_known else np.nan)
 

@@ -135,8 +135,8 @@ def _displacements(
     weights = widen(weights)
 
     def velocity(tangent: PyTree) -> Array:
-        observe = lambda chosen: chart(weights.model(chosen))
-        return jax.jvp(observe, (keep(weights.parameters, names),), (tangent,))[1]
+        chosen = keep(weights.parameters, names)
+        return jax.jvp(lambda point: chart(weights.model(point)), (chosen,), (tangent,))[1]
 
     if len(members) == 1:  # No masked copy of the step is needed.
         velocities = velocity(direction)[None]
@@ -144,8 +144,8 @@ def _displacements(
         velocities = jax.lax.map(lambda member: velocity(only(direction, member)), members)
     etas = jnp.asarray(sweep, velocities.dtype)
     # The baseline goes through the same loop as the steps, so that it is rounded as they are.
-    after = lambda eta: chart(weights.moved(direction, eta).model())
-    values = jax.lax.map(after, jnp.pad(etas, (1, 0)))
+    from_zero = jnp.pad(etas, (1, 0))
+    values = jax.lax.map(lambda eta: chart(weights.moved(direction, eta).model()), from_zero)
     measured = values[1:] - values[0]
     gaps = jax.vmap(lambda eta, d: relative_error(d, eta * velocities[0]))(etas, measured)
     return values[0], etas[position] * velocities, measured[position], etas, gaps

@@ -1,5 +1,6 @@
 """The empirical neural tangent kernel, the gate kernel, and their alignment."""
 
+import functools
 from typing import Any
 
 import equinox as eqx
@@ -192,10 +193,13 @@ class _Product(eqx.Module):
     def linearised(self) -> tuple[Any, Any]:
         """In real coordinates, so that a complex weight counts as two."""
         chosen = keep(self.weights.parameters, self.names)
-        model_at = lambda point: self.weights.model(from_real(point, chosen))
-        flat = lambda chart: lambda point: chart(model_at(point)).ravel()
+
+        def observe(chart: Chart, point: PyTree) -> Array:
+            return chart(self.weights.model(from_real(point, chosen))).ravel()
+
         point = as_real(chosen)
-        return jax.linearize(flat(self.first), point)[1], jax.vjp(flat(self.second), point)[1]
+        push = jax.linearize(functools.partial(observe, self.first), point)[1]
+        return push, jax.vjp(functools.partial(observe, self.second), point)[1]
 
     @eqx.filter_jit
     def __call__(self, vector: Array) -> Array:
@@ -221,9 +225,7 @@ def _dense_gate_kernel(
     model: PyTree, chart: Chart, metric: str, rows: jax.ShapeDtypeStruct, tangents: int
 ) -> Array:
     zero = chart.state.with_values(jnp.zeros(chart.state.size, rows.dtype))
-    observe = lambda update: chart(model, zero.with_values(update)).ravel()
-    tangent = Tangent.of_function(observe, zero.values)[1]
-    matrix = tangent.scaled(whitening(chart.metric(model, zero, metric == "identity"))).dense(
-        tangents
-    )[0]
+    tangent = Tangent.of_function(chart.of_values(model, zero), zero.values)[1]
+    scales = whitening(chart.metric(model, zero, metric == "identity"))
+    matrix = tangent.scaled(scales).dense(tangents)[0]
     return dot(matrix, matrix.T)

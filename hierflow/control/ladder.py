@@ -39,7 +39,7 @@ class Settings(NamedTuple):
 
 
 @eqx.filter_jit
-def climb(
+def measure_ladder(
     model: PyTree,
     chart: Chart,
     gates: Controller,
@@ -55,7 +55,7 @@ def climb(
     """
     start = gates.values.astype(field.dtype)
     zero = jnp.zeros_like(start)
-    observe = lambda update: chart(model, gates.with_values(update)).ravel()
+    observe = chart.of_values(model, gates)
     weights = chart.metric(model, gates.with_values(zero), settings.identity_metric)
     bounds = (-box.astype(field.dtype) - start, box.astype(field.dtype) - start)
     inputs = Inputs(field.ravel(), weights, bounds, jnp.asarray(other_fields))

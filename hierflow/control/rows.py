@@ -60,6 +60,5 @@ def _observe(model: PyTree, chart: Chart, gates: Controller) -> Array:
 
 @eqx.filter_jit
 def _rows(model: PyTree, chart: Chart, gates: Controller, places: np.ndarray) -> Array:
-    observe = lambda values: chart(model, gates.with_values(values)).ravel()
-    value, pull = jax.vjp(observe, gates.values)
+    value, pull = jax.vjp(chart.of_values(model, gates), gates.values)
     return jax.vmap(pull)(jax.nn.one_hot(places, value.size, dtype=value.dtype))[0]

@@ -1,5 +1,6 @@
 """Choosing which channels to gate."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from itertools import chain
 
@@ -38,7 +39,7 @@ def saliency(
     """
     widths, batches = _candidates(model, loss, batches, sites)
     gates = _controller(widths, np.arange(sum(widths.values())), 0.05)
-    on_batch = lambda batch: gate_gradient(gates, loss, model, batch)
+    on_batch = functools.partial(gate_gradient, gates, loss, model)
     (value, slope), _ = weighted_mean(on_batch, batches, weight)
     check_finite("The gradient of the loss in the gates", slope)
     check_finite("The loss", value)

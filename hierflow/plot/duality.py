@@ -55,7 +55,7 @@ def gate_budget(
     title: str = "",
     ax: "Axes | None" = None,
 ) -> "Figure":
-    """The residual against the number of gates, with a curve for each family of sites.
+    """The held-out residual against the number of gates, for each family of sites.
 
     Args:
         *budgets: One budget, or several repeats, whose mean and range are shown.
@@ -86,7 +86,8 @@ def gate_budget(
             gates, values.min(0), values.max(0), color=style["color"], alpha=0.15, lw=0
         )
     axis.axhline(first.thresholds.epsilon, color="black", linestyle=":", label="epsilon")
-    axis.set(xscale="log", xlabel="gates", ylabel="residual", ylim=(0, 1.03), title=literal(title))
+    axis.set(xscale="log", xlabel="gates", ylabel="held-out residual", ylim=(0, 1.3))
+    axis.set(title=literal(title))
     _legend(axis, kind)
     return figure
 

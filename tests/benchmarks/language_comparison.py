@@ -142,9 +142,9 @@ def tuned_rate(file, method):
 
 def main(file):
     file.touch()
-    for method in ("gates", *METHODS):
-        rate = None if method == "gates" else tuned_rate(file, method)
-        runs = [measured(file, method, rate, seed) for seed in SPLITS]
+    rates = {"gates": None} | {method: tuned_rate(file, method) for method in METHODS}
+    by_split = [[measured(file, *setting, seed) for setting in rates.items()] for seed in SPLITS]
+    for (method, rate), runs in zip(rates.items(), zip(*by_split)):
         cells = [method, runs[0]["size"], rate, [run["step"] for run in runs]]
         for column in ("loss", "exact_match", "forgetting"):
             cells.append(f"{hf.Estimate.of([run[column] for run in runs]):.2f}")

@@ -64,7 +64,7 @@ def test_json_numbers_keep_their_spelling(tmp_path):
 
 
 def test_invisible_characters_are_kept_and_reported(tmp_path):
-    with pytest.warns(UserWarning, match="line 2, holds a no-break space"):
+    with pytest.warns(UserWarning, match="line 2 holds a no-break space"):
         assert read(tmp_path, "a.txt", "a b\na\xa0b")[1].completion == "a\xa0b"
 
 

@@ -27,14 +27,7 @@ def run_diagnose(options: flags.Diagnose, console: Console) -> Outcome:
     ) as study:
         arguments = duality_arguments(options, examples, size=options.support_size, mesh=study.mesh)
         model, gates = with_gates(options)
-        report = language.diagnose_step(
-            model,
-            **arguments,
-            gates=gates,
-            controls=controls,
-            thresholds=thresholds,
-            key=study.key,
-            progress=console,
-        )
+        arguments |= {"gates": gates, "controls": controls, "thresholds": thresholds}
+        report = language.diagnose_step(model, **arguments, key=study.key, progress=console)
         result, answer = write_report(study, report, options, console.notes)
     return {**result, "out": options.out}, f"{answer}\n\nReport: {options.out / 'report.html'}"

@@ -43,7 +43,8 @@ def run_fit(options: flags.Fit, console: Console) -> Outcome:
     is_resumed = options.resume and _checkpoint(options).exists()
     claim_target(options.out, options.overwrite or is_resumed, console)
     _check_flags(options)
-    examples, held_out = read(options.examples, options), []
+    examples = read(options.examples, options)
+    held_out: list[language.Example] = []
     with computing(options):
         split_key, key = jax.random.split(key_of(options.seed))
         if check_count("--held-out", options.held_out, 0):
@@ -106,24 +107,14 @@ def _ordinary(
     if options.resume and not checkpoint.exists():
         warnings.warn(f"There is no {checkpoint}, so the fit starts afresh.", stacklevel=1)
     training = language.Training(**given(options, ("steps", "learning_rate")))
-    validation, retention = _validation(options, held_out), _retention(options)
+    settings: dict = {"checkpoint": checkpoint, "key": key, "progress": console}
+    settings |= {"validation": _validation(options, held_out), "retention": _retention(options)}
     model, gates = with_gates(options)
-    packing = dataclasses.replace(usual_packing(model), **packing_flags(options))
+    settings["packing"] = dataclasses.replace(usual_packing(model), **packing_flags(options))
     if not options.resume:
         checkpoint.unlink(missing_ok=True)
     try:
-        return model, language.fit_controller(
-            model,
-            examples,
-            gates,
-            training,
-            packing=packing,
-            validation=validation,
-            retention=retention,
-            checkpoint=checkpoint,
-            key=key,
-            progress=console,
-        )
+        return model, language.fit_controller(model, examples, gates, training, **settings)
     except KeyboardInterrupt as stop:
         if checkpoint.exists():
             stop.add_note(f"The same command with --resume goes on from {checkpoint}.")

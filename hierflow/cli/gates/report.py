@@ -59,12 +59,9 @@ def write_report(
     study.arrays(update=diagnosis.projection.update)
     study.save_file("controller.safetensors", report.controller.save)
 
-    study.figure(
-        "diagnosis",
-        plot.diagnosis(diagnosis, report.secant),
-        caption="The residuals beside their controls, the eta sweep, and the secant if taken.",
-        evidence=_MEASURED,
-    )
+    caption = "The residuals beside their controls, the eta sweep, and the secant if taken."
+    figure = plot.diagnosis(diagnosis, report.secant)
+    study.figure("diagnosis", figure, caption=caption, evidence=_MEASURED)
     if report.budget is not None:
         _write_budget(study, report.budget)
     study.heading("The ladder")

@@ -57,18 +57,9 @@ def read(path: Path, options: flags.Model | flags.MemoryAdd) -> list[language.Ex
 def load(options: flags.Weights, path: Path | None) -> tuple[language.LanguageModel, Any]:
     """The model, and any controller. The small file comes first, so that it can fail first."""
     controller = control.Controller.load(path) if path else None
-    model = language.load(options.model, **given(options, ("revision", "dtype", "ignore")))
-    if controller is not None and controller.identity not in (None, model.fingerprint):
-        made_for = f"{controller.origin.model} with " if controller.origin.model else ""
-        rounding = ""
-        if model.source and model.source.name == controller.origin.model:
-            rounding = " Check --revision, and --dtype: bfloat16 rounds finer weights."
-        raise ValueError(
-            f"{path} is for another model: it was made for {made_for}fingerprint "
-            f"{str(controller.identity)[:12]}, and {options.model} has {model.fingerprint[:12]}."
-            + rounding
-        )
-    return model, controller
+    return language.load(
+        options.model, **given(options, ("revision", "dtype", "ignore"))
+    ), controller
 
 
 def with_gates(

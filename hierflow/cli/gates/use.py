@@ -74,7 +74,7 @@ def run_generate(options: flags.Generate, console: Console) -> Outcome:
     shown = [_shown(result, options) for result in results]
     if options.prompts is None:
         return results[0], shown[0]
-    asked = [as_prompt(prompt, options.chat)[0] for prompt in prompts]
+    asked: list[Any] = [as_prompt(prompt, options.chat)[0] for prompt in prompts]
     titles = [own if isinstance(own, str) else own[-1].get("content") for own in asked]
     listed = [{"prompt": prompt, **result} for prompt, result in zip(asked, results)]
     return {"generations": listed}, "\n\n".join(map("=== {}\n{}".format, titles, shown))

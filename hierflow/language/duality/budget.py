@@ -9,7 +9,7 @@ from jaxtyping import PRNGKeyArray
 from ... import control
 from ..._core.checks import check_count
 from ..network.model import LanguageModel
-from ..text.batches import Batch, Packing
+from ..text.batches import Packing
 from ..text.splits import Progress, silent
 from .setting import Calibration, Optimizer, Support, draw_split
 
@@ -52,46 +52,17 @@ def gate_budget(
     The tangent costs one backward pass over one example for each of the `D` observed numbers, and
     `D` is twice the most gates that can be tested.
 
-    Args:
-        model: The language model.
-        support: The weight step and its examples.
-        calibration: What is observed.
-        budget: The families of sites, and the number of gates to reach.
-        packing: How examples become rows of tokens.
-        thresholds: Their epsilon is the residual that the advice aims for.
-        key: For the split and the random field; a fixed one by default.
-        progress: Called as `progress(label, done, total)`.
-
-    Returns:
-        The curves, with their `advice()`. Those of a further optimizer are in `others[name]`, and
-        those of its part from one of the support's `blocks` in `others["name: block"]`.
+    The arguments are those of `diagnose_step`. The curves of a further optimizer are in the
+    result's `others[name]`, and those of its part from one of the support's `blocks` under
+    `"name: block"`.
     """
-    split_key, key = jax.random.split(jax.random.key(0) if key is None else key)
+    # The keys are split as in `diagnose_step`, so that one key draws the same examples in both.
+    split_key, _, key, _ = jax.random.split(jax.random.key(0) if key is None else key, 4)
     dimension = round(thresholds.weak_ratio * budget.gates)
     split = draw_split(model, support, calibration, packing, (dimension, dimension), split_key)
     batch = packing.pack(model, split.support)[0]
-    observed = short_rows(packing).pack(model, split.observed)[0]
-    return budget_on_rows(
-        model, (support, batch), (calibration, observed), budget, thresholds, key, progress
-    )
-
-
-def short_rows(packing: Packing) -> Packing:
-    """Rows as short as the longest example: each observed number costs a pass over its row."""
-    return dataclasses.replace(packing, batch_tokens=1)
-
-
-def budget_on_rows(
-    model: LanguageModel,
-    supported: tuple[Support, Batch],
-    calibrated: tuple[Calibration, Batch],
-    budget: Budget,
-    thresholds: control.Thresholds,
-    key: PRNGKeyArray,
-    progress: Progress,
-) -> control.GateBudget:
-    """`gate_budget` on examples that are drawn and packed."""
-    (support, batch), (calibration, observed) = supported, calibrated
+    # Rows as short as the longest example: each observed number costs a pass over its row.
+    observed = dataclasses.replace(packing, batch_tokens=1).pack(model, split.observed)[0]
     families = {str(name): list(model.sites(name)) for name in budget.families}
     model = model.with_sites(budget.families)
     probe = dataclasses.replace(calibration, chunk_size=1, mesh=None).probe(model, observed, None)

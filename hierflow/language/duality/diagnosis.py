@@ -3,7 +3,7 @@
 import dataclasses
 import warnings
 from collections.abc import Iterator
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -15,18 +15,18 @@ from ... import control
 from ..._core.checks import check_count
 from ..._core.results import AbstractResult, Evidence, Status
 from ...control.solvers import AbstractSolver
-from ..gating.choice import Gates
 from ..gating.fitting import Fit
 from ..gating.losses import completion_loss
+from ..gating.options import Gates
 from ..network.model import LanguageModel, check_controller, tied_to
 from ..text.batches import Batch, Packing, Usage
 from ..text.encoding import is_templated
 from ..text.splits import Progress, counted, epochs, silent
-from .budget import Budget, budget_on_rows, short_rows
+from .budget import Budget, gate_budget
 from .setting import Calibration, Split, Support, draw_split, solver_for
 
 # The settings of the duality article: gates this few and this small stay near their tangent.
-_SITES, _BOX, _GATES = "residual", 0.05, 128
+_BOX, _GATES = 0.05, 128
 _SECANT_ADAM = optax.adam(0.005)
 # At `D = 8 k` a random field leaves 0.94, so a low residual cannot come from counting alone.
 _DIMENSIONS_PER_GATE, _MOST_CALIBRATION_EXAMPLES = 8, 32
@@ -96,19 +96,12 @@ def diagnose_step(
     and again for each random draw.
 
     Args:
-        model: The language model.
-        support: The weight step and its examples.
-        calibration: What is observed.
         gates: How to choose them, 128 by default; or a controller to test at its own values.
         controls: The random gates, the secant and the gate budget.
-        packing: How examples become rows of tokens.
         solver: As in `hf.control.diagnose_step`, and so are the `thresholds`. On long rows it
             takes fewer `tangents` at once.
         key: For the split, the draws and the probes; a fixed one by default.
         progress: Called as `progress(label, done, total)`.
-
-    Returns:
-        The diagnosis, its controls, and how many examples were used.
     """
     keys = jax.random.split(jax.random.key(0) if key is None else key, 4)
     if controls.budget is not None:
@@ -144,13 +137,13 @@ def diagnose_step(
         observed = (test.model, probe.observable, probe.calibration)
         secant = control.secant(*observed, end, chunk_size=probe.chunk_size, mesh=probe.mesh)
     if controls.budget is not None:
-        rows = short_rows(packing).pack(model, test.split.observed)[0]
-        if obstacle := _budget_obstacle(diagnosis, rows):
+        if obstacle := _budget_obstacle(diagnosis, probe.calibration):
             warnings.warn(f"The gate budget is left out: {obstacle}.", stacklevel=2)
-        else:
-            sets = (support, test.batch), (calibration, rows)
-            budget = budget_on_rows(
-                model, *sets, controls.budget, diagnosis.thresholds, keys[2], progress
+        else:  # The same key and size draw the same examples.
+            same = dataclasses.replace(calibration, size=len(test.split.observed))
+            options: dict = {"packing": packing, "thresholds": diagnosis.thresholds, "key": key}
+            budget = gate_budget(
+                model, support, same, controls.budget, **options, progress=progress
             )
     tested = tested.for_model(model)
     return DualityReport(diagnosis, secant, tested, diagnosis.status, *test.usages, budget=budget)
@@ -172,10 +165,8 @@ def follow_field(
     """Field-locked fitting: move the gates so that they imitate one weight step after another.
 
     A step takes one row of the support, and costs about one diagnosis. `following` gives the
-    number of steps, and the other arguments are those of `diagnose_step`.
-
-    Returns:
-        The controller, with the ledger in `locked`.
+    number of steps, and the other arguments are those of `diagnose_step`. The ledger is in the
+    result's `locked`.
     """
     keys = jax.random.split(jax.random.key(0) if key is None else key, 3)
     test = _prepare(model, support, calibration, gates, packing, keys, progress)
@@ -220,8 +211,7 @@ def _prepare(
     if isinstance(gates, Gates):
         if gates.box == "auto":
             raise ValueError("The box 'auto' is for an ordinary fit; give a number here.")
-        gates = gates.settled(model, _SITES, _BOX, _GATES)
-        size, attached = cast(int, gates.count), None
+        size, attached = gates.size(model, _GATES), None
     else:
         check_controller(model, gates)
         size, attached = gates.size, gates
@@ -230,14 +220,13 @@ def _prepare(
     (batch, usage), (observed, observed_usage) = split.pack(model, packing)
     probe = calibration.probe(model, observed, attached)
     if isinstance(gates, Gates):
-        gates = gates.make(model, batch, keys[1], progress)
-    return _Test(
-        model.with_sites(gates.widths), batch, probe, gates, split, (usage, observed_usage)
-    )
+        gates = gates.make(model, size, batch, keys[1], progress).clip(float(gates.box or _BOX))
+    opened = model.with_sites(gates.widths)
+    return _Test(opened, batch, probe, gates, split, (usage, observed_usage))
 
 
 def _budget_obstacle(diagnosis: control.Diagnosis, rows: Batch) -> str | None:
-    dimension, length = diagnosis.dimension, np.shape(rows.tokens)[1]
+    dimension, length = diagnosis.dimension, int(np.max(rows.positions)) + 1
     if diagnosis.verdict in (control.Verdict.FAILED_PROBE, control.Verdict.ZERO_FIELD):
         return f"the verdict is {diagnosis.verdict.value}"
     if dimension < max(diagnosis.thresholds.weak_ratio, 2):

@@ -46,10 +46,8 @@ class LogitObservable(eqx.Module):
             return batch
         if self.kind == "full":  # A padded place would cost a whole vocabulary.
             used = np.s_[:, : np.sum(batch.supervised, axis=1).max()]
-            names = ("places", "targets", "supervised")
-            return dataclasses.replace(
-                batch, **{name: getattr(batch, name)[used] for name in names}
-            )
+            cut = {name: getattr(batch, name)[used] for name in ("places", "targets", "supervised")}
+            return dataclasses.replace(batch, **cut)
         check_controller(model, controller)
         if self.top_k >= model.config.vocabulary:
             raise ValueError(

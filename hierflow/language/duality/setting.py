@@ -5,7 +5,7 @@ import functools
 import itertools
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -136,9 +136,7 @@ class Calibration:
 
     def __post_init__(self) -> None:
         if not isinstance(self.observable, LogitObservable):
-            raise TypeError(
-                f"observable must be like LogitObservable('full'), not {self.observable!r}."
-            )
+            raise TypeError(f"observable must be a LogitObservable, not {self.observable!r}.")
         if self.size is not None:
             check_count("calibration_size", self.size)
 
@@ -157,8 +155,7 @@ class Calibration:
         )
 
 
-@dataclasses.dataclass(frozen=True)
-class Split:
+class Split(NamedTuple):
     """The support and the calibration examples that were drawn, and how many were on offer."""
 
     support: list[Example]

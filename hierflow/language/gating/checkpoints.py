@@ -21,9 +21,7 @@ _SECONDS_BETWEEN_WRITES = 1.0
 class Checkpoint:
     """The trials of a fit, stored with a hash of each input that their numbers depend on.
 
-    Args:
-        path: The file, or `None` to store nothing.
-        inputs: Pytrees of arrays and plain values, each under the name that an error gives it.
+    `inputs` are pytrees, each under the name that an error gives it. No `path` stores nothing.
     """
 
     def __init__(self, path: str | os.PathLike[str] | None, inputs: Mapping[str, PyTree]):

@@ -71,15 +71,8 @@ def evaluate(
 ) -> Evaluation:
     """Score every example, one row of tokens at a time.
 
-    Args:
-        model: The language model.
-        examples: As in `pack`, and so are `batch_tokens`, `max_length` and `chat`.
-        controller: The gates to compare with the base model.
-        end_token: Whether an end token is scored; by default if the controller was taught one.
-        progress: Called as `progress(label, done, total)`.
-
-    Returns:
-        Both losses, accuracies and exact matches, and their paired differences.
+    The examples and their options are as in `pack`, but by default an end token is scored if the
+    controller was taught one.
     """
     examples = as_examples(examples)
     check_controller(model, controller, is_templated(examples, chat))

@@ -40,27 +40,20 @@ def export_merged(
     """Write a Hugging Face model folder, in float32, with the gates folded into the weights.
 
     By default transformers then generates the same greedy text as hierflow, and stops there too.
-
-    Args:
-        model: A model from `load`, whose config and tokenizer files are copied.
-        controller: Gates on linear layers.
-        folder: The new folder. It appears whole or not at all, and never replaces anything.
+    The folder appears whole or not at all, and never replaces anything.
     """
     if model.source is None:
         raise ValueError("Only a model from `load` can be exported: its config files are needed.")
     source = model.source.folder
     with new_path(folder) as scratch:
         scratch.mkdir()
-        _write_tensors(
-            scratch / "model.safetensors", checkpoint_tensors(fold(model, controller).decoder)
-        )
+        tensors = checkpoint_tensors(fold(model, controller).decoder)
+        _write_tensors(scratch / "model.safetensors", tensors)
         config = read_json(source / "config.json")
         if not config:
             raise FileNotFoundError(f"The model's config.json is no longer in {source}.")
-        # Earlier releases of transformers read the second name.
-        _write_json(
-            scratch / "config.json", config | dict.fromkeys(("dtype", "torch_dtype"), "float32")
-        )
+        config["dtype"] = config["torch_dtype"] = "float32"  # Transformers 4 reads the second.
+        _write_json(scratch / "config.json", config)
         own = generation_settings(source)
         settings = {name: own[name] for name in _KEPT_SETTINGS if name in own}
         settings |= {name: v for name, v in dataclasses.asdict(model.penalties).items() if v}
@@ -77,10 +70,8 @@ def export_peft(
 ) -> None:
     """Write a PEFT (IA)^3 adapter (Liu et al., 2022), which has one vector for each module.
 
-    Args:
-        model: The model that the adapter is for.
-        controller: Gates on the input or the output of each linear layer, but not on both.
-        folder: The new folder. It appears whole or not at all, and never replaces anything.
+    So gates may be on the input or the output of a linear layer, but not on both. The folder
+    appears whole or not at all, and never replaces anything.
     """
     with new_path(folder) as scratch:
         scratch.mkdir()

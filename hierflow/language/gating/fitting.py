@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import sys
 import warnings
 from typing import Literal, NamedTuple
 
@@ -22,10 +21,9 @@ from ..text.examples import Example, Examples, as_examples
 from ..text.samples import other_text
 from ..text.splits import Progress, distinct, shuffled, silent, split_examples, unseen
 from .checkpoints import Checkpoint
-from .choice import Gates
 from .evaluation import Evaluation, evaluate
 from .inspection import share_on_box
-from .options import Retention, Training, Validation
+from .options import Gates, Retention, Training, Validation
 from .trials import LEAST_GAIN, Problem, Trial
 
 # The defaults come from the measurements of tests/benchmarks/language_defaults.py.
@@ -116,7 +114,6 @@ def fit_controller(
     row of its own, and an automatic box runs up to four fits.
 
     Args:
-        model: The language model.
         examples: As in `pack`.
         gates: How to choose gates, or a controller to go on training.
         training: The optimizer and the number of steps.
@@ -129,9 +126,6 @@ def fit_controller(
             there, to the same bits as without the interruption.
         key: For the order of the examples, the splits and random gates; a fixed one by default.
         progress: Called as `progress(label, done, total)`.
-
-    Returns:
-        The controller, its loss curve, and what validation and retention measured.
     """
     key = jax.random.key(0) if key is None else key
     shuffle_key, choice_key, order_key = jax.random.split(key, 3)
@@ -141,7 +135,6 @@ def fit_controller(
     if not isinstance(gates, Gates):
         check_controller(model, gates, chat)
     candidates = _candidates(box, training)
-    widest = max(own for own, _ in candidates)
     if not isinstance(validation, Validation):
         has_enough = validation == "auto" and len(distinct(given)) >= _FEWEST_TO_VALIDATE
         validation = Validation() if has_enough or box == "auto" else None
@@ -152,14 +145,17 @@ def fit_controller(
         checked_usage = dataclasses.replace(checked_usage, available=offered)
     batch, usage = packing.pack(model, shuffled(given, shuffle_key))
     if isinstance(gates, Gates):
-        gates = _settled(model, gates, widest).make(model, batch, choice_key, progress)
+        gates = dataclasses.replace(gates, sites=_SITES if gates.sites is None else gates.sites)
+        is_on_stream = gates.widths(model).keys() <= stream_sites(model.config).keys()
+        size = gates.size(model, _MOST_STREAM_GATES if is_on_stream else np.inf)
+        gates = gates.make(model, size, batch, choice_key, progress)
     plain = Packing(packing.batch_tokens, packing.max_length)
     weight = retention.weight if retention and retention.weight else 0.0
     usual_steps = int(np.clip(_PASSES * len(batch), *_STEP_LIMITS))
     problem = Problem(
         model,
         batch,
-        gates.without_identity().clip(widest),
+        gates.without_identity().clip(max(own for own, _ in candidates)),
         training.optimizer,
         training.steps or usual_steps * (_LONGER_WITH_VALIDATION if validation else 1),
         order_key,
@@ -184,29 +180,14 @@ def fit_controller(
         # That built-in sentences were cut to a short `max_length` is nothing for a user to act on.
         with warnings.catch_warnings(action="ignore" if retention == _ONLY_MEASURED else None):
             forgetting = evaluate(model, measured, controller.without_identity(), **vars(plain))
-    return Fit(
-        controller,
-        jnp.asarray(losses),
-        None,
-        status,
-        taken / len(batch),
-        usage,
-        validation=validated,
-        forgetting=forgetting,
-        advice=_advice(controller, validated, problem),
-    )
+    fit = Fit(controller, jnp.asarray(losses), None, status, taken / len(batch), usage)
+    advice = _advice(controller, validated, problem)
+    return dataclasses.replace(fit, validation=validated, forgetting=forgetting, advice=advice)
 
 
 def usual_packing(model: LanguageModel) -> Packing:
     """The packing of a fit that is given none."""
     return Packing(batch_tokens=None, end_token=bool(model.tokenizer.stop_ids))
-
-
-def _settled(model: LanguageModel, gates: Gates, box: float) -> Gates:
-    sites = model.sites(_SITES if gates.sites is None else gates.sites)
-    is_on_stream = sites.keys() <= stream_sites(model.config).keys()
-    most = _MOST_STREAM_GATES if is_on_stream else sys.maxsize
-    return dataclasses.replace(gates, box=box).settled(model, _SITES, box, most)
 
 
 def _candidates(box: float | str, training: Training) -> list[tuple[float, float | None]]:

@@ -1,8 +1,6 @@
 """Gates as scalings of the weights that they stand beside."""
 
-import functools
 import operator
-from collections.abc import Callable
 
 import equinox as eqx
 import jax
@@ -10,7 +8,6 @@ import numpy as np
 from jaxtyping import Float, PyTree
 
 from ...control import Controller
-from ..network.decoder import Decoder
 from ..network.model import LanguageModel, check_controller
 from ..network.sites import HEAD_INPUT, Site, all_sites, layer_sites, stream_sites
 
@@ -43,27 +40,24 @@ def fold(model: LanguageModel, controller: Controller) -> LanguageModel:
     layers that change are in float32 at least, since bfloat16 would round small gates away.
     """
     scales, decoder = foldable_scales(model, controller), model.decoder
+    blocks = list(decoder.blocks)
     for site in layer_sites(model.config):
         if site.name in scales:
             path = f"{site.layer}.weight" if site.is_input else site.layer
-            where = functools.partial(_in_block, site.block, path)
-            decoder = _scaled(decoder, where, scales[site.name], -1 if site.is_input else 0)
+            axis, block = -1 if site.is_input else 0, blocks[site.block]
+            blocks[site.block] = _scaled(block, path, scales[site.name], axis, decoder.dtype)
+    decoder = eqx.tree_at(lambda own: own.blocks, decoder, tuple(blocks))
     if HEAD_INPUT in scales:
-        decoder = _scaled(decoder, lambda own: own.norm, scales[HEAD_INPUT], 0)
+        decoder = _scaled(decoder, "norm", scales[HEAD_INPUT], 0, decoder.dtype)
     return eqx.tree_at(lambda own: own.decoder, model, decoder)
 
 
-def _in_block(block: int, path: str, decoder: Decoder) -> PyTree:
-    return operator.attrgetter(path)(decoder.blocks[block])
-
-
-def _scaled(
-    decoder: Decoder, where: Callable[[Decoder], PyTree], factors: np.ndarray, axis: int
-) -> Decoder:
-    """The decoder with each array of `where(decoder)` multiplied along `axis`."""
+def _scaled(module: PyTree, path: str, factors: np.ndarray, axis: int, dtype: np.dtype) -> PyTree:
+    """The module with each array under `path` multiplied along `axis`."""
 
     def scale(leaf: jax.Array) -> jax.Array:
         product = (np.asarray(leaf, float).swapaxes(axis, -1) * factors).swapaxes(axis, -1)
-        return jax.device_put(product.astype(decoder.dtype))
+        return jax.device_put(product.astype(dtype))
 
-    return eqx.tree_at(where, decoder, replace_fn=lambda part: jax.tree.map(scale, part))
+    where = operator.attrgetter(path)
+    return eqx.tree_at(where, module, replace_fn=lambda part: jax.tree.map(scale, part))

@@ -21,6 +21,7 @@ from ..text.fields import Example, parse_prompt
 from ..text.splits import Progress, silent
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | Mapping[str, Any] | Example
+KeyedPrompt = tuple[Prompt, PRNGKeyArray | None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,33 +107,23 @@ def generate_batch(
 ) -> list[Generation]:
     """Continue each prompt. After one pass over a batch, each step is a pass over its new tokens.
 
-    Args:
-        model: The language model.
-        prompts: Each is a text, a list of chat messages, token ids, or an example as for `pack`,
-            of which the last answer is left out.
-        controller: Gates to attach, on the prompts and on the new tokens.
-        decoding: The sampling and the stopping.
-        key: Needed for sampling. Each prompt has its own stream, whatever the batch size.
-        progress: Called as `progress(label, done, total)`.
-
-    Returns:
-        For each prompt, the new text and tokens, and why they ended.
+    A prompt is a text, a list of chat messages, token ids, or an example as for `pack`, whose last
+    answer is left out. Sampling needs a `key`, from which each prompt gets a stream of its own.
     """
-    keys = prompt_keys(prompts, key)
-    return continue_prompts(model, list(zip(prompts, keys)), controller, decoding, progress)
+    return continue_prompts(model, keyed(prompts, key), controller, decoding, progress)
 
 
-def prompt_keys(prompts: Sequence[Prompt], key: PRNGKeyArray | None) -> list[PRNGKeyArray | None]:
-    """A key for each prompt, of which the first is `key` itself."""
+def keyed(prompts: Sequence[Prompt], key: PRNGKeyArray | None) -> list[KeyedPrompt]:
+    """Each prompt with a key of its own, of which the first is `key` itself."""
     if isinstance(prompts, str) or not len(prompts):
         raise ValueError("prompts must be a list of one or more; `generate` takes a single one.")
-    others = range(1, len(prompts))
-    return [key, *(None if key is None else jax.random.fold_in(key, index) for index in others)]
+    others = [None if key is None else jax.random.fold_in(key, i) for i in range(1, len(prompts))]
+    return list(zip(prompts, [key, *others]))
 
 
 def continue_prompts(
     model: LanguageModel,
-    prompts: Sequence[tuple[Prompt, PRNGKeyArray | None]],
+    prompts: Sequence[KeyedPrompt],
     controller: Controller | None,
     decoding: Decoding,
     progress: Progress,
@@ -174,7 +165,12 @@ class _Stream:
         self._tokenizer, self._decoding = model.tokenizer, decoding
         self._penalties, self._stops = model.penalties, stop_tokens(model.tokenizer)
         self._choose = decoding.sampler(key)
-        self.ids, self.is_chat = _prompt_ids(model, prompt, decoding.chat)
+        ids, variables = as_prompt(prompt, decoding.chat)
+        self.is_chat = None  # Token ids are neither a chat nor plain text.
+        if isinstance(ids[0], str | Mapping):
+            self.is_chat = not isinstance(ids, str)
+            ids = encode_prompt(model.tokenizer, ids, **variables)
+        self.ids = check_ids(model.config, ids)
         self.room = min(decoding.max_tokens, model.config.context - len(self.ids) + 1)
         self.new: list[int] = []
         self.stop: str | None = None
@@ -219,15 +215,6 @@ def as_prompt(prompt: Prompt, chat: bool) -> tuple[str | Sequence[Any], dict[str
     if not len(prompt):
         raise ValueError("The prompt is empty; the model needs a token to continue from.")
     return prompt, variables
-
-
-def _prompt_ids(model: LanguageModel, prompt: Prompt, chat: bool) -> tuple[np.ndarray, bool | None]:
-    """The prompt's tokens, and whether it is a chat, which is `None` for token ids."""
-    asked, variables = as_prompt(prompt, chat)
-    if not isinstance(asked[0], str | Mapping):
-        return check_ids(model.config, asked), None
-    ids = encode_prompt(model.tokenizer, asked, **variables)
-    return check_ids(model.config, ids), not isinstance(asked, str)
 
 
 def _continue(

@@ -21,15 +21,8 @@ def inspect_controller(
 ) -> dict[str, Any]:
     """Describe a controller in plain Python values. Its size is no evidence for duality.
 
-    Args:
-        controller: The gates.
-        model: If given, the controller is refused unless it fits this model.
-        top: How many of the largest gates to list.
-
-    Returns:
-        `gates`, `box`, `identity`, `model`, `chat`, `end_token`, `norm`, `max_abs` and `on_box`
-        (a share); `sites`, with the sizes at each site; and `largest`, with each gate's site,
-        channel, value and scale.
+    It lists the sizes at each site and the `top` largest gates. With a `model`, a controller that
+    does not fit it is refused.
     """
     check_count("top", top, 0)
     if model is not None:

@@ -21,12 +21,7 @@ Matrix = Float[Array, "vocabulary width"]
 
 
 class Anchor(NamedTuple):
-    """All that the divergence needs of the base model's predictions `p` at a batch's places.
-
-    Attributes:
-        mean_rows: The rows of the output matrix, averaged under `p`.
-        entropy: The entropy of `p`.
-    """
+    """The output matrix's mean row under the base model's predictions, and their entropy."""
 
     mean_rows: Features
     entropy: Float[Array, " places"]

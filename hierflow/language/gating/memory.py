@@ -21,7 +21,7 @@ from ..text.encoding import encode_prompt
 from ..text.examples import Examples, as_examples
 from ..text.samples import other_text
 from ..text.splits import Progress, silent
-from .generation import Decoding, Generation, Prompt, as_prompt, continue_prompts, prompt_keys
+from .generation import Decoding, Generation, Prompt, as_prompt, continue_prompts, keyed
 from .locks import claimed
 
 _KIND, _VERSION = "memory keys", 1
@@ -33,13 +33,7 @@ _TOWARDS_OWN, _GENERAL_QUANTILE, _OWN_QUANTILE = 2 / 3, 0.95, 0.1
 
 
 class Entry(NamedTuple):
-    """One stored controller.
-
-    Attributes:
-        examples: How many prompts stand for it.
-        threshold: The similarity to one of them that a prompt must reach.
-        identity: The fingerprint of its model.
-    """
+    """A stored controller for the model `identity`, and the similarity that a prompt must reach."""
 
     name: str
     gates: int
@@ -49,12 +43,7 @@ class Entry(NamedTuple):
 
 
 class Match(NamedTuple):
-    """The controller for a prompt.
-
-    Attributes:
-        name: The nearest of the controllers whose threshold the prompt reaches, or `None`.
-        similarities: For each controller, the cosine to its nearest example.
-    """
+    """The controller for a prompt, if any, and the cosine to each controller's nearest example."""
 
     name: str | None
     similarities: dict[str, float]
@@ -66,10 +55,8 @@ class Memory:
 
     A prompt's key is the base model's residual stream a third of the way up, averaged over its
     last 256 tokens, and standardised on built-in general text. Keys are compared by their cosine.
-    One controller is used at a time, because their sum is often worse than each.
-
-    Attributes:
-        folder: Holds `NAME.controller`, an ordinary controller file, and `NAME.keys` for each.
+    One controller is used at a time, because their sum is often worse than each. For each, the
+    `folder` holds an ordinary controller file, `NAME.controller`, and `NAME.keys`.
     """
 
     folder: str | os.PathLike[str]
@@ -138,13 +125,13 @@ class Memory:
         progress: Progress = silent,
     ) -> list[Generation]:
         """`generate_batch`, each prompt with the controller that it matches or with none."""
-        keyed = list(zip(prompts, prompt_keys(prompts, key)))
+        pairs = keyed(prompts, key)
         names = [match.name for match in self.match(model, prompts)]
         results: dict[int, Generation] = {}
         for name in dict.fromkeys(names):
             chosen = [index for index, own in enumerate(names) if own == name]
             gates = None if name is None else self.controller(name)
-            texts = continue_prompts(model, [keyed[i] for i in chosen], gates, decoding, progress)
+            texts = continue_prompts(model, [pairs[i] for i in chosen], gates, decoding, progress)
             results |= {i: dataclasses.replace(t, controller=name) for i, t in zip(chosen, texts)}
         return [results[index] for index in range(len(prompts))]
 
@@ -195,9 +182,7 @@ def _unit(activations: np.ndarray, scale: Mapping[str, np.ndarray]) -> np.ndarra
     return (standard / np.linalg.norm(standard, axis=1, keepdims=True)).astype(np.float32)
 
 
-def _activations(
-    model: LanguageModel, prompts: Sequence[Prompt]
-) -> Float[np.ndarray, "prompts width"]:
+def _activations(model: LanguageModel, prompts: Sequence[Prompt]) -> np.ndarray:
     sequences, means = [_ids(model, prompt) for prompt in prompts], []
     for first in range(0, len(sequences), _BATCH):
         group = sequences[first : first + _BATCH]

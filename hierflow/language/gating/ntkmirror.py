@@ -7,7 +7,6 @@ dictionary, so reading and writing it needs PyTorch.
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -33,7 +32,8 @@ def export_ntkmirror(
 ) -> None:
     """Write gates on the blocks' outputs, or on their inputs, as a new ntkmirror file."""
     with new_path(path) as scratch:
-        state, torch = to_state(model, controller), _torch()
+        state = to_state(model, controller)
+        torch = import_extra("torch", "An ntkmirror file", "ntkmirror")
         torch.save(state | {name: torch.from_numpy(state[name]) for name in _ARRAYS}, scratch)
 
 
@@ -42,7 +42,7 @@ def import_ntkmirror(path: str | os.PathLike[str]) -> Controller:
     file = Path(path).expanduser()
     if not file.is_file():
         raise FileNotFoundError(f"There is no ntkmirror file at {file}.")
-    torch = _torch()
+    torch = import_extra("torch", "An ntkmirror file", "ntkmirror")
     try:
         state = torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:  # PyTorch raises many kinds, and advises an unsafe load.
@@ -94,10 +94,9 @@ def to_state(model: LanguageModel, controller: Controller) -> dict[str, Any]:
 
 def from_state(state: Mapping[str, Any]) -> Controller:
     """The controller in ntkmirror's dictionary."""
-    if missing := [
-        n for n in (*_ARRAYS, "max_log_gate", "n_layers", "hidden_size") if n not in state
-    ]:
-        raise ValueError(f"it has no {missing[0]!r}")
+    for needed in (*_ARRAYS, "max_log_gate", "n_layers", "hidden_size"):
+        if needed not in state:
+            raise ValueError(f"it has no {needed!r}")
     check_choice("schema_version", state.get("schema_version", 1), range(1, _SCHEMA + 1))
     check_choice("hook_site", hook := state.get("hook_site", "layer_output"), _HOOKS)
     if check_count("n_layers", state["n_layers"]) > _MOST_LAYERS:
@@ -116,7 +115,3 @@ def from_state(state: Mapping[str, Any]) -> Controller:
         widths={site(layer): width for layer in range(state["n_layers"])},
         origin=Origin(None if name is None else str(name)),
     )
-
-
-def _torch() -> ModuleType:
-    return import_extra("torch", "An ntkmirror file", "ntkmirror")

@@ -1,7 +1,6 @@
 """One run of an optimizer on the gates, as a state that can be stored after any step."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -41,9 +40,9 @@ class Trial(NamedTuple):
         is_done: Whether the run has ended.
     """
 
-    values: Float[ArrayLike, " gates"]
+    values: Float[Array, " gates"]
     optimizer_state: PyTree
-    kept: Float[ArrayLike, " gates"]
+    kept: Float[Array, " gates"]
     losses: Float[np.ndarray, " time"]
     scores: Float[np.ndarray, " checks"]
     is_done: bool
@@ -79,11 +78,13 @@ class Problem:
     other: Batch | None
     weight: float
     is_open_ended: bool
+    # The base model never changes, so each row of the other text passes through it once.
+    _anchors: dict[int, Anchor] = dataclasses.field(default_factory=dict)
 
     def start(self, box: float, rate: float | None) -> Trial:
         """A trial that has taken no step. `rate` is Adam's."""
-        values = np.asarray(self.gates.clip(box).values)
-        state = Stepper(self.optimizer or _ADAM).init(jax.device_put(values))
+        values = jax.device_put(np.asarray(self.gates.clip(box).values))
+        state = Stepper(self.optimizer or _ADAM).init(values)
         if self.optimizer is None:
             state = optax.tree.set(state, learning_rate=np.asarray(rate, values.dtype))
         return Trial(values, state, values, np.zeros(0, values.dtype), np.zeros(0), False)
@@ -149,11 +150,6 @@ class Problem:
             self._anchors[index] = anchor_of(self.model, self.other[index])
         weight = np.asarray(self.weight, self.gates.values.dtype)
         return _Penalty(self.other[index], self._anchors[index], weight)
-
-    @functools.cached_property
-    def _anchors(self) -> dict[int, Anchor]:
-        """The base model never changes, so each row of the other text passes through it once."""
-        return {}
 
 
 def _losses(

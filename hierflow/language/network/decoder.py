@@ -83,10 +83,7 @@ class Decoder(eqx.Module):
         """The logits of one sequence. Use `jax.vmap` for several."""
         tokens = jnp.asarray(tokens)
         if tokens.ndim != 1 or not 0 < len(tokens) <= self.config.context:
-            raise ValueError(
-                f"tokens must be one sequence of 1 to {self.config.context} ids, but it has shape "
-                f"{tokens.shape}."
-            )
+            raise ValueError(f"tokens must be 1 to {self.config.context} ids, not {tokens.shape}.")
         return self.read_out(self.features(tokens, tap)[0])
 
     @property

@@ -30,15 +30,9 @@ _MODEL_FILES = [
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """Where a model was loaded from. All are equal, so that copies share compiled programs.
+    """Where a model was loaded from. All are equal, so that copies share compiled programs."""
 
-    Attributes:
-        name: Its name on the hub, or the full path of its folder.
-        revision: The revision that was asked for.
-        folder: Where its files are.
-    """
-
-    name: str = dataclasses.field(compare=False)
+    name: str = dataclasses.field(compare=False)  # On the hub, or the full path of its folder.
     revision: str | None = dataclasses.field(compare=False)
     folder: Path = dataclasses.field(compare=False)
 
@@ -48,11 +42,8 @@ def import_extra(module: str, purpose: str, extra: str = "language") -> ModuleTy
     try:
         return importlib.import_module(module)
     except ImportError:
-        package = module.partition(".")[0]
-        raise ImportError(
-            f"{purpose} needs the package {package}, of hierflow's {extra} extra. Run "
-            f"`pip install {package}`."
-        ) from None
+        needs = f"{purpose} needs the package {module}, of hierflow's {extra} extra."
+        raise ImportError(f"{needs} Run `pip install {module}`.") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -133,9 +133,9 @@ class Linear(eqx.Module):
         self,
         shape: tuple[int, int],
         bias: bool | None,
-        key: PRNGKeyArray,
+        key: Array,
         dtype: DTypeLike,
-        scale: float = 1.0,
+        scale: float = 1,
     ):
         self.weight = scale * INITIAL_SCALE * jax.random.normal(key, shape, dtype)
         self.bias = jnp.zeros(shape[0], dtype) if bias else None

@@ -112,9 +112,6 @@ def load(
             would drown the effect of a small weight step in rounding.
         ignore: Options of `config.json` to pass over. An option that is not known to be harmless
             is otherwise refused.
-
-    Returns:
-        The model, on the default device.
     """
     kind = jnp.dtype(dtype)
     if kind not in (np.float32, np.float64, jnp.bfloat16):
@@ -179,16 +176,18 @@ def check_controller(
             f"controller must be a Controller, not {type(controller).__name__}; "
             "`hf.Controller.load(path)` reads a file."
         )
-    if not is_traced(model):
-        controller.check_model(model)
+    if not is_traced(model) and controller.identity not in (None, model.fingerprint):
+        raise ValueError(
+            f"The controller is for another model: {controller.origin.model or 'one'} with "
+            f"fingerprint {str(controller.identity)[:12]}, not {model.fingerprint[:12]}. Check the "
+            "name, the revision and the dtype, since bfloat16 rounds finer weights."
+        )
     sites = all_sites(model.config)
     for site, width in controller.widths.items():
         if site not in sites:
             raise no_such_site(model.config, site)
         if width > sites[site]:
-            raise ValueError(
-                f"Channel {width - 1} is out of range at site {site!r}, which has {sites[site]}."
-            )
+            raise ValueError(f"Channel {width - 1} is out of range at site {site!r}.")
     name, fitted = model.source and model.source.name, controller.origin
     if name and fitted.model not in (None, name):
         same = "the same weights" if controller.identity else "no fingerprint to check"

@@ -11,7 +11,6 @@ Sites = Site | Iterable[Site]
 
 HEAD_INPUT = "head.input"
 
-# "foldable" was chosen with tests/benchmarks/language_comparison.py.
 PRESETS = {
     "residual": ("[0-9]", "[0-9][0-9]", "[0-9][0-9][0-9]"),
     "foldable": ("attention.output", "feed_forward.down"),
@@ -63,11 +62,7 @@ def all_sites(config: DecoderConfig) -> dict[Site, int]:
 
 
 def find_sites(config: DecoderConfig, wanted: Sites) -> dict[Site, int]:
-    """The sites that `wanted` names, with their channel counts.
-
-    An entry is a preset, a site, a site without its block number for that site in every block, or
-    a pattern such as `"5.attention.*"`. One that matches nothing is an error.
-    """
+    """`LanguageModel.sites`. An entry that matches nothing is an error."""
     widths, chosen = all_sites(config), set()
     for entry in [wanted] if isinstance(wanted, int | str) else wanted:
         patterns = PRESETS.get(str(entry), (str(entry),))

@@ -124,10 +124,7 @@ def read_tokenizer(source: Source) -> Tokenizer:
     try:
         # Transformers corrects the tokenizers of some models by their name on the hub.
         loaded = _transformers().AutoTokenizer.from_pretrained(
-            source.name,
-            revision=source.revision,
-            local_files_only=True,
-            trust_remote_code=False,
+            source.name, revision=source.revision, local_files_only=True, trust_remote_code=False
         )
         definition = loaded.backend_tokenizer.to_str()
     except ImportError as error:

@@ -62,10 +62,7 @@ class _Stored(NamedTuple):
 
     def read(self, name: str, dtype: np.dtype) -> np.ndarray:
         if self.dtype not in _FLOATS:
-            raise ValueError(
-                f"The tensor {name!r} in {self.path} has type {self.dtype}; quantised weights "
-                "are not supported."
-            )
+            raise ValueError(f"The tensor {name!r} in {self.path} is quantised ({self.dtype}).")
         kind = np.dtype(_FLOATS[self.dtype])
         raw = np.fromfile(self.path, kind, math.prod(self.shape), offset=self.offset)
         tensor = raw.astype(dtype, copy=False).reshape(self.shape)
@@ -100,9 +97,8 @@ def read_decoder(folder: Path, config: DecoderConfig, dtype: np.dtype) -> Decode
             if not np.array_equal(exact, tensor.astype(wide)):
                 rounded.append(name)
         tensor = tensor.T if flipped else tensor
-        return jax.device_put(
-            np.ascontiguousarray(np.split(tensor, 3)[_FUSED.index(module)] if fused else tensor)
-        )
+        tensor = np.split(tensor, 3)[_FUSED.index(module)] if fused else tensor
+        return jax.device_put(np.ascontiguousarray(tensor))
 
     embedding, head = _NAMES["embedding"][not gpt2], "lm_head.weight"
     if config.tied and head in stored:

@@ -60,15 +60,9 @@ class Batch(eqx.Module):
 
 @dataclasses.dataclass(frozen=True)
 class Usage:
-    """How much of a set of examples was used.
+    """How many `examples` of those `available` were used, and their supervised `tokens`.
 
-    Attributes:
-        examples: Examples used.
-        available: Examples that were given.
-        tokens: Supervised tokens.
-        max_length: The length at which examples were cut.
-        truncated: Examples that were cut.
-        lost_tokens: Tokens that they lost, supervised or not.
+    Of these, `truncated` were cut to `max_length`, which lost `lost_tokens`, supervised or not.
     """
 
     examples: int

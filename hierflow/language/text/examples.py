@@ -28,14 +28,10 @@ def read_examples(path: str | os.PathLike[str], *, encoding: str | None = None) 
 
     A row has `prompt` and `completion`, or `messages`, or `text`, in any letter case. Values stay
     text, spaces included; only line ends and Unicode composition (NFC) are made uniform. A warning
-    names any text that is not used.
+    names any text that is not used, and an error the line of a bad row.
 
-    Args:
-        path: The file. Its content decides between JSON and a table, and gives the separator.
-        encoding: Needed only for a file that is not UTF-8, UTF-16, UTF-32 or Windows-1252.
-
-    Returns:
-        The examples, in order. A bad row raises a `ValueError` that names its line.
+    The content decides between JSON and a table, and gives the separator. An `encoding` is needed
+    only for a file that is not UTF-8, UTF-16, UTF-32 or Windows-1252.
     """
     return _read(path, encoding, is_row, parse)
 
@@ -57,8 +53,11 @@ def _read(
     try:
         text = read_text(file, encoding)
         for line, row in _rows(text, file.suffix.lower(), is_row, notes.append):
-            example, left = _parse_at(line, row, parse)
-            examples.append(example)
+            try:
+                example, left = parse(row)
+            except ValueError as error:
+                raise BadRow(line, error) from None
+            examples.append(dataclasses.replace(example, line=line))
             for what in left:
                 unused.setdefault(what, line)
     except ValueError as error:
@@ -66,16 +65,15 @@ def _read(
     if not examples:
         raise ValueError(f"{file} holds no examples.")
     notes += [f"{what} is not given to the model (line {line})" for what, line in unused.items()]
-    for note in notes:
-        warnings.warn(f"{file}: {note}.", stacklevel=3)
     for example in examples:
         if found := _INVISIBLE.search(example.prompt + example.completion):
-            warnings.warn(
-                f"{file}, line {example.line}, holds a no-break space or a control character "
-                f"(U+{ord(found[0]):04X}). All such are kept, and they change the tokens.",
-                stacklevel=3,
+            notes.append(
+                f"line {example.line} holds a no-break space or a control character "
+                f"(U+{ord(found[0]):04X}). All such are kept, and they change the tokens"
             )
             break
+    for note in notes:
+        warnings.warn(f"{file}: {note}.", stacklevel=3)
     return examples
 
 
@@ -126,9 +124,8 @@ def _records(table: dict[str, Any]) -> list[dict[str, Any]]:
 def _rows(text: str, suffix: str, is_row: IsRow, note: Note) -> Rows:
     opens_as_json = re.match(r'\s*(\{\s*"|\[\s*[{"\]])', text)
     if opens_as_json or suffix in (".json", ".jsonl", ".ndjson"):
-        return (
-            (line, row) for line, value in json_rows(text, is_row, note) for row in _in_json(value)
-        )
+        values = json_rows(text, is_row, note)
+        return ((line, row) for line, value in values for row in _in_json(value))
     if (rows := table_rows(text, suffix == ".txt", is_row, note)) is not None:
         return rows
     lines = [(i, line.rstrip()) for i, line in enumerate(text.split("\n"), 1) if line.strip()]
@@ -143,11 +140,3 @@ def _in_json(value: object) -> Iterator[object]:
         yield from (list(record.items()) for record in _records(value))
     else:
         yield [("messages", value)] if isinstance(value, list) else value
-
-
-def _parse_at(line: int, row: object, parse: _Parse) -> tuple[Example, list[str]]:
-    try:
-        example, unused = parse(row)
-    except ValueError as error:
-        raise BadRow(line, error) from None
-    return dataclasses.replace(example, line=line), unused

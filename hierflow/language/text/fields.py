@@ -127,15 +127,12 @@ def parse(row: object) -> tuple[Example, list[str]]:
     whole = example.prompt + example.completion
     for name, value in fields.items():
         text = _composed(value).strip() if isinstance(value, str) else None
-        repeats = text is not None and (text in whole or name == "text" and _ends(text, example))
+        # Alpaca's column `text` is the example written out in full.
+        is_whole = name == "text" and bool(text and text.endswith(example.completion.strip()))
+        repeats = is_whole or (text is not None and text in whole)
         if not (_is_blank(value) or repeats or _BOOKKEEPING.fullmatch(name)):
             unused.append(f"the field {name!r}")
     return example, unused
-
-
-def _ends(text: str, example: Example) -> bool:
-    """Whether `text` is the example written out in full, as Alpaca's column of that name is."""
-    return text.endswith(example.completion.strip())
 
 
 def _take_example(fields: dict[str, Any], names: list[str]) -> tuple[Example, list[str]]:
@@ -145,8 +142,8 @@ def _take_example(fields: dict[str, Any], names: list[str]) -> tuple[Example, li
     history = _history(fields.pop("history", None))
     has_variables = any(fields.get(name) for name in _FOR_TEMPLATE)
     # A template can tell an empty list of tools from none.
-    listed = [name for name in _FOR_TEMPLATE if fields.get(name) or fields.get(name) == []]
-    variables = {name: _json(fields.pop(name), name) for name in listed}
+    present = [name for name in _FOR_TEMPLATE if fields.get(name) or fields.get(name) == []]
+    variables = {name: _json(fields.pop(name), name) for name in present}
     if not isinstance(keywords := variables.pop("chat_template_kwargs", None) or {}, dict):
         raise ValueError("'chat_template_kwargs' must be an object of names and values")
     variables |= keywords
@@ -163,9 +160,8 @@ def _take_example(fields: dict[str, Any], names: list[str]) -> tuple[Example, li
         ):
             prompt = _BREAK.join([opening, prompt]) if opening else prompt
             return Example(prompt, _text(completion, answer, empty=False), system=opening), []
-        turns = _as_context(_side(prompt, "prompt", "user")) + _side(
-            completion, answer, "assistant"
-        )
+        turns = _as_context(_side(prompt, "prompt", "user"))
+        turns += _side(completion, answer, "assistant")
     elif "text" in fields and not answered and not any(fields[name] for name in asked):
         if not (opening or history or has_variables):
             return Example("", _text(fields.pop("text"), "text", empty=False)), []

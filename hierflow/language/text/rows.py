@@ -74,11 +74,10 @@ def json_rows(text: str, is_row: IsRow, note: Note) -> Rows:
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    unique = dict(pairs)
-    if len(unique) < len(pairs):
-        [(name, _)] = collections.Counter(name for name, _ in pairs).most_common(1)
-        raise ValueError(f"the key {name!r} appears twice")
-    return unique
+    for name, count in collections.Counter(name for name, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"the key {name!r} appears twice")
+    return dict(pairs)
 
 
 def table_rows(text: str, may_be_prose: bool, is_row: IsRow, note: Note) -> Rows | None:

@@ -50,10 +50,9 @@ _TRIPS = (
 def sample_examples(task: str = "harbour") -> list[Example]:
     """A built-in, model-written set of pairs.
 
-    Args:
-        task: `"harbour"` has 48 questions about a made-up harbour, answered in a log's style.
-            `"routing"` has 240 support tickets, each with its team and item as JSON.
-            `"extraction"` has 3,528 sentences about a trip, each with its three facts in order.
+    `"harbour"` has 48 questions about a made-up harbour, answered in a log's style. `"routing"` has
+    240 support tickets, each with its team and item as JSON. `"extraction"` has 3,528 sentences
+    about a trip, each with its three facts in order.
     """
     check_choice("task", task, ("harbour", "routing", "extraction"))
     if task == "routing":
