@@ -139,8 +139,9 @@ def run(options: Options, study: hf.runner.Study) -> None:
     levels = [None, *sorted({*options.clips, *([clip] if clip else [])})]
     by_clip = {c: (theory(ratio, c), draws(ratio, c, dimensions[-1])) for c in levels}
     answer_clipping(study, clip, by_clip)
-    fields = "edges", "locations", "locations_error", "critical_ratios", "teacher_overlaps"
+    fields = "edges", "locations", "critical_ratios", "teacher_overlaps"
     study.arrays(**{name: getattr(main, name) for name in fields})
+    study.arrays(locations_error=main.estimate("locations").error)
     study.summary(label=main.label, edges=main.edges, outliers=len(rows))
     study.save_model("student", student)
     study.save_model("teacher", teacher)

@@ -49,8 +49,9 @@ def agreement(prediction: Prediction, draws: Sequence[Measurement]) -> Agreement
         raise ValueError(f"The prediction is {prediction.label}, but a measurement is not.")
     if not np.isfinite(prediction.edges).all():
         raise ValueError("The blocks are unbounded, so the prediction has no edges. Clip them.")
-    stacked = lambda name: np.stack([getattr(draw, name) for draw in draws])
-    values, bulk = stacked("eigenvalues"), stacked("bulk_eigenvalues")
+    values = np.stack([draw.eigenvalues for draw in draws])
+    bulk = np.stack([draw.bulk_eigenvalues for draw in draws])
+    overlaps = np.stack([draw.teacher_overlaps for draw in draws])
     (x, error), (left, right) = prediction.estimate("locations"), np.asarray(prediction.edges)
     width, rank = np.ptp([left, right, *x]), np.arange(len(x))
     nearest = abs(values.mean(0) - x[:, None]).argmin(1)
@@ -62,7 +63,7 @@ def agreement(prediction: Prediction, draws: Sequence[Measurement]) -> Agreement
     return Agreement(
         edges=Estimate.of(bulk[:, [0, -1]]),
         outliers=outliers,
-        alignments=Estimate.of(stacked("teacher_overlaps")[:, places]),
+        alignments=Estimate.of(overlaps[:, places]),
         agrees=abs(outliers.mean - x) <= allowed,
         distance=Estimate.of(abs(shares).max(1)),
         edge_gap=Estimate.of(abs(bulk[:, [0, -1]] - [left, right]).mean(1) / width),

@@ -1,10 +1,9 @@
 """`hessian_spectrum`: the Hessian of any task at any step of training, predicted or measured."""
 
 from collections.abc import Iterator
-from typing import Literal
+from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
@@ -12,13 +11,11 @@ from .._core.checks import MAX_BYTES, check_choice, check_count, check_key, chec
 from .._core.linalg import one_lapack_thread
 from .._core.results import Evidence, Status
 from ..task import Evolution
-from .measured.density import LanczosDensity
-from .measured.gaussian_task import measure_run, measured_flanks
-from .routes import Determinant, Lanczos, Route
+from .measured.gaussian_task import density_of, measure_run, run_spectra
+from .routes import Determinant, Lanczos, Options, Route
 from .samples import Run
-from .spectrum import SIDES, Flank, Spectrum, by_rank, of_flanks
-from .theory.determinant import Roots
-from .theory.one_run import Options, Solve, Spiked
+from .spectrum import SIDES, Eigenvalues, RunSpectrum, Spectrum, SpectrumEnd, by_rank, over_runs
+from .theory.one_run import EndWithSpikes, RunPrediction
 from .theory.single_samples import Spikes, Tail
 
 Which = Literal["training", "fresh"]
@@ -35,6 +32,7 @@ def hessian_spectrum(
     key: PRNGKeyArray | None = None,
     route: Route | None = None,
     clip: float | None = None,
+    leading: int = 5,
     max_bytes: float = MAX_BYTES,
 ) -> Spectrum:
     """The spectrum of the mean loss's Hessian in all parameters, the head included.
@@ -53,21 +51,32 @@ def hessian_spectrum(
             that is valid and cheap, and a measurement always takes Lanczos.
         clip: The largest absolute eigenvalue left in a sample's block, as in `hessian_blocks`. It
             changes the Hessian and not the training. By default nothing is clipped.
+        leading: How many of the largest eigenvalues to report.
         max_bytes: Refuse a request whose arrays for one run would take more memory.
     """
-    options = as_options(evolution, route, clip, max_bytes)
+    options = as_options(evolution, route, clip, max_bytes, leading)
     step = as_step(evolution, step)
-    runs = replayed(evolution, samples, step, key)
     measured = evolution.evidence is Evidence.MEASUREMENT
+    if measured and isinstance(route, Determinant):
+        raise ValueError(
+            "The determinant is a prediction, and needs an evolution from hf.Limit(). One from "
+            "hf.Simulate is measured by Lanczos."
+        )
     with one_lapack_thread():
-        fields, converged = (_measure if measured else _predict)(runs, options)
-    status = status_by(evolution, step).then(Status.of("not_converged", where=not converged))
+        fields = (_measure if measured else _predict)(
+            replayed(evolution, samples, step, key), options
+        )
+    fields["status"] = status_by(evolution, step).then(fields["status"])
     evidence = Evidence.MEASUREMENT if measured else Evidence.CONJECTURE
-    return Spectrum(**fields, samples=samples, step=step, status=status, evidence=evidence)
+    return Spectrum(**fields, samples=samples, step=step, evidence=evidence)
 
 
 def as_options(
-    evolution: Evolution, route: Route | None, clip: float | None, max_bytes: float
+    evolution: Evolution,
+    route: Route | None,
+    clip: float | None,
+    max_bytes: float,
+    leading: int = 1,
 ) -> Options:
     """Check what every call on an evolution's Hessian is given."""
     if not isinstance(evolution, Evolution):
@@ -85,7 +94,7 @@ def as_options(
     if clip is not None:
         check_positive("clip", clip)
         clip = float(clip)
-    return Options(route, task.data.samples / task.dimension, clip, max_bytes)
+    return Options(route, clip, max_bytes, check_count("leading", leading))
 
 
 def as_step(evolution: Evolution, step: int | None) -> int:
@@ -113,8 +122,11 @@ def replayed(
     key = evolution.key if key is None else key
     check_key(key)
     key = jax.random.fold_in(key, _OWN_STREAM)
-    run = lambda index: Run.of(evolution, index, step, depends_on_samples(evolution, samples, step))
-    return ((run(i), jax.random.fold_in(key, i)) for i in range(evolution.method.runs))
+    trained = depends_on_samples(evolution, samples, step)
+    return (
+        (Run.of(evolution, index, step, trained), jax.random.fold_in(key, index))
+        for index in range(evolution.method.runs)
+    )
 
 
 def depends_on_samples(evolution: Evolution, samples: Which, step: int) -> bool:
@@ -127,48 +139,45 @@ def status_by(evolution: Evolution, step: int) -> Status:
     return evolution.status if evolution.status.step <= step else Status.of()
 
 
-def _measure(runs: Iterator[tuple[Run, PRNGKeyArray]], options: Options) -> tuple[dict, bool]:
+def _measure(runs: Iterator[tuple[Run, PRNGKeyArray]], options: Options) -> dict[str, Any]:
     found = [measure_run(run, options, key) for run, key in runs]
-    (left, low_converged), (right, high_converged) = (measured_flanks(found, s) for s in (-1, 1))
-    nodes, weights = np.stack([(each.real.values, each.real.weights) for each in found], axis=1)
-    return of_flanks(left, right) | {
-        "spikes": {},
-        "clipped_fraction": float(np.mean([each.clipped_fraction for each in found])),
-        "route": "lanczos",
-        "_bulk": LanczosDensity(jnp.asarray(nodes), jnp.asarray(weights), Status.of()),
-    }, low_converged and high_converged
+    fields = over_runs(run_spectra(found, options.leading))
+    return fields | {"spikes": {}, "route": "lanczos", "_bulk": density_of(found)}
 
 
-def _predict(runs: Iterator[tuple[Run, PRNGKeyArray]], options: Options) -> tuple[dict, bool]:
-    sides: dict[str, list] = {name: [] for name in SIDES}
-    laws, fractions, converged = [], [], True
-    for index, (run, key) in enumerate(runs):
-        solve = Solve(run, options, key)
-        if not index:
-            endless = dict(zip(SIDES, solve.unbounded_sides()))
+def _predict(runs: Iterator[tuple[Run, PRNGKeyArray]], options: Options) -> dict[str, Any]:
+    spectra, laws = [], []
+    without_edge: dict[str, list[EndWithSpikes]] = {}
+    for run, key in runs:
+        prediction = RunPrediction(run, options, key)
+        if not spectra:
+            without_edge = {name: [] for name in prediction.sides_without_edge()}
+        ends = []
         for name, side in SIDES.items():
-            sides[name].append(solve.spiked(side) if endless[name] else solve.flank(side))
-        laws.append(solve.density_law())
-        fractions.append(solve.found.clipped_fraction)
-        converged &= solve.converged
-    spikes, none = {}, Roots(*np.zeros((2, 0)))
-    for name, side in SIDES.items():
-        if endless[name]:
-            spikes[name] = _spikes(sides[name], side, options.ratio, run.scene.task.dimension)
-            sides[name] = [
-                Flank(side * np.inf, np.nan, none, np.nan, s.extreme) for s in sides[name]
-            ]
-    return of_flanks(*sides.values()) | {
-        "spikes": spikes,
-        "clipped_fraction": float(np.mean(fractions)),
-        "route": solve.route,
-        "_bulk": laws,
-    }, converged
+            if name in without_edge:
+                without_edge[name].append(spiked := prediction.with_spikes(side))
+                ends.append(SpectrumEnd(side * np.inf, np.nan, Eigenvalues(), spiked.extreme))
+            else:
+                ends.append(prediction.end(side))
+        left, right = ends
+        in_gaps, leading = prediction.in_gaps(), _leading(right, options.leading)
+        fraction = prediction.found.clipped_fraction
+        spectra.append(RunSpectrum(left, right, in_gaps, leading, fraction, prediction.converged))
+        laws.append(prediction.density_law)
+    spikes = {name: _spikes(ends, SIDES[name], run) for name, ends in without_edge.items()}
+    return over_runs(spectra) | {"spikes": spikes, "route": prediction.route, "_bulk": laws}
 
 
-def _spikes(runs: list[Spiked], side: int, ratio: float, dimension: int) -> Spikes:
+def _leading(right: SpectrumEnd, count: int) -> np.ndarray:
+    """The outliers, and then the edge. Where single samples set the end, only one is known."""
+    known = np.append(right.outliers.values, np.full(count, right.edge))[:count]
+    return known if known[0] == right.extreme else np.append(right.extreme, known[1:] * np.nan)
+
+
+def _spikes(ends: list[EndWithSpikes], side: int, run: Run) -> Spikes:
     """A side with no edge, from all runs."""
-    outliers, alignments = by_rank([run.flank for run in runs])
-    tail = Tail(*map(np.concatenate, zip(*(run.tail for run in runs))))
-    tail = tail._replace(chances=tail.chances / len(runs))
-    return Spikes(side, ratio, dimension, outliers, alignments, tail, Status.of())
+    outliers, alignments = by_rank([end.usual for end in ends])
+    tail = Tail(*map(np.concatenate, zip(*(end.tail for end in ends))))
+    tail = tail._replace(chances=tail.chances / len(ends))
+    dimension = run.weights.shape[1] // run.scene.copies
+    return Spikes(side, run.ratio, dimension, outliers, alignments, tail, Status.of())

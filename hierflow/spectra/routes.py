@@ -1,4 +1,6 @@
-"""The two ways in which `hessian_spectrum` finds outliers."""
+"""The two ways in which `hessian_spectrum` finds outliers, and its other options."""
+
+from typing import NamedTuple
 
 import equinox as eqx
 
@@ -27,11 +29,9 @@ class Determinant(eqx.Module):
 class Lanczos(eqx.Module):
     """Lanczos on the run's own data matrix: a prediction after any training, or a measurement.
 
-    It starts from one random vector, so it finds an exactly repeated eigenvalue once, and it can
-    merge outliers that nearly coincide next to an edge.
-
     Args:
-        steps: Products with the Hessian. Allow about 60, and two more for each outlier.
+        steps: Products with the Hessian at first. Allow about 60, and two more for each outlier.
+            They are doubled until every eigenvalue that is reported has converged.
     """
 
     steps: int = eqx.field(static=True, default=96)
@@ -41,3 +41,12 @@ class Lanczos(eqx.Module):
 
 
 Route = Determinant | Lanczos
+
+
+class Options(NamedTuple):
+    """What `hessian_spectrum` was asked for."""
+
+    route: Route | None
+    clip: float | None
+    max_bytes: float
+    leading: int = 1

@@ -20,6 +20,7 @@ from ..task.task import Instance
 from .blocks import Loss, WithHead
 from .inputs import outside
 from .theory.determinant import Revealed
+from .variances import Isolated, split_variances
 
 Matrix = DenseMatrix | LazyMatrix
 
@@ -43,7 +44,7 @@ class Samples(eqx.Module):
     Attributes:
         labels: What the loss reads from each sample besides `h`.
         teacher: The teacher's orthonormal rows, in the user's coordinates.
-        scales: The standard deviation of each coordinate.
+        scales: The standard deviation of each coordinate in the bulk.
     """
 
     loss: Loss
@@ -52,16 +53,22 @@ class Samples(eqx.Module):
     labels: Float[ArrayLike, "n labels"]
     teacher: Float[ArrayLike, "k d"]
     scales: Float[ArrayLike, " d"]
+    isolated: Isolated
 
     @property
     def size(self) -> int:
         """The number of parameters."""
         return np.shape(self.h)[1] * np.size(self.scales) + np.size(self.head)
 
-    def without_head(self) -> "Samples":
-        """The same samples with the head held fixed, so that only `W` is left."""
+    def scaled(self, rows: Float[Array, "m d"]) -> Float[Array, "m d"]:
+        """`rows` times the square root of the inputs' covariance."""
+        return self.isolated.times(rows, 0.5) * self.scales
+
+    def without_signal(self) -> "Samples":
+        """The same blocks, with the head held fixed and no isolated variance."""
         loss, head = WithHead(self.loss, self.head), np.asarray(self.head)[:0]
-        return Samples(loss, head, self.h, self.labels, self.teacher, self.scales)
+        none = Isolated(*(np.asarray(part)[:0] for part in self.isolated))
+        return Samples(loss, head, self.h, self.labels, self.teacher, self.scales, none)
 
 
 class Run(NamedTuple):
@@ -98,12 +105,19 @@ class Run(NamedTuple):
         return cls(Scene(task, instance, 1), np.asarray(weights), head, None)
 
     @property
+    def ratio(self) -> float:
+        """`n/d`."""
+        return self.scene.samples / self.weights.shape[1]
+
+    @property
     def variances(self) -> Float[np.ndarray, " d"]:
-        """Of the coordinates of all copies."""
-        given = self.scene.task.data.variances
-        if given is None:
-            return np.ones(self.weights.shape[1])
-        return np.tile(np.asarray(given, np.float64), self.scene.copies)
+        """Of the coordinates of all copies, without the isolated ones."""
+        return self._split_variances()[0]
+
+    @property
+    def isolated(self) -> Isolated:
+        """The variances that stand alone."""
+        return Isolated(*(np.asarray(x, self.weights.dtype) for x in self._split_variances()[1]))
 
     @property
     def unequal(self) -> Float[np.ndarray, " d"] | None:
@@ -132,9 +146,12 @@ class Run(NamedTuple):
 
     def fresh_data(self, key: PRNGKeyArray, products: int) -> DataSet:
         """New samples, whose inputs are held whole if that is cheaper than revealing them."""
+        return _draw(Reused(self.is_cheaper_whole(products)), self.scene, key)
+
+    def is_cheaper_whole(self, products: int) -> bool:
+        """Whether all inputs take less room than what that many products would reveal of them."""
         (width, columns), rows = self.weights.shape, self.scene.samples
-        dense = rows * columns <= 2 * (rows + columns) * width * products
-        return _draw(Reused(dense), self.scene, key)
+        return rows * columns <= 2 * (rows + columns) * width * products
 
     def fresh_axes(self) -> int:
         """The number of standard normals that describe one fresh sample."""
@@ -146,9 +163,7 @@ class Run(NamedTuple):
         images, noise = np.split(nodes.astype(self.weights.dtype), [len(right)], axis=1)
         z = images[:, :k] @ np.asarray(self.scene.instance.root).T
         samples = self._samples(images @ (right @ self.weights.T), np.hstack([z, noise]))
-        return samples, Revealed(
-            right, images, images.T[:0], self.teacher, self.weights, self.unequal
-        )
+        return samples, self._revealed(right, images, images.T[:0])
 
     def has_history(self) -> bool:
         """Whether the directions that training revealed are known. A dense matrix forgets them."""
@@ -156,10 +171,11 @@ class Run(NamedTuple):
 
     def directions(self) -> int:
         """A bound on the rows of `R` and `L` together, where they are known."""
-        start = self.scene.task.k + len(self.weights)
+        start, isolated = self.scene.task.k + len(self.weights), np.size(self.isolated.factors)
         if self.data is None or isinstance(self.data.matrix, DenseMatrix):
-            return start
-        return 3 * int(self.data.matrix.columns.basis.written) - 2 * start
+            return start + isolated
+        # Each step adds an iterate and a gradient to `R`, and a slope to `L`.
+        return 3 * int(self.data.matrix.columns.basis.written) - 2 * start + isolated
 
     def history(self, key: PRNGKeyArray) -> tuple[Samples, Revealed]:
         """The training samples with all that was revealed of them, and of `X` along `L X`."""
@@ -167,26 +183,53 @@ class Run(NamedTuple):
         right, images = _live(self.data.matrix.columns)
         # The last slopes have not moved the weights, so what they revealed can be forgotten.
         left, gradients = _live(self.data.matrix.rows, forget=len(self.weights))
-        new = outside(gradients, right)
-        seed = np.asarray(jax.random.key_data(key))
-        noise = np.random.default_rng(seed).standard_normal((len(new), images.shape[1]), np.float32)
+        new = outside(np.vstack([gradients, self.isolated.directions]), right)
+        # Along `L` the products with the new directions are known. The rest is new noise.
+        noise = _generator(key).standard_normal((len(new), images.shape[1]), np.float32)
         revealed = noise + (new @ gradients.T - noise @ left.T) @ left
         samples = self._samples(
             (self.weights @ right.T @ images).T, np.vstack([self.data.z, self.data.noise]).T
         )
         right, images = np.vstack([right, new]), np.vstack([images, revealed])
-        return samples, Revealed(right, images.T, left, self.teacher, self.weights, self.unequal)
+        return samples, self._revealed(right, images.T, left)
+
+    def _split_variances(self) -> tuple[np.ndarray, Isolated]:
+        given, copies = self.scene.task.data.variances, self.scene.copies
+        given = np.ones(self.weights.shape[1] // copies) if given is None else given
+        return split_variances(np.asarray(given, np.float64), copies)
+
+    def _revealed(self, right: np.ndarray, images: np.ndarray, left: np.ndarray) -> Revealed:
+        setting = self.teacher, self.weights, self.unequal, self.isolated
+        return Revealed(right, images, left, *setting)
 
     def _span(self) -> np.ndarray:
+        """Orthonormal rows for the signal of fresh samples, the teacher's first."""
         basis = np.tile(np.asarray(self.scene.instance.basis), self.scene.copies)
         basis /= self.scene.copies**0.5
-        return np.vstack([basis, outside(self.weights, basis)])
+        others = np.vstack([self.weights, self.isolated.directions])
+        return np.vstack([basis, outside(others, basis)])
 
     def _samples(self, h: np.ndarray, labels: np.ndarray) -> Samples:
         task, scales = self.scene.task, np.sqrt(self.variances).astype(h.dtype)
         assert isinstance(task, Task)
         loss = SampleLoss(task, self.scene.instance.fixed, self.head)
-        return Samples(loss, self.flat_head, h, labels, self.teacher, scales)
+        return Samples(loss, self.flat_head, h, labels, self.teacher, scales, self.isolated)
+
+
+def as_dense(matrix: Matrix) -> DenseMatrix:
+    """The whole of a lazy matrix: what it has revealed on both sides, and new noise elsewhere."""
+    if isinstance(matrix, DenseMatrix):
+        return matrix
+    (right, on_right), (left, on_left) = _live(matrix.columns), _live(matrix.rows)
+    shape = on_right.shape[1], right.shape[1]
+    entries = _generator(matrix.key).standard_normal(shape, np.float32).astype(right.dtype)
+    entries += left.T @ (on_left - left @ entries)
+    entries += (on_right.T - entries @ right.T) @ right
+    return DenseMatrix(jax.device_put(entries))
+
+
+def _generator(key: PRNGKeyArray) -> np.random.Generator:
+    return np.random.default_rng(np.asarray(jax.random.key_data(key)))
 
 
 def _live(side: Side, forget: int = 0) -> tuple[np.ndarray, np.ndarray]:

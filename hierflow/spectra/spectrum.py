@@ -1,6 +1,7 @@
 """What `hessian_spectrum` returns, and how it is put together from the runs."""
 
-from typing import NamedTuple
+import statistics
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import numpy as np
@@ -10,7 +11,6 @@ from .._core.checks import as_float, check_finite
 from .._core.results import AbstractResult, Estimate, Evidence, Status
 from .measured.density import LanczosDensity
 from .theory.density import evaluate
-from .theory.determinant import Roots
 from .theory.equation import Law
 from .theory.single_samples import Spikes
 
@@ -20,14 +20,20 @@ SIDES = {"left": -1, "right": 1}
 class Spectrum(AbstractResult):
     """The Hessian of the mean loss in all parameters. Each `Estimate` is over independent runs.
 
+    Only a model that reads Gaussian data as `W x` has a bulk that outliers can be told from. For
+    any other task `edges` is NaN and no outlier is listed: read `extremes` and `leading`.
+
     Attributes:
         edges: The left and right end of the bulk, which includes any atom at zero. In a prediction,
             a side on which the blocks are unbounded has an infinite one. In a measurement they are
             the outermost eigenvalues that are not outliers.
-        outliers: The eigenvalues outside the edges, ascending. Runs are matched by rank.
+        outliers: The eigenvalues outside the edges or in a gap between two bands, ascending. Runs
+            are matched by rank.
         alignments: The squared norm of each outlier's unit eigenvector along the teacher's rows.
         extremes: The lowest and the highest eigenvalue. Where rare blocks set an edge, or there is
             none, this is the mean at the task's own number of samples, which lies further in.
+        leading: The largest eigenvalues, descending, and NaN where they have not converged. In a
+            prediction the edge follows the outliers.
         fluctuation: How far each edge strays at the size that was solved. An eigenvalue closer to
             the edge than this is not counted as an outlier.
         margins: At each edge, the outlier equation's value. It is positive once an outlier has
@@ -51,6 +57,7 @@ class Spectrum(AbstractResult):
     status: Status
     evidence: Evidence = eqx.field(static=True)
     _bulk: list[Law] | LanczosDensity = eqx.field(repr=False)
+    leading: Estimate = Estimate(np.zeros(0), np.zeros(0))
 
     def density(self, x: ArrayLike) -> Estimate:
         """The density of eigenvalues. A measured one is smoothed over one Lanczos node."""
@@ -67,17 +74,15 @@ class Spectrum(AbstractResult):
     def gap(self, other: "Spectrum") -> Estimate:
         """The larger gap between the `extremes` of two spectra, as a share of this one's width."""
         gaps = np.abs(self.extremes.mean - other.extremes.mean)
-        errors, width = (
-            np.hypot(self.extremes.error, other.extremes.error),
-            np.ptp(self.extremes.mean),
-        )
+        errors = np.hypot(self.extremes.error, other.extremes.error)
+        width = np.ptp(self.extremes.mean)
         return Estimate(gaps.max() / width, errors[gaps.argmax()] / width)
 
     def on_side(self, side: str) -> tuple[Estimate, Estimate]:
         """The outliers to the "left" or the "right" of the bulk, and their alignments."""
         beyond = sign_of(side) * (self.outliers.mean - self.edges.mean[int(side == "right")]) > 0
-        pick = lambda estimate: Estimate(estimate.mean[beyond], estimate.error[beyond])
-        return pick(self.outliers), pick(self.alignments)
+        outliers = Estimate(self.outliers.mean[beyond], self.outliers.error[beyond])
+        return outliers, Estimate(self.alignments.mean[beyond], self.alignments.error[beyond])
 
 
 def sign_of(side: str) -> int:
@@ -96,45 +101,89 @@ def _at(law: Law, x: ArrayLike, *, shares: bool) -> np.ndarray:
     return np.reshape(values.distribution if shares else values.density / scale, points.shape)
 
 
-class Flank(NamedTuple):
-    """One side of one run's spectrum."""
+class Eigenvalues(NamedTuple):
+    """Some eigenvalues of one run, and the teacher alignments of their eigenvectors."""
+
+    values: Float[np.ndarray, " count"] = np.zeros(0)
+    alignments: Float[np.ndarray, " count"] = np.zeros(0)
+
+
+class SpectrumEnd(NamedTuple):
+    """The left or the right end of one run's spectrum, with the fields of `Spectrum`.
+
+    Attributes:
+        outliers: The outermost first.
+        edge_error: What rounding or a finite number of steps leaves, like `extreme_error`.
+    """
 
     edge: float
     fluctuation: float
-    roots: Roots
-    margin: float
+    outliers: Eigenvalues
     extreme: float
-
-    @classmethod
-    def of(cls, edge: float, fluctuation: float, roots: Roots, margin: float = np.nan) -> "Flank":
-        """With the outermost root as the extreme eigenvalue, or the edge if there is none."""
-        return cls(edge, fluctuation, roots, margin, np.append(roots.values, edge)[0])
+    margin: float = np.nan
+    edge_error: float = 0.0
+    extreme_error: float = 0.0
 
 
-def by_rank(flanks: list[Flank]) -> tuple[Estimate, Estimate]:
+class RunSpectrum(NamedTuple):
+    """All that one run adds to a `Spectrum`, but for its density and its single samples."""
+
+    left: SpectrumEnd
+    right: SpectrumEnd
+    in_gaps: Eigenvalues
+    leading: Float[np.ndarray, " leading"]
+    clipped_fraction: float
+    converged: bool
+
+
+def over_runs(runs: list[RunSpectrum]) -> dict[str, Any]:
+    """The fields of a `Spectrum` that are means over the runs."""
+    left, right = by_rank([run.left for run in runs]), by_rank([run.right for run in runs])
+    parts = zip(left, _in_gaps([run.in_gaps for run in runs]), right)
+    outliers, alignments = (
+        Estimate(*np.hstack([low, middle, np.flip(high, 1)])) for low, middle, high in parts
+    )
+
+    def both_ends(name: str) -> np.ndarray:
+        return np.array([[getattr(run.left, name), getattr(run.right, name)] for run in runs])
+
+    with np.errstate(invalid="ignore"):  # An infinite edge has no error.
+        return {
+            "edges": with_numerical_error(both_ends("edge"), both_ends("edge_error")),
+            "outliers": outliers,
+            "alignments": alignments,
+            "extremes": with_numerical_error(both_ends("extreme"), both_ends("extreme_error")),
+            "leading": Estimate.of([run.leading for run in runs]),
+            "fluctuation": both_ends("fluctuation").mean(0),
+            "margins": Estimate.of(both_ends("margin")),
+            "clipped_fraction": float(np.mean([run.clipped_fraction for run in runs])),
+            "status": Status.of("not_converged", where=not all(run.converged for run in runs)),
+        }
+
+
+def with_numerical_error(values: np.ndarray, errors: np.ndarray) -> Estimate:
+    """The mean over runs. Numerical errors can share a sign, so runs do not average them out."""
+    mean, spread = Estimate.of(values)
+    return Estimate(mean, np.hypot(spread, np.mean(errors, axis=0)))
+
+
+def by_rank(ends: list[SpectrumEnd]) -> tuple[Estimate, Estimate]:
     """The outliers that most runs have, outermost first, and their alignments.
 
     In a run that lacks one, it lies on the edge. One rare block can push an edge past a well
     aligned outlier, so such a run says nothing about the alignment.
     """
-    count = sorted(len(flank.roots.values) for flank in flanks)[(len(flanks) - 1) // 2]
-    values = [np.append(f.roots.values, np.full(count, f.edge))[:count] for f in flanks]
-    having = lambda rank: np.hstack([f.roots.alignments[rank : rank + 1] for f in flanks])
-    alignments = [Estimate.of(having(rank)) for rank in range(count)]
+    count = statistics.median_low(len(end.outliers.values) for end in ends)
+    values = [np.append(end.outliers.values, np.full(count, end.edge))[:count] for end in ends]
+    alignments = [
+        Estimate.of(np.hstack([end.outliers.alignments[rank : rank + 1] for end in ends]))
+        for rank in range(count)
+    ]
     return Estimate.of(values), Estimate(*np.reshape(alignments, (count, 2)).T)
 
 
-def of_flanks(left: list[Flank], right: list[Flank]) -> dict[str, Estimate]:
-    """The fields of a `Spectrum` that come from the two sides of every run."""
-    ascending = lambda low, high: Estimate(*np.hstack([low, np.flip(high, 1)]))
-    outliers, alignments = map(ascending, by_rank(left), by_rank(right))
-    both = lambda name: np.array([[getattr(f, name) for f in pair] for pair in zip(left, right)])
-    with np.errstate(invalid="ignore"):  # An infinite edge has no error.
-        return {
-            "edges": Estimate.of(both("edge")),
-            "outliers": outliers,
-            "alignments": alignments,
-            "extremes": Estimate.of(both("extreme")),
-            "fluctuation": both("fluctuation").mean(0),
-            "margins": Estimate.of(both("margin")),
-        }
+def _in_gaps(runs: list[Eigenvalues]) -> tuple[Estimate, Estimate]:
+    """Outliers in gaps have no rank from an end, so only runs with the usual number are matched."""
+    count = statistics.median_low(len(run.values) for run in runs)
+    values, alignments = zip(*(run for run in runs if len(run.values) == count))
+    return Estimate.of(values), Estimate.of(alignments)

@@ -89,9 +89,9 @@ def test_errors_cover_the_gap_to_a_finer_rule():
         STUDENTS["inside"], ratio=30.0, samples=1024, errors=True, key=jax.random.key(1)
     )
     fine = predict(STUDENTS["inside"], ratio=30.0, samples=4096)
-    assert (abs(rough.edges - fine.edges) < 4 * rough.edges_error).all()
-    assert abs(rough.locations[-1] - fine.locations[-1]) < 4 * rough.locations_error[-1] < 0.5
-    np.testing.assert_array_equal(rough.estimate("edges"), [rough.edges, rough.edges_error])
+    edges, locations = rough.estimate("edges"), rough.estimate("locations")
+    assert (abs(edges.mean - fine.edges) < 4 * edges.error).all()
+    assert abs(locations.mean[-1] - fine.locations[-1]) < 4 * locations.error[-1] < 0.5
     assert np.isnan(fine.estimate("locations").error).all()
 
 

@@ -144,7 +144,10 @@ def _dense_hessian(
     def sums(share: tuple[Array, ...]) -> tuple[Array, Array]:
         x, weights, entries, mixed = share
         x = dot(x, jnp.asarray(rotation))
-        gram = lambda entry: dot(x.T * (weights * entry), x)
+
+        def gram(entry: Array) -> Array:
+            return dot(x.T * (weights * entry), x)
+
         cross = jnp.einsum("npa,ni->pai", mixed, weights[:, None] * x, precision=HIGHEST)
         return jax.lax.map(gram, entries.T), cross.reshape(len(cross), width * dimension)
 

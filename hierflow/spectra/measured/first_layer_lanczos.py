@@ -1,4 +1,7 @@
-"""Lanczos on the Hessian of one run, through products with its lazily revealed or dense inputs."""
+"""Lanczos on the Hessian of one run, through products with its lazily revealed or dense inputs.
+
+A product with the Hessian takes one with the inputs on each side: `V -> (T (X V)) X / n`.
+"""
 
 from typing import NamedTuple
 
@@ -6,16 +9,24 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from ..._core.checks import check_memory
 from ..._core.linalg import inner
-from ..samples import Matrix, Run, Samples
-from ..theory.determinant import Roots
+from ..samples import Matrix, Run, Samples, as_dense
+from ..spectrum import Eigenvalues
 from .krylov import extend, is_asymmetric
 
-_CONVERGED = 0.01
-"""The largest residual of a converged outlier, as a share of the width of the spectrum."""
+TOLERANCE = 0.01
+"""An eigenvalue has converged once its error is this share of its own size."""
+_LARGEST_RESIDUAL = 0.1
+"""A Ritz value can rest for many steps in the middle of a cluster. Only its residual shows that."""
+_LARGEST_ANGLE = 0.2
+"""Between an outlier's Ritz vector and its eigenvector. It leaves 4% of error in an alignment."""
+_COINCIDE = 1e-4
+"""Eigenvalues that differ by less than this share of their size count as copies."""
+_ROUNDING_UNITS = 4
+_MOST_STEPS, _LAZY_GROWTH = 2048, 4
+"""On a lazy matrix the cost goes as the square of the steps, so they may grow only fourfold."""
 
 
 class Ritz(NamedTuple):
@@ -23,84 +34,183 @@ class Ritz(NamedTuple):
 
     Attributes:
         alignments: Its squared norm along the teacher's rows.
-        weights: Its squared overlap with the random start, which is its share of the spectrum.
+        weights: Its mean squared overlap with the random starts: its share of the spectrum.
         residuals: `|H v - value v|`. Some eigenvalue is that close.
+        errors: An estimate of the distance to its own eigenvalue.
+        rounding: The error that no further step removes.
+        starts: The number of random starts. Each finds one copy of a repeated eigenvalue.
     """
 
     values: Float[np.ndarray, " steps"]
     alignments: Float[np.ndarray, " steps"]
     weights: Float[np.ndarray, " steps"]
     residuals: Float[np.ndarray, " steps"]
+    errors: Float[np.ndarray, " steps"]
+    rounding: float
+    starts: int
 
-    def outermost(self, side: int, count: int) -> tuple[Roots, bool]:
-        """The `count` outermost pairs on one side, and whether they have converged."""
-        values, alignments, _, residuals = (part[::-side][:count] for part in self)
-        converged = np.all(residuals <= _CONVERGED * np.ptp(self.values))
-        return Roots(values, alignments), bool(converged)
+    def outermost(self, side: int, count: int) -> Int[np.ndarray, " count"]:
+        """The positions of the `count` lowest (`side = -1`) or highest (`+1`), outermost first."""
+        return np.arange(len(self.values))[::-side][:count]
+
+    def at(self, positions: np.ndarray) -> Eigenvalues:
+        """The values and alignments at these positions."""
+        return Eigenvalues(self.values[positions], self.alignments[positions])
+
+    @property
+    def converged(self) -> Bool[np.ndarray, " steps"]:
+        """Whether each is accurate relative to its own size, or else to rounding."""
+        sizes = np.abs(self.values)
+        accurate = self.errors <= TOLERANCE * sizes
+        certain = self.residuals <= _LARGEST_RESIDUAL * sizes
+        return (accurate & certain) | (self.residuals <= self.rounding)
+
+    def resolves(self, positions: np.ndarray, clearances: ArrayLike) -> bool:
+        """Whether outliers at these distances from the bulk have their values and vectors."""
+        # By the theorem of Davis and Kahan, the angle is at most the residual over the clearance.
+        allowed = np.maximum(_LARGEST_ANGLE * np.asarray(clearances), self.rounding)
+        return bool(np.all(self.converged[positions] & (self.residuals[positions] <= allowed)))
+
+    def may_hide_copies(self, positions: np.ndarray) -> bool:
+        """Whether every start has found the same eigenvalue, so that more starts might too."""
+        values = self.values[np.unique(positions)]
+        values = values[np.abs(values) > self.rounding]
+        close = np.abs(values[:, None] - values) <= _COINCIDE * np.abs(values) + self.rounding
+        return bool(close.sum(0).max(initial=0) >= self.starts)
 
 
-def check_lanczos_memory(run: Run, steps: int, max_bytes: float) -> None:
-    """Refuse a history or a number of steps whose matrix, its copy and the basis would not fit."""
+def lanczos_bytes(run: Run, steps: int) -> int:
+    """The memory of the run's inputs after that many products, and of the basis, each twice."""
     (width, columns), rows = run.weights.shape, run.scene.samples
-    growth = min(2 * (rows + columns) * width * steps, rows * columns)
     held = sum(leaf.size for leaf in jax.tree.leaves(run.data))
-    if run.data is not None:
-        growth = 2 * (rows + columns) * width * steps if run.has_history() else 0
-    numbers = 2 * (held + growth) + 2 * steps * (run.weights.size + len(run.flat_head))
-    remedy = "use fewer copies, samples, training steps or Lanczos steps"
-    check_memory(numbers * run.weights.itemsize, max_bytes, remedy)
+    revealed = min(2 * (rows + columns) * width * steps, rows * columns) if run.has_history() else 0
+    basis = steps * (run.weights.size + len(run.flat_head))
+    return 2 * (held + revealed + basis) * run.weights.itemsize
 
 
-def lanczos(
-    samples: Samples, matrix: Matrix, shrink: np.ndarray | None, steps: int, key: PRNGKeyArray
-) -> Ritz:
-    """`steps` products with the Hessian, each of which asks `matrix` once on each side.
+class LanczosSearch:
+    """The Ritz pairs of one Hessian, which the caller refines until they are good enough.
 
     `shrink` holds the factors of a clip, as `sampled_blocks` gives them.
     """
-    steps = min(steps, samples.size)
-    found = _recurrence(samples, matrix, shrink, steps, key)
-    projected, along_teacher = (np.asarray(part, np.float64) for part in found)
-    if not np.isfinite(projected).all():
+
+    def __init__(
+        self,
+        run: Run,
+        samples: Samples,
+        matrix: Matrix,
+        shrink: np.ndarray | None,
+        steps: int,
+        key: PRNGKeyArray,
+        max_bytes: float,
+    ) -> None:
+        self._run, self._samples, self._matrix, self._shrink = run, samples, matrix, shrink
+        self._key, self._max_bytes, self._first_steps = key, max_bytes, steps
+        # Only a symmetry between rows of `W` repeats an eigenvalue, so one row needs one start.
+        self._width = len(run.weights)
+        self._solve(steps, min(self._width, 2))
+
+    def refine(self) -> bool:
+        """Begin again with twice the steps. False if the limits of time or memory forbid it."""
+        steps, size = 2 * len(self.ritz.values), self._samples.size
+        steps = size if size <= min(2 * steps, _MOST_STEPS) else steps
+        stays_lazy = not self._run.is_cheaper_whole(steps) and self._run.has_history()
+        most = _LAZY_GROWTH * self._first_steps if stays_lazy else _MOST_STEPS
+        if len(self.ritz.values) == size or steps > most:
+            return False
+        if lanczos_bytes(self._run, steps) > self._max_bytes:
+            return False
+        self._solve(steps, self.ritz.starts)
+        return True
+
+    def find_copies(self, positions: np.ndarray) -> bool:
+        """Begin again with more starts if these eigenvalues may have more copies. True if so."""
+        ritz = self.ritz
+        is_complete = ritz.starts >= self._width or len(ritz.values) == self._samples.size
+        if is_complete or not ritz.may_hide_copies(positions):
+            return False
+        self._solve(len(ritz.values), min(2 * ritz.starts, self._width, len(ritz.values) // 2))
+        return self.ritz.starts > ritz.starts
+
+    def _solve(self, steps: int, starts: int) -> None:
+        steps = min(steps, self._samples.size)
+        if self._run.is_cheaper_whole(steps):
+            self._matrix = as_dense(self._matrix)
+        self.ritz = lanczos(self._samples, self._matrix, self._shrink, steps, starts, self._key)
+
+
+def lanczos(
+    samples: Samples,
+    matrix: Matrix,
+    shrink: np.ndarray | None,
+    steps: int,
+    starts: int,
+    key: PRNGKeyArray,
+) -> Ritz:
+    """Band Lanczos: `steps` products with the Hessian, from that many random `starts`."""
+    columns, along_teacher = _recurrence(samples, matrix, shrink, steps, starts, key)
+    eps, columns = float(np.finfo(columns.dtype).eps), np.asarray(columns, np.float64)
+    projected, beyond = columns[:, :steps], columns[:, steps:]
+    if not np.isfinite(columns).all():
         raise RuntimeError("A product with the Hessian is not finite.")
-    if is_asymmetric(found[0][:, :steps], float(np.finfo(found[0].dtype).eps)):
+    if is_asymmetric(projected, eps):
         raise RuntimeError(
             "The products with the Hessian are asymmetric beyond rounding. Work in float64, and "
             "check any custom derivative rule of the model."
         )
-    values, vectors = np.linalg.eigh(projected[:, :steps])
-    alignments = np.sum((vectors.T @ along_teacher) ** 2, axis=1)
-    return Ritz(values, alignments, vectors[0] ** 2, np.abs(projected[-1, steps] * vectors[-1]))
+    values, vectors = np.linalg.eigh(projected)
+    residuals = np.linalg.norm(vectors.T @ beyond, axis=1)
+    # At the edge of a bulk the residual falls slowly, but the error as 1 / steps^2. So the error is
+    # a third of the change since half as many steps, which is rounded up to a half.
+    half = np.linalg.eigvalsh(projected[: steps // 2, : steps // 2])
+    changes, ends = np.full(steps, np.inf), len(half) // 2
+    changes[:ends] = half[:ends] - values[:ends]
+    changes[steps - ends :] = values[steps - ends :] - half[len(half) - ends :]
+    return Ritz(
+        values,
+        alignments=np.sum((vectors.T @ np.asarray(along_teacher, np.float64)) ** 2, axis=1),
+        weights=np.mean(vectors[:starts] ** 2, axis=0),
+        residuals=residuals,
+        errors=np.minimum(residuals, np.abs(changes) / 2),
+        rounding=_ROUNDING_UNITS * eps * np.abs(values).max(),
+        starts=starts,
+    )
 
 
 @eqx.filter_jit
 def _recurrence(
-    samples: Samples, matrix: Matrix, shrink: np.ndarray | None, steps: int, key: PRNGKeyArray
+    samples: Samples,
+    matrix: Matrix,
+    shrink: np.ndarray | None,
+    steps: int,
+    starts: int,
+    key: PRNGKeyArray,
 ) -> tuple[Array, Array]:
     """The coordinates of each product in the Lanczos basis, and each vector's teacher part."""
-    h, labels, teacher, scales = map(
-        jnp.asarray, (samples.h, samples.labels, samples.teacher, samples.scales)
-    )
+    h, labels, teacher = map(jnp.asarray, (samples.h, samples.labels, samples.teacher))
     (count, width), dtype = h.shape, h.dtype
-    split = width * len(scales)
-    clipped = lambda rows: rows if shrink is None else (shrink * rows[:, None]).sum(-1)
+    split = width * teacher.shape[1]
 
-    def total(head: Array, h: Array) -> Array:
+    def mean_loss(head: Array, h: Array) -> Array:
         return jax.vmap(samples.loss, (None, 0, 0))(head, h, labels).sum() / count
 
-    with jax.default_matmul_precision("highest"):
-        curvature = jax.linearize(jax.grad(total, (0, 1)), samples.head, h)[1]
+    def clipped(rows: Array) -> Array:
+        return rows if shrink is None else (shrink * rows[:, None]).sum(-1)
 
     def step(state: tuple[Array, Matrix], row: Array) -> tuple[tuple[Array, Matrix], tuple]:
         basis, matrix = state
         weights, head = basis[row, :split].reshape(width, -1), basis[row, split:]
-        change, matrix = matrix.right(weights * scales)
-        of_head, of_h = curvature(head, clipped(change.T))
+        change, matrix = matrix.right(samples.scaled(weights))
+        of_head, of_h = curvature((head, clipped(change.T)))
         of_weights, matrix = matrix.left(clipped(of_h).T)
-        image = jnp.append(of_weights * scales, of_head)
-        basis, coordinates = extend(basis, row + 1, image, jax.random.fold_in(key, row + 1))
+        image, new = jnp.append(samples.scaled(of_weights), of_head), row + starts
+        basis, coordinates = extend(basis, new, image, jax.random.fold_in(key, new))
+        # Once the basis spans everything, the rows that follow must stay empty.
+        basis = basis.at[new].multiply(new < samples.size)
         return (basis, matrix), (coordinates, inner(weights, teacher).ravel())
 
-    start = jax.random.normal(jax.random.fold_in(key, 0), (samples.size,), dtype)
-    basis = jnp.zeros((steps + 1, samples.size), dtype).at[0].set(start / jnp.linalg.norm(start))
-    return jax.lax.scan(step, (basis, matrix.grown(steps, width)), jnp.arange(steps))[1]
+    with jax.default_matmul_precision("highest"):
+        curvature = jax.vjp(jax.grad(mean_loss, (0, 1)), jnp.asarray(samples.head), h)[1]
+        first = jax.random.normal(jax.random.fold_in(key, 0), (samples.size, starts), dtype)
+        basis = jnp.pad(jnp.linalg.qr(first)[0].T, ((0, steps), (0, 0)))
+        return jax.lax.scan(step, (basis, matrix.grown(steps, width)), jnp.arange(steps))[1]

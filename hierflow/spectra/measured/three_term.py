@@ -22,8 +22,9 @@ import numpy as np
 import scipy.linalg
 from jaxtyping import Array, PRNGKeyArray
 
-from ..._core.checks import check_memory, is_traced
+from ..._core.checks import check_memory
 from ..._core.linalg import norm
+from ..._core.programs import is_being_traced
 
 Vector = list[Array]
 """The leaves of a vector, in at least single precision."""
@@ -42,7 +43,7 @@ def has_room_for(
     """
     leaves = jax.tree.leaves(operator.in_structure())
     each = sum(leaf.size * max(4, leaf.dtype.itemsize) for leaf in leaves)
-    if is_traced(operator):
+    if is_being_traced():
         check_memory(basis * each, max_bytes, "call this outside jit, where it needs no basis")
         return True
     remedy = "ask for fewer eigenpairs, or for one block of the Hessian with parameters="
@@ -79,32 +80,28 @@ def lanczos_steps(
 ) -> Iterator[tuple[Vector, Tridiagonal]]:
     """Each Lanczos vector from a start of random signs, with the matrix up to and including it.
 
-    All vectors are kept orthogonal to the orthonormal ones in `avoid`. The steps end only if an
-    invariant subspace is found.
+    All vectors are kept orthogonal to the orthonormal ones in `avoid`. Each is overwritten by the
+    next step but one. The steps end only if an invariant subspace is found.
     """
-    following = [
+    current = [
         jax.random.rademacher(jax.random.fold_in(key, index), leaf.shape, _widened(leaf.dtype))
         for index, leaf in enumerate(jax.tree.leaves(operator.in_structure()))
     ]
-    following = normalised(following, avoid)[0]
-    current, matrix, expected = None, Tridiagonal([], [], 0.0), 0.0
+    current = normalised(current, avoid)[0]
+    previous = [jnp.zeros_like(leaf) for leaf in current]
+    matrix, b, expected = Tridiagonal([], [], 0.0), 0.0, 0.0
     while True:
-        previous, current = current, following
-        following, b = multiply(operator, current), 0.0
-        if previous is not None:
-            b = inner(previous, following)
-            following = add_multiple(following, -b, previous)
-        a = inner(current, following)
-        following, length = normalised(add_multiple(following, -a, current), avoid)
-        asymmetry = max(matrix.asymmetry, abs(b - expected))
-        matrix = Tridiagonal([*matrix.diagonal, a], [*matrix.couplings, length], asymmetry)
-        # Rounding leaves `following` not quite orthogonal to the two others, so this is not `b`.
-        expected = length + a * inner(following, current)
-        expected += 0.0 if previous is None else b * inner(following, previous)
-        del previous
+        rest, on_previous = _product_less((operator, current, jnp.asarray(b)), previous)
+        asymmetry = max(matrix.asymmetry, abs(float(on_previous) - expected))
+        a = inner(current, rest)
+        following, b = normalised(add_multiple(rest, -a, current), avoid)
+        # This is `following . H current`. Rounding leaves the two vectors not quite orthogonal.
+        expected = b + a * inner(following, current)
+        matrix = Tridiagonal([*matrix.diagonal, a], [*matrix.couplings, b], asymmetry)
         yield current, matrix
-        if not length > 0:
+        if not b > 0:
             return
+        previous, current = current, following
 
 
 def tridiagonals(
@@ -116,16 +113,22 @@ def tridiagonals(
 
 def residual_norm(operator: lx.AbstractLinearOperator, value: float, vector: Vector) -> float:
     """`|H vector - value vector|`."""
-    return length_of(add_multiple(multiply(operator, vector), -value, vector))
+    copy = [jnp.copy(leaf) for leaf in vector]
+    return length_of(_product_less((operator, vector, jnp.asarray(float(value))), copy)[0])
 
 
-@eqx.filter_jit
-def multiply(operator: lx.AbstractLinearOperator, vector: Vector) -> Vector:
-    """`H vector`."""
+@eqx.filter_jit(donate="all-except-first")
+def _product_less(
+    kept: tuple[lx.AbstractLinearOperator, Vector, Array], other: Vector
+) -> tuple[Vector, Array]:
+    """`H vector - factor * other` in the memory of `other`, and `other . H vector`."""
+    operator, vector, factor = kept
     own, structure = jax.tree.flatten(operator.in_structure())
     given = structure.unflatten([x.astype(leaf.dtype) for x, leaf in zip(vector, own)])
     with jax.default_matmul_precision("highest"):
-        return [x.astype(_widened(x.dtype)) for x in jax.tree.leaves(operator.mv(given))]
+        image = jax.tree.leaves(operator.mv(given))
+    rest = [(x - factor * y).astype(y.dtype) for x, y in zip(image, other)]
+    return rest, jnp.stack([jnp.sum(x * y) for x, y in zip(image, other)]).sum()
 
 
 def inner(left: Vector, right: Vector) -> float:

@@ -120,9 +120,9 @@ class BlockWishart(eqx.Module):
         """The intervals that carry the continuous spectrum, from left to right.
 
         Args:
-            connected: Whether the nodes sample a law with connected support, such as a continuous
-                function of Gaussians. Where such nodes are sparse each makes a band of its own,
-                and this ignores the gaps between those.
+            connected: Whether the nodes sample a continuous law, such as a function of Gaussians.
+                In its tails the nodes are sparse and each makes a band of its own. This ignores
+                the gaps that cut off fewer than 3% of the nodes.
             search_nodes: Gaps are looked for on `thinned(search_nodes)`, then confirmed and
                 measured on all nodes. One narrower than 0.001 of the bulk can be missed.
         """

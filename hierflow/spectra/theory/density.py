@@ -33,7 +33,11 @@ def _differentiable(law: Law, z: Array, solution: Solution) -> tuple[Array, Arra
 @_differentiable.defjvp
 def _implicit_derivative(primals: tuple, tangents: tuple) -> tuple:
     law, z, solution = primals
-    newton = lambda law, z: linearise(law, solution.inverse, z).correction
+
+    # At a solution, the derivative of Newton's correction is that of the solution itself.
+    def newton(law: Law, z: Array) -> Array:
+        return linearise(law, solution.inverse, z).correction
+
     change = jax.jvp(newton, (law, solution.z), tangents[:2])[1]
     return _differentiable(*primals), (change, change)
 

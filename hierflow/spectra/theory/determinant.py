@@ -9,6 +9,7 @@ and `R` extended to contain `L X`, the outliers are the roots of
 
 bordered by the head as in `schur`. Outside the bulk the last block is definite, so it is
 eliminated, which leaves a matrix `M(x)` that falls with `x`. Fresh samples have no `L`.
+In a gap between bands that block can be singular, so there the whole matrix is kept.
 """
 
 import bisect
@@ -17,13 +18,15 @@ from typing import NamedTuple
 import jax
 import numpy as np
 import scipy.linalg
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from ..inputs import outside
+from ..spectrum import Eigenvalues
+from ..variances import Isolated
 from .equation import Law, mean_block
 from .real_axis import Point
-from .sampled_bulk import End, point_outside
-from .schur import make_signal, moments, slope_along
+from .sampled_bulk import BulkEdge, point_outside
+from .schur import Probe, make_signal, moments, slope_along
 
 TEACHER_SHARE = 0.25
 """At the edge, an outlier is aligned if this share of its signal lies along the teacher. Without
@@ -41,12 +44,12 @@ class Revealed(NamedTuple):
     """What is known of the white inputs `X`, `(n, d)`, on which the blocks may depend.
 
     Attributes:
-        right: `R`. It spans the teacher, every iterate and `L X`.
+        right: `R`. It spans the teacher, every iterate, `L X` and the isolated variances.
         images: `X R^T`.
         left: `L`. It spans the past slopes of the loss in `h`.
         teacher: Orthonormal rows in the user's coordinates, along which alignment is measured.
         weights: `W`, in white coordinates.
-        variances: Of the user's coordinates, with mean one, or `None` if they are equal.
+        variances: Of the bulk's coordinates, with mean one, or `None` if they are equal.
     """
 
     right: Float[np.ndarray, "r d"]
@@ -55,13 +58,7 @@ class Revealed(NamedTuple):
     teacher: Float[np.ndarray, "k d"]
     weights: Float[np.ndarray, "m d"]
     variances: Float[np.ndarray, " d"] | None
-
-
-class Roots(NamedTuple):
-    """The eigenvalues beyond one edge, the outermost first, and their teacher alignments."""
-
-    values: Float[np.ndarray, " count"]
-    alignments: Float[np.ndarray, " count"]
+    isolated: Isolated
 
 
 class _Equation(NamedTuple):
@@ -89,7 +86,7 @@ class _Rung(NamedTuple):
     along_teacher: np.ndarray
 
 
-class Bordered:
+class OutlierEquation:
     """`M(x)` for one set of samples. One point costs `n m^2 (r + l)^2`."""
 
     def __init__(
@@ -106,21 +103,27 @@ class Bordered:
         )
         self.right, self.teacher = revealed.right.astype(np.float64), revealed.teacher
         self.weights, self.variances = revealed.weights, revealed.variances
+        self.isolated = revealed.isolated
         on_left = np.arange(coordinates.shape[1]) >= len(self.right)
         self.on_left = np.append(np.tile(on_left, self.width), np.zeros(len(head_hessian), bool))
 
-    def margin(self, law: Law, end: End) -> float:
+    def margin(self, law: Law, end: BulkEdge) -> float:
         """The equation's sign at the edge: positive if an outlier aligned with the teacher exists.
 
-        `M(edge)` is reduced to the teacher's directions, those of `W`, and the head. Its
-        eigenvalues pass through zero linearly as outliers detach. Counted outwards, the margin is
-        the one down to which the eigenvectors hold `TEACHER_SHARE` of a teacher's direction.
+        `M(edge)` is reduced to the teacher's directions, those of `W` and of isolated variances,
+        and the head. Its eigenvalues pass through zero linearly as outliers detach. Counted
+        outwards, the margin is the one down to which the eigenvectors hold `TEACHER_SHARE` of a
+        teacher's direction.
         """
         near, (frame, taught) = self._equation(law, end.nearest), self._core()
+        # The Schur complement of `M` on `frame` is the inverse of that block of `M^(-1)`.
         solved = np.linalg.solve(near.value, frame)
         inverses, vectors = np.linalg.eigh(frame.T @ solved)
         order = np.argsort(-end.side / inverses)
-        held = lambda count: np.linalg.norm(vectors[:taught, order[:count]], 2) ** 2
+
+        def held(count: int) -> float:
+            return np.linalg.norm(vectors[:taught, order[:count]], 2) ** 2
+
         last = order[bisect.bisect(range(1, len(order)), TEACHER_SHARE, key=held)]
         slope = self._slope(law, near, solved @ vectors[:, [last]] / inverses[last])[0, 0]
         # `M` goes as a square root up to the edge, so its change is twice the linear one.
@@ -129,14 +132,16 @@ class Bordered:
 
     def _core(self) -> tuple[np.ndarray, int]:
         """Orthonormal columns for what `margin` keeps, the teacher's first, and their number."""
-        white = self.teacher if self.variances is None else self.teacher * self.variances**0.5
+        white = np.asarray(self.isolated.times(self.teacher, 0.5))
+        white = white if self.variances is None else white * self.variances**0.5
         teacher = scipy.linalg.orth(self.right @ white.T).T
-        parts = teacher, outside(self.weights @ self.right.T, teacher)
+        others = np.vstack([self.weights, self.isolated.directions])
+        parts = teacher, outside(others @ self.right.T, teacher)
         in_weights = np.hstack([np.kron(np.eye(self.width), part.T) for part in parts])
         head = np.eye(len(self.signal.head_hessian))
         return scipy.linalg.block_diag(in_weights, head), self.width * len(teacher)
 
-    def roots(self, law: Law, end: End) -> Roots:
+    def outliers(self, law: Law, end: BulkEdge) -> Eigenvalues:
         """All roots further from the edge than its fluctuation.
 
         The signs of `M` there count them. `M` is then computed on a ladder of points that reaches
@@ -151,7 +156,7 @@ class Bordered:
             inward, vectors = np.linalg.eigh(-end.side * found.value)
             count = count or int(np.sum(inward < 0))
             if not count:
-                return Roots(*np.zeros((2, 0)))
+                return Eigenvalues()
             vectors = vectors[:, : count + _SPARE]
             outward = np.diag(-inward[: count + _SPARE])
             steps, mixing = scipy.linalg.eigh(outward, -self._slope(law, found, vectors))
@@ -165,19 +170,44 @@ class Bordered:
             distance = float(np.clip(_RUNG * distance, ahead[0], 2 * ahead[-1]))
         values, alignments = _rayleigh_ritz(rungs, law.resolution)
         outermost = np.argsort(-end.side * values)[:count]
-        return Roots(float(law.scale) * values[outermost], alignments[outermost])
+        return Eigenvalues(float(law.scale) * values[outermost], alignments[outermost])
+
+    def probe(self, law: Law, point: Point) -> Probe:
+        """The whole matrix, in a form that falls with `x` in any gap, for `find_roots`.
+
+        Multiplied by `S = P^(-1)` on both sides, the block on `L` becomes `-L (P + T)^(-1) L^T`.
+        The whole matrix is then a constant, less `x` on `R`, less a square of `(P + T)^(-1)`.
+        """
+        whole, on_left = moments(law, self.signal, point), np.ix_(self.on_left, self.on_left)
+        inverse, slope = (np.asarray(part, np.float64) for part in (point.inverse, point.slope))
+        for order, (own, shift) in enumerate(zip((inverse, slope), self._shift(law, point)[0])):
+            whole[order][on_left] -= self._for_left(own)
+            whole[order][np.ix_(~self.on_left, ~self.on_left)] += shift
+        stieltjes = np.linalg.inv(inverse)
+        factor, change = np.eye(len(self.on_left)), np.zeros_like(whole[0])
+        factor[on_left] = self._for_left(stieltjes)
+        change[on_left] = self._for_left(-stieltjes @ slope @ stieltjes)
+        cross = change @ whole[0] @ factor
+        sizes, axes = np.linalg.eigh(factor @ whole[1] @ factor + cross + cross.T)
+        # The slope is negative definite in exact arithmetic, and rounding must not change that.
+        sizes = np.minimum(sizes, law.eps * sizes[0])
+        return Probe(point, factor @ whole[0] @ factor, axes * sizes @ axes.T)
+
+    def alignment(self, law: Law, point: Point, vector: np.ndarray) -> float:
+        """That of the eigenvector for which `probe` has this null vector, scaled as by `newton`."""
+        return float(np.sum((self._shift(law, point)[1] @ vector[~self.on_left]) ** 2))
+
+    def _for_left(self, matrix: ArrayLike) -> np.ndarray:
+        """An `m x m` matrix, repeated for each row of `L`."""
+        return np.kron(matrix, np.eye(self.on_left.sum() // self.width))
 
     def _equation(self, law: Law, point: Point) -> _Equation:
         left, kept = self.on_left, ~self.on_left
         whole = moments(law, self.signal, point, slope=False)[0]
-        corner = whole[left][:, left] - np.kron(point.inverse, np.eye(left.sum() // self.width))
+        corner = whole[left][:, left] - self._for_left(point.inverse)
         response = np.linalg.solve(corner, whole[left][:, kept])
         (shift, shift_slope), readout = self._shift(law, point)
-        head = np.eye(len(self.signal.head_hessian))
-        value = whole[kept][:, kept] - whole[kept][:, left] @ response
-        value += scipy.linalg.block_diag(shift, -float(point.x) * head)
-        shift_slope = scipy.linalg.block_diag(shift_slope, -head)
-        readout = np.pad(readout, ((0, 0), (0, len(head))))
+        value = whole[kept][:, kept] - whole[kept][:, left] @ response + shift
         return _Equation(point, value, response, shift_slope, readout)
 
     def _slope(self, law: Law, at: _Equation, directions: np.ndarray) -> np.ndarray:
@@ -185,41 +215,59 @@ class Bordered:
         whole = np.zeros((len(self.on_left), directions.shape[1]))
         whole[~self.on_left] = directions
         whole[self.on_left] = on_left = -at.response @ directions
-        corner = np.kron(at.point.slope, np.eye(len(on_left) // self.width))
+        corner = self._for_left(at.point.slope)
         slope = slope_along(law, self.signal, at.point, whole) - on_left.T @ corner @ on_left
         return slope + directions.T @ at.shift_slope @ directions
 
     def _shift(self, law: Law, point: Point) -> tuple[np.ndarray, np.ndarray]:
-        """The term `-x I` on `R` with its derivative, and the map to the teacher part.
+        """The term `-x I` on `R` and the head with its derivative, and the map to the teacher part.
 
-        With unequal variances `v` the term is `(R F R^T)^(-1) - E[D] (x) I`, where `F` has the
-        block `v (v E[D] - x)^(-1)` on each coordinate, and a null vector `u` stands for the
-        eigenvector `v^(-1/2) F R^T (R F R^T)^(-1) u`.
+        In white coordinates an eigenvector `u` solves `H u = x u / v`. So a direction whose
+        variance is `f` times the bulk's `v` adds `x (1 - 1/f) / v` to the bulk's term.
         """
-        right, x, rank = self.right, float(point.x), len(self.right)
+        directions, factors = map(np.asarray, self.isolated)
+        teacher, x = np.asarray(self.isolated.times(self.teacher, -0.5)), float(point.x)
         if self.variances is None:
-            identity = np.eye(self.width * rank)
-            readout = np.kron(np.eye(self.width), self.teacher @ right.T)
-            return np.stack([-x * identity, -identity]), readout
-        variances, rows = self.variances, range(self.width)
+            identity, bulk = np.eye(self.width * len(self.right)), np.ones(len(factors))
+            shift = np.stack([-x * identity, -identity])
+            readout = np.kron(np.eye(self.width), teacher @ self.right.T)
+        else:
+            bulk = directions**2 @ self.variances
+            shift, readout = self._unequal_shift(law, point, teacher, self.variances)
+        on_right = self.right @ directions.T
+        added = np.kron(np.eye(self.width), on_right * ((1 - 1 / factors) / bulk) @ on_right.T)
+        head = np.eye(len(self.signal.head_hessian))
+        value = scipy.linalg.block_diag(shift[0] + x * added, -x * head)
+        slope = scipy.linalg.block_diag(shift[1] + added, -head)
+        return np.stack([value, slope]), np.pad(readout, ((0, 0), (0, len(head))))
+
+    def _unequal_shift(
+        self, law: Law, point: Point, teacher: np.ndarray, variances: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The bulk's part of `_shift`, on `R`, for unequal variances `v`.
+
+        The term is `(R F R^T)^(-1) - E[D] (x) I`, where `F` has the block `v (v E[D] - x)^(-1)` on
+        each coordinate. A null vector `u` stands for the eigenvector
+        `v^(-1/2) F R^T (R F R^T)^(-1) u`.
+        """
+        right, rank, rows = self.right, len(self.right), range(self.width)
         mean, mean_slope = np.asarray(_mean_and_slope(law, point), np.float64)
         levels, axes = np.linalg.eigh(mean)  # In these axes every block of `F` is diagonal.
         turned = axes.T @ mean_slope @ axes
-        resolvents = 1 / (levels[:, None] * variances - x)
-        on_right = lambda rows, diagonal: rows * diagonal @ right.T
-        inverses = [np.linalg.inv(on_right(right, variances * each)) for each in resolvents]
+        resolvents = 1 / (levels[:, None] * variances - float(point.x))
+        inverses = [np.linalg.inv(right * (variances * each) @ right.T) for each in resolvents]
 
         def slope(a: int, b: int) -> np.ndarray:
             change = resolvents[a] * resolvents[b] * ((a == b) - variances * turned[a, b])
-            return -inverses[a] @ on_right(right, variances * change) @ inverses[b]
+            return -inverses[a] @ (right * (variances * change) @ right.T) @ inverses[b]
 
         upper = {(a, b): slope(a, b) for a in rows for b in rows if a <= b}
         slopes = np.block([[upper[a, b] if a <= b else upper[b, a].T for b in rows] for a in rows])
-        reads = [on_right(self.teacher, variances**0.5 * each) for each in resolvents]
+        reads = [teacher * (variances**0.5 * each) @ right.T for each in resolvents]
         readout = scipy.linalg.block_diag(*map(np.matmul, reads, inverses))
         turn = np.kron(axes, np.eye(rank))
         shift = turn @ np.stack([scipy.linalg.block_diag(*inverses), slopes]) @ turn.T
-        readout = np.kron(axes, np.eye(len(self.teacher))) @ readout @ turn.T
+        readout = np.kron(axes, np.eye(len(teacher))) @ readout @ turn.T
         return shift - np.kron([mean, mean_slope], np.eye(rank)), readout
 
 

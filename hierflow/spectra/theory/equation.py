@@ -153,9 +153,9 @@ class Step(NamedTuple):
     correction: Inexact[Array, "m m"]
     slope: Inexact[Array, "m m"]
     """`dP/dz`."""
-    inertia: Int[Array, " 2"]
-    """The negative eigenvalues of `P` and of all `P + T`: constant in a gap, so they name it. With
-    unequal variances the second count includes those of all `v D - z`."""
+    inertia: Int[Array, " 3"]
+    """The negative eigenvalues of `P`, of all `P + T`, and with unequal variances of all `v D - z`.
+    They are constant in a gap, so they name it."""
 
 
 def mean_block(law: Law, inverse: Inexact[Array, "m m"]) -> Inexact[Array, "m m"]:
@@ -184,9 +184,13 @@ def mean_resolvent(law: Law, inverse: Inexact[Array, "m m"], z: Array) -> Inexac
     return jnp.sum(jnp.trace(resolvents) * law.variances.shares) / law.width
 
 
+def einsum(*arguments: str | Array) -> Array:
+    """`jnp.einsum` at the highest precision."""
+    return jnp.einsum(*arguments, precision=HIGHEST)  # type: ignore[call-overload]
+
+
 def _harmonic_mean(variances: Variances, mean: Array, z: Array) -> tuple[Array, ...]:
     """`E[(D - z/v)^(-1)]^(-1)`, its derivatives in `D` and in `-z`, and the negative pivots."""
-    einsum = lambda *arguments: jnp.einsum(*arguments, precision=HIGHEST)
     resolvents, pivots = coordinate_resolvents(variances, mean, z)
     weights = variances.shares * variances.values
     value = jnp.linalg.inv((resolvents * weights).sum(-1))
@@ -212,18 +216,21 @@ def linearise(law: Law, inverse: Inexact[Array, "m m"], z: Array) -> Step:
     mean, square, negatives = sum_tiles(moments, law.blocks, law.weights)
     identity = jnp.eye(width, dtype=dtype)
     mean = symmetric(dot(inverse, mean.reshape(width, width)))
+    # The linearised equation is `(I / ratio - feedback) dP = R / ratio - in_z dz`, on the entries
+    # of `P`, where `feedback` is the map `dP -> E[X^T dP X]`.
     feedback = square.reshape((width,) * 4).transpose(1, 3, 0, 2).reshape(width**2, width**2)
     if law.variances is None:
         residual, in_z = mean - inverse / law.ratio - z * identity, identity
+        in_variances = jnp.zeros_like(negatives)
     else:
-        value, in_mean, in_z, more = _harmonic_mean(law.variances, mean, z)
+        value, in_mean, in_z, in_variances = _harmonic_mean(law.variances, mean, z)
         residual, feedback = value - inverse / law.ratio, dot(in_mean, feedback)
-        negatives += more
     jacobian = jnp.eye(width**2, dtype=dtype) / law.ratio - feedback
     sides = jnp.stack([residual.ravel(), -in_z.ravel()], axis=1)
     correction, slope = symmetric(jnp.linalg.solve(jacobian, sides).T.reshape(2, width, width))
     own = jnp.sum(jnp.linalg.eigvalsh(inverse.real) < 0, dtype=jnp.int32)
-    return Step(jnp.linalg.norm(residual), correction, slope, jnp.stack([own, negatives]))
+    inertia = jnp.stack([own, negatives, in_variances])
+    return Step(jnp.linalg.norm(residual), correction, slope, inertia)
 
 
 def is_negative_definite(matrix: Float[Array, "m m"]) -> Bool[Array, ""]:

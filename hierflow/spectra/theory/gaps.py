@@ -13,6 +13,8 @@ from .upper_plane import Solution, no_solution, solve_above
 MAX_GAPS = 200
 _RESOLUTION = 1e-3
 """The narrowest gap that is sure to be seen, as a share of the bulk's width or of `|x|`."""
+_BAND_SHARE = 0.03
+"""Where nodes sample a continuous law, fewer than this share of them are a tail and no band."""
 
 
 class Gap(NamedTuple):
@@ -71,25 +73,31 @@ def gap_around(law: Law, point: Point) -> Gap:
     return Gap(*map(checked, ends))
 
 
-def all_gaps(law: Law, coarse: Law, connected: bool) -> list[Gap]:
+def all_gaps(law: Law, coarse: Law, connected: bool, resolution: float = _RESOLUTION) -> list[Gap]:
     """Every gap from left to right, the two infinite ones included. Zero blocks have none."""
     if not law.largest > 0:
         return []
     left, right = (checked(outer_stop(law, side)) for side in (-1, 1))
-    inner = _inner_gaps(law, coarse, float(left.edge), float(right.edge), connected)
+    inner = _inner_gaps(law, coarse, (float(left.edge), float(right.edge)), connected, resolution)
     return [Gap(None, left), *inner, Gap(right, None)]
 
 
-def _inner_gaps(law: Law, coarse: Law, left: float, right: float, connected: bool) -> list[Gap]:
+def _inner_gaps(
+    law: Law, coarse: Law, edges: tuple[float, float], connected: bool, resolution: float
+) -> list[Gap]:
     """The gaps between the outer edges, from left to right.
 
     A walk through the bands of `coarse`, a thinned copy of `law` in the same units, shortens its
     steps as `Im P` falls, so it cannot step over an edge. Wherever that walk meets a gap or a
     narrow neck, the full law decides, and gives the edges.
     """
-    floor, width = float(law.floor), right - left
-    noise = lambda x: max(2 * floor, 10 * law.eps**0.8 * (1 + abs(x)))
-    finest = lambda x: max(_RESOLUTION * min(width, abs(x)), noise(x))
+    (left, right), floor = edges, float(law.floor)
+    width = right - left
+
+    def finest(x: float) -> float:
+        """The shortest step at `x`: the resolution asked for, unless rounding is coarser."""
+        return max(resolution * min(width, abs(x)), 2 * floor, 10 * law.eps**0.8 * (1 + abs(x)))
+
     gaps: list[Gap] = []
     trail: list[Solution] = []
     x, step = left, finest(left)
@@ -97,12 +105,14 @@ def _inner_gaps(law: Law, coarse: Law, left: float, right: float, connected: boo
         x = x if abs(x) > floor else floor
         last = _solved(coarse, x, trail[-1] if trail else None)
         trail = [*trail[-2:], last]
-        point, possible = None, not connected or _is_uniform(coarse, last.inertia)
+        point, possible = None, not connected or _between_bands(coarse, last.inertia)
         if possible and last.in_gap():
             point = _real_solution(law, last)
         elif possible and coarse is not law and _is_neck(trail, width):
             point = gap_point(law, trail[1].z.real, trail[1])
-        if point is None or (connected and not _is_uniform(law, point.inertia)):
+        if point is None or (connected and not _between_bands(law, point.inertia)):
+            # Go a third of `_reach`, which is two thirds of the way to an edge that lies ahead.
+            # Among the sparse nodes of a tail no gap counts, so the steps there are long.
             step = 1.5 * step if last.in_gap() else 0.35 * _reach(last)
             step = step if possible else max(step, min(width / 64, abs(x) / 2))
             step = max(finest(x), min(step, width / 16))
@@ -119,13 +129,17 @@ def _inner_gaps(law: Law, coarse: Law, left: float, right: float, connected: boo
     return gaps
 
 
-def _is_uniform(law: Law, inertia: Array) -> bool:
-    """Whether `P + T` has one inertia at every node, going by the total.
+def _between_bands(law: Law, inertia: Array) -> bool:
+    """Whether a gap with this inertia can be one of the law that the nodes sample.
 
-    In a gap of a law with connected support it must, since it is nowhere singular.
+    In a gap of a law with connected support `P + T` is nowhere singular, so it has one inertia at
+    every node. Blocks that jump, as with a ReLU, split the nodes into two large sets instead. A
+    gap that cuts off only a few nodes lies between sparse ones in a tail.
     """
     nodes = np.count_nonzero(np.asarray(law.weights))
-    return (int(inertia[1]) - int(inertia[0]) * (law.weights.size - nodes)) % nodes == 0
+    padding = int(inertia[0]) * (law.weights.size - nodes)
+    differing = (int(inertia[1]) - padding) % nodes
+    return differing == 0 or min(differing, nodes - differing) >= max(_BAND_SHARE * nodes, 32)
 
 
 def _reach(solution: Solution) -> float:

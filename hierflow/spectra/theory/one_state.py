@@ -25,8 +25,8 @@ _PARTS = ("locations", "overlaps", "teacher_overlaps", "other_overlaps", "head_o
 class Prediction(AbstractResult):
     """The spectrum of the fresh-sample Hessian in all parameters, as `d -> infinity`.
 
-    The outlier fields are those of `Outliers`. `estimate(name)` pairs one with its `_error`, the
-    standard error that the finite number of nodes leaves. Raw blocks that grow without bound have
+    The outlier fields are those of `Outliers`. `estimate(name)` pairs one with the standard error
+    that the finite number of nodes leaves. Raw blocks that grow without bound have
     no edges: the status is then "unreliable", the edges are NaN and no outlier is listed.
     `hessian_spectrum` gives the side on which such blocks are bounded.
 
@@ -50,18 +50,23 @@ class Prediction(AbstractResult):
     clipped_fraction: Float[Array, ""]
     clip_effect: Float[Array, ""]
     status: Status
-    edges_error: Float[Array, " 2"] | None = None
-    locations_error: Float[Array, " outliers"] | None = None
-    overlaps_error: Float[Array, " outliers"] | None = None
-    teacher_overlaps_error: Float[Array, " outliers"] | None = None
-    other_overlaps_error: Float[Array, " outliers"] | None = None
-    head_overlaps_error: Float[Array, " outliers"] | None = None
+    _errors: dict[str, Array] | None = eqx.field(default=None, repr=False)
+
+    @staticmethod
+    def _upgrade_stored(fields: dict[str, Any]) -> dict[str, Any]:
+        """Files of version 0.1 hold each error as a field of its own."""
+        if "_errors" in fields:
+            return fields
+        errors = {name: fields.pop(f"{name}_error", None) for name in ("edges", *_PARTS)}
+        return fields | {"_errors": None if errors["edges"] is None else errors}
 
     def estimate(self, name: str) -> Estimate:
         """The field `name`, such as "locations", with its error: NaN if none was asked for."""
         check_choice("name", name, ("edges", *_PARTS))
-        mean, error = np.asarray(getattr(self, name)), getattr(self, f"{name}_error")
-        return Estimate(mean, np.full_like(mean, np.nan) if error is None else np.asarray(error))
+        mean = np.asarray(getattr(self, name))
+        if self._errors is None:
+            return Estimate(mean, np.full_like(mean, np.nan))
+        return Estimate(mean, np.asarray(self._errors[name]))
 
     @property
     def evidence(self) -> dict[str, Evidence]:
@@ -131,8 +136,7 @@ def predict_from_loss(
         key: Scrambles the nodes. Without one the scrambling is fixed.
         errors: Solve again on each quarter of the nodes for standard errors, at twice the cost.
         critical_ratios: Also find the ratio at which each outlier detaches.
-        connected: As in `BlockWishart.bands`. Turn it off if the blocks jump, as with a ReLU
-            link, to search the gaps that a jump can open.
+        connected: As in `BlockWishart.bands`.
     """
     if check_count("samples", samples, 64) > MAX_SAMPLES:
         raise ValueError(f"samples can be at most {MAX_SAMPLES}, but it is {samples}.")
@@ -182,7 +186,7 @@ def predict_from_loss(
     if errors:
         quarters = np.arange(len(nodes)).reshape(4, -1)
         again = [solve(rows, blocks_at(nodes[rows], weights[rows]), False)[1:] for rows in quarters]
-        common |= _standard_errors(edges, outliers, again)
+        common["_errors"] = _standard_errors(edges, outliers, again)
     fields = {name: getattr(outliers, name) for name in (*_PARTS, "critical_ratios", "status")}
     return Prediction(bulk=bulk, edges=jnp.asarray(edges), **fields, **common)
 
@@ -211,6 +215,7 @@ def _standard_errors(
     left, right = int((locations < edges[0]).sum()), int((locations > edges[1]).sum())
     for ends, found in again:
         rows = np.stack([getattr(found, name) for name in _PARTS], axis=1)
+        # Outside the bulk outliers are matched by rank from the outside, and in a gap by distance.
         on_edge = np.pad(ends[:, None], ((0, 0), (0, len(_PARTS) - 1)))
         below = np.vstack([rows[rows[:, 0] < ends[0]], *[on_edge[:1]] * left])[:left]
         above = np.vstack([*[on_edge[1:]] * right, rows[rows[:, 0] > ends[1]], on_edge[:0]])
@@ -218,6 +223,6 @@ def _standard_errors(
         inner = locations[left : len(locations) - right, None]
         nearest = candidates[abs(candidates[:, 0] - inner).argmin(1)]
         tables.append(np.vstack([below, nearest, above[len(above) - right :]]))
-    error = lambda values: np.std(values, axis=0, ddof=1) / len(again) ** 0.5
-    columns = {"edges": error([ends for ends, _ in again])} | dict(zip(_PARTS, error(tables).T))
-    return {f"{name}_error": jnp.asarray(value) for name, value in columns.items()}
+    errors = dict(zip(_PARTS, Estimate.of(tables).error.T))
+    errors["edges"] = Estimate.of([ends for ends, _ in again]).error
+    return {name: jnp.asarray(error, edges.dtype) for name, error in errors.items()}

@@ -15,9 +15,12 @@ from scipy.optimize import brentq
 from .equation import Law
 from .gaps import Gap, checked, march_from
 from .real_axis import Point, Stop
-from .schur import Probe, Signal, probe
+from .schur import Probe
 
 _MAX_PROBES = 60
+
+Equation = Callable[[Point], Probe]
+"""`M` and its derivative, from the solution of the bulk equation at a point."""
 
 
 class Stretch(NamedTuple):
@@ -28,7 +31,11 @@ class Stretch(NamedTuple):
 
 
 class Root(NamedTuple):
+    """One outlier, in the law's units."""
+
     x: float
+    point: Point
+    """The solution of the bulk equation nearby, at which `vector` was found."""
     vector: np.ndarray
     """The signal part of the unit eigenvector."""
     rank: int
@@ -50,6 +57,7 @@ def stretches(law: Law, gap: Gap) -> list[Stretch]:
     high = np.inf if gap.right is None else gap.right.point.x
     if not low < 0 < high:
         return [Stretch(*gap)]
+    # Beside an atom `S` has a pole, and `M` keeps only half of its digits.
     radius, bound = max(5 * law.eps**0.5, 2 * float(law.floor)), float(law.bound)
     sides = []
     for end, side in zip(gap, (-1, 1)):
@@ -57,35 +65,40 @@ def stretches(law: Law, gap: Gap) -> list[Stretch]:
             x = side * bound
             end = checked(march_from(law, x, law.far_solution(np.asarray(x, law.floor.dtype)), x))
         sides.append(end.point)
-    if (sides[0].inertia == sides[1].inertia).all():
+    below, above = sides
+    if (below.inertia == above.inertia).all():  # No atom lies between them.
         return [Stretch(*gap)]
-    rim = lambda point, x: checked(march_from(law, point.x, point.inverse, x))
-    parts = [Stretch(gap.left, rim(sides[0], -radius))] if low < -radius else []
-    return parts + ([Stretch(rim(sides[1], radius), gap.right)] if high > radius else [])
+    parts = []
+    if low < -radius:
+        parts.append(Stretch(gap.left, checked(march_from(law, below.x, below.inverse, -radius))))
+    if high > radius:
+        parts.append(Stretch(checked(march_from(law, above.x, above.inverse, radius)), gap.right))
+    return parts
 
 
-def find_roots(law: Law, signal: Signal, stretch: Stretch) -> list[Root]:
+def find_roots(law: Law, equation: Equation, stretch: Stretch) -> list[Root]:
     """All roots in a stretch, ascending. Each costs two or three passes of `M` over the nodes."""
-    probes = [probe(law, signal, end.point) for end in stretch if end is not None]
+    probes = [equation(end.point) for end in stretch if end is not None]
     if stretch.left is None or stretch.right is None:
         side = -1 if stretch.left is None else 1
         reach = (side * np.linalg.eigvalsh(probes[0].value)).max()
         if reach <= 0:
             return []
+        # The slope is at most -1, so no root lies further out than the largest eigenvalue of `M`.
         x = probes[0].x + side * (1.01 * reach + 1e-3)
         guess = law.far_solution(np.asarray(x, law.floor.dtype))
-        probes.append(probe(law, signal, solve_near(law, x, guess, probes[0].point)))
+        probes.append(equation(solve_near(law, x, guess, probes[0].point)))
         probes.sort(key=lambda one: one.x)
     index, end = (int((one.newton()[0] < 0).sum()) for one in probes)
     roots: list[Root] = []
     while index < end:
-        found = _refine(law, signal, stretch, probes, index, end)
+        found = _refine(law, equation, stretch, probes, index, end)
         roots, index = roots + found, index + len(found)
     return roots
 
 
 def _refine(
-    law: Law, signal: Signal, stretch: Stretch, probes: list[Probe], index: int, end: int
+    law: Law, equation: Equation, stretch: Stretch, probes: list[Probe], index: int, end: int
 ) -> list[Root]:
     """Root `index` and those that coincide with it. `probes` stays sorted, and grows."""
     edges = [float(stop.edge) for stop in stretch if stop is not None]
@@ -103,7 +116,7 @@ def _refine(
             break
         x, guess = _interpolate(stretch, low, high, index, bisect=attempt % 4 == 3)
         inside = max(low, high, key=lambda one: min(abs(one.x - edge) for edge in edges))
-        probes.insert(above, probe(law, signal, solve_near(law, x, guess, inside.point)))
+        probes.insert(above, equation(solve_near(law, x, guess, inside.point)))
         steps.insert(above, probes[above].newton()[0][index])
     shifts, vectors = probes[best].newton()
     count = int((shifts[index:end] - shifts[index] < tolerance).sum())
@@ -112,40 +125,67 @@ def _refine(
     vectors = vectors @ np.linalg.eigh(vectors.T @ vectors)[1]
     places = np.clip(probes[best].x + shifts[index : index + count], probes[0].x, probes[-1].x)
     places = np.where(abs(places) < 4 * noise, 0.0, places)
-    return [Root(places[j], vectors[:, j], index + j, converged) for j in range(count)]
+    return [
+        Root(places[j], probes[best].point, vectors[:, j], index + j, converged)
+        for j in range(count)
+    ]
 
 
 def _interpolate(
     stretch: Stretch, low: Probe, high: Probe, index: int, *, bisect: bool
 ) -> tuple[float, ArrayLike]:
     """The root of a cubic through two probes, and `P` there."""
-    to_angle, to_x, speed = _unfold(stretch)
-    angles = [to_angle(low.x), to_angle(high.x)]
+    unfolding = _Unfolding.of(stretch)
+    angles = [unfolding.t(low.x), unfolding.t(high.x)]
     if not angles[0] < angles[1]:
         return (low.x + high.x) / 2, (low.point.inverse + high.point.inverse) / 2
 
     def cubic(values: list, slopes: list) -> CubicHermiteSpline:
-        return CubicHermiteSpline(angles, values, [s * speed(a) for s, a in zip(slopes, angles)])
+        return CubicHermiteSpline(
+            angles, values, [s * unfolding.speed(a) for s, a in zip(slopes, angles)]
+        )
 
     matrix = cubic([low.value, high.value], [low.slope, high.slope])
-    eigenvalue = lambda angle: np.linalg.eigvalsh(matrix(angle))[index]
+
+    def eigenvalue(angle: float) -> float:
+        return np.linalg.eigvalsh(matrix(angle))[index]
+
     angle = sum(angles) / 2
     if not bisect and eigenvalue(angles[0]) > 0 > eigenvalue(angles[1]):
         angle = brentq(eigenvalue, *angles, xtol=1e-14, disp=False)
-    x = low.point.x.dtype.type(to_x(angle))
+    x = low.point.x.dtype.type(unfolding.x(angle))
     if not low.x < x < high.x:
         x = (low.x + high.x) / 2
     ends = (low.point, high.point)
-    return float(x), cubic([p.inverse for p in ends], [p.slope for p in ends])(to_angle(float(x)))
+    return float(x), cubic([p.inverse for p in ends], [p.slope for p in ends])(
+        unfolding.t(float(x))
+    )
 
 
-def _unfold(stretch: Stretch) -> tuple[Callable, Callable, Callable]:
-    """A variable in which the square roots at the edges are smooth: to it, from it, and `dx/dt`."""
-    left, right = (None if stop is None else float(stop.edge) for stop in stretch)
-    if left is not None and right is not None:
-        middle, half = (left + right) / 2, (right - left) / 2
-        to_angle = lambda x: np.arcsin(np.clip((x - middle) / half, -1, 1))
-        return to_angle, lambda t: middle + half * np.sin(t), lambda t: half * np.cos(t)
-    edge, side = (right, -1) if left is None else (left, 1)
-    to_root = lambda x: side * np.sqrt(max(side * (x - edge), 0))
-    return to_root, lambda t: edge + side * t * t, lambda t: 2 * side * t
+class _Unfolding(NamedTuple):
+    """A variable `t` in which the square roots at the edges of a stretch are smooth.
+
+    Between two edges `x = middle + half sin(t)`, and beyond one `x = middle + side t^2`.
+    """
+
+    middle: float
+    half: float | None
+    side: int
+
+    @classmethod
+    def of(cls, stretch: Stretch) -> "_Unfolding":
+        edges = [float(stop.edge) for stop in stretch if stop is not None]
+        half = (edges[1] - edges[0]) / 2 if len(edges) == 2 else None
+        return cls(float(np.mean(edges)), half, -1 if stretch.left is None else 1)
+
+    def t(self, x: float) -> float:
+        if self.half is None:
+            return self.side * np.sqrt(max(self.side * (x - self.middle), 0))
+        return np.arcsin(np.clip((x - self.middle) / self.half, -1, 1))
+
+    def x(self, t: float) -> float:
+        return self.middle + (self.side * t * t if self.half is None else self.half * np.sin(t))
+
+    def speed(self, t: float) -> float:
+        """`dx/dt`."""
+        return 2 * self.side * t if self.half is None else self.half * np.cos(t)

@@ -1,5 +1,6 @@
 """From a signal sector and the gaps of the bulk to the outliers and their overlaps."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from .equation import Law
 from .gaps import Gap
 from .outlier_ratios import critical_ratios
 from .outlier_search import Root, find_roots, stretches
-from .schur import Signal, make_signal
+from .schur import Signal, make_signal, probe
 
 MAX_SIGNAL = 1000
 
@@ -78,7 +79,7 @@ def find_outliers(
     roots: list[Root] = []
     ratios: list[float] = []
     for stretch in (part for gap in gaps for part in stretches(law, gap)):
-        found = find_roots(law, signal, stretch)
+        found = find_roots(law, functools.partial(probe, law, signal), stretch)
         roots += found
         if critical:
             ranks = [root.rank for root in found]
@@ -91,7 +92,10 @@ def find_outliers(
     parts = (squares, by_column[:, : sector.k], by_column[:, sector.k :], squares[:, split:])
     locations = float(law.scale) * np.array([root.x for root in roots])
     order = np.argsort(locations, kind="stable")
-    arrange = lambda values: jnp.asarray(np.asarray(values, law.scale.dtype)[order])
+
+    def arrange(values: ArrayLike | list[float]) -> Array:
+        return jnp.asarray(np.asarray(values, law.scale.dtype)[order])
+
     failed = not all(root.converged for root in roots) or bool(np.isnan(ratios).any())
     whole, teacher, other, head = (arrange(part.sum(1)) for part in parts)
     return Outliers(

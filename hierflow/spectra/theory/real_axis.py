@@ -49,7 +49,7 @@ class Point(NamedTuple):
     x: Float[Array, ""]
     inverse: Float[Array, "m m"]
     slope: Float[Array, "m m"]
-    inertia: Int[Array, " 2"]
+    inertia: Int[Array, " 3"]
     ok: Bool[Array, ""]
 
 
@@ -178,7 +178,7 @@ def march(law: Law, x: Array, guess: Float[Array, "m m"], limit: Array) -> Stop:
     direction = jnp.where(limit < x, -1, 1).astype(x.dtype)
     no, count, infinity = jnp.asarray(False), jnp.zeros((), jnp.int32), jnp.full_like(x, jnp.inf)
     start = _March(
-        anchor=Point(x, guess, guess, jnp.zeros(2, jnp.int32), no),
+        anchor=Point(x, guess, guess, jnp.zeros(3, jnp.int32), no),
         distance=infinity,
         blocked=infinity,
         streak=count,
@@ -218,7 +218,10 @@ def edge_of(law: Law, stop: Stop) -> Float[Array, ""]:
 def _edge_derivative(primals: tuple, tangents: tuple) -> tuple:
     law, stop = primals
     point = stop.point
-    newton = lambda law: linearise(law, point.inverse, point.x).correction
+
+    def newton(law: Law) -> Array:
+        return linearise(law, point.inverse, point.x).correction
+
     change = jax.jvp(newton, (law,), tangents[:1])[1]
     # At an edge the equation's Jacobian is singular, so the change of `P` with the law and its
     # slope in `x` diverge along one direction, and their ratio is the motion of the edge. An edge

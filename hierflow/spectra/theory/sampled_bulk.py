@@ -1,14 +1,15 @@
-"""The two ends of the bulk of many sampled blocks, and how far each fluctuates at a finite size."""
+"""The bulk of many sampled blocks: its law, its edges, and how far they stray at a finite size."""
 
+import functools
 from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from .equation import Law, Variances, make_law, mean_resolvent
-from .gaps import Gap, checked, march_from, outer_stop, thin
-from .outlier_search import stretches
+from .gaps import Gap, all_gaps, checked, march_from, outer_stop, thin
+from .outlier_search import Stretch, stretches
 from .real_axis import Point
 
 NODES = 8192
@@ -17,6 +18,8 @@ _LEVELS = 256
 _CROWD = 3.0
 """An edge fluctuates over the distance `t` at which `sum t^2 / (x - eigenvalue)^2` is this many.
 At a square-root edge that is 3.3 Tracy-Widom units, which one matrix in a thousand exceeds."""
+_NARROWEST_GAP = 0.05
+"""Of its distance from zero. A narrower gap is mostly filled by the fluctuations of its edges."""
 
 
 def sampled_law(
@@ -47,7 +50,10 @@ def sampled_law(
         rows = np.append(outer, inner[drawn])
         weights = np.append(weights[outer], shares * len(inner) / count)
     spare = (0, nodes - len(rows))
-    real = lambda values: jax.device_put(np.asarray(values, blocks.dtype))
+
+    def real(values: ArrayLike) -> Array:
+        return jax.device_put(np.asarray(values, blocks.dtype))
+
     levels = None if variances is None else Variances(*map(real, _levels(variances)))
     padded = blocks[np.pad(rows, spare)], real(np.pad(weights, spare))
     return make_law(*padded, real(ratio), levels, real(_typical(np.abs(extremes).max(1))))
@@ -85,7 +91,7 @@ def _levels(variances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.where(sizes > 0, totals / np.maximum(sizes, 1), values[-1]), sizes / sizes.sum()
 
 
-class End(NamedTuple):
+class BulkEdge(NamedTuple):
     """The left (`side = -1`) or right (`+1`) end of the bulk, an atom at zero included.
 
     Attributes:
@@ -100,7 +106,7 @@ class End(NamedTuple):
     nearest: Point
 
 
-def find_end(law: Law, side: int, size: int) -> End:
+def find_edge(law: Law, side: int, size: int) -> BulkEdge:
     """One end of the bulk, for a matrix with `size` eigenvalues."""
     stop = checked(outer_stop(law, side))
     gap = Gap(None, stop) if side < 0 else Gap(stop, None)
@@ -114,7 +120,19 @@ def find_end(law: Law, side: int, size: int) -> End:
         count = size * distance**2 * float(_resolvent_slope(law, point))
         distance = max(least, distance * (_CROWD / count) ** (2 / 3))
     nearest = outer.point if outer is not stop else point_outside(law, side, edge + side * least)
-    return End(side, edge, distance, nearest)
+    return BulkEdge(side, edge, distance, nearest)
+
+
+def inner_stretches(law: Law, coarse: Law) -> list[Stretch]:
+    """The gaps between bands, or between a band and an atom. `coarse` is a thinned `law`."""
+    gaps = all_gaps(law, coarse, connected=True, resolution=_NARROWEST_GAP)
+    return [stretch for gap in gaps for stretch in stretches(law, gap)][1:-1]
+
+
+def stands_clear(law: Law, stretch: Stretch, point: Point, size: int) -> bool:
+    """Whether a point between bands lies beyond the fluctuations of both edges."""
+    distance = min(abs(float(point.x - stop.edge)) for stop in stretch if stop is not None)
+    return size * distance**2 * float(_resolvent_slope(law, point)) > _CROWD
 
 
 def point_outside(law: Law, side: int, x: float) -> Point:
@@ -129,5 +147,5 @@ _far_solution = jax.jit(Law.far_solution)
 @jax.jit
 def _resolvent_slope(law: Law, point: Point) -> Array:
     """The mean of `1 / (x - eigenvalue)^2`."""
-    resolvent = lambda inverse, x: mean_resolvent(law, inverse, x)
+    resolvent = functools.partial(mean_resolvent, law)
     return jax.jvp(resolvent, (point.inverse, point.x), (point.slope, 1 + 0 * point.x))[1]

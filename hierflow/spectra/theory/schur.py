@@ -9,8 +9,7 @@ import numpy as np
 import scipy.linalg
 from jaxtyping import Array, ArrayLike, Float
 
-from ..._core.checks import HIGHEST
-from .equation import Law, eliminate
+from .equation import Law, einsum, eliminate
 from .real_axis import Point
 
 _NODES = 1024
@@ -60,10 +59,6 @@ def make_signal(
     return Signal(tiles, np.asarray(head_hessian, np.float64), columns)
 
 
-def _einsum(*arguments: str | Array) -> Array:
-    return jnp.einsum(*arguments, precision=HIGHEST)  # type: ignore[call-overload]
-
-
 @jax.jit
 def _add_tile(totals: tuple[Array, ...], tile: _Tile, inverse: Array, slope: Array | None) -> tuple:
     """Add one tile to the three parts of `moments`. Only the upper entries of `D` are used."""
@@ -79,8 +74,8 @@ def _add_tile(totals: tuple[Array, ...], tile: _Tile, inverse: Array, slope: Arr
     upper = weighted[:, *np.triu_indices(width)]
     parts = (
         _lower_gram(upper, z),
-        _einsum("sapn,in->saip", weighted[:, :, width:], z),
-        _einsum("sapn,aqn->spq", jnp.stack(in_head) * tile.weights, solved[:, width:]),
+        einsum("sapn,in->saip", weighted[:, :, width:], z),
+        einsum("sapn,aqn->spq", jnp.stack(in_head) * tile.weights, solved[:, width:]),
     )
     return jax.tree.map(jnp.add, totals, parts)
 
@@ -95,7 +90,7 @@ def _lower_gram(weights: Float[Array, "s e nodes"], z: Float[Array, "columns nod
     panels, size = [], max(_PANEL, -(-len(z) // _MOST_PANELS))
     for start in range(0, len(z), size):
         before = z[: start + size]
-        panel = _einsum("sein,jn->seij", weights[:, :, None] * before[start:], before)
+        panel = einsum("sein,jn->seij", weights[:, :, None] * before[start:], before)
         panels.append(jnp.pad(panel, [(0, 0)] * 3 + [(0, len(z) - len(before))]))
     return jnp.concatenate(panels, axis=2)
 
@@ -153,10 +148,10 @@ def slope_along(
 def _add_slope(
     total: Array, tile: _Tile, in_weights: Array, in_head: Array, inverse: Array, slope: Array
 ) -> Array:
-    sides = _times(tile.blocks, _einsum("aqi,in->aqn", in_weights, tile.coordinates))
-    sides += _einsum("qp,apn->aqn", in_head, tile.mixed)
+    sides = _times(tile.blocks, einsum("aqi,in->aqn", in_weights, tile.coordinates))
+    sides += einsum("qp,apn->aqn", in_head, tile.mixed)
     solved = eliminate(inverse[:, :, None] + tile.blocks, sides)[0]
-    return total + _einsum("aqn,arn->qr", solved * tile.weights, _times(slope[:, :, None], solved))
+    return total + einsum("aqn,arn->qr", solved * tile.weights, _times(slope[:, :, None], solved))
 
 
 class Probe(NamedTuple):

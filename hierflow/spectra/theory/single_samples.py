@@ -5,7 +5,8 @@ its own input, at the `x` where `S(x)^(-1) + T` is singular. That is near `|T| /
 samples arrive independently, so the outermost has the law of a Poisson process.
 
 At a finite `d` the eigenvalue also grows with the squared length of that input. The length
-fluctuates, and it is above average for the inputs that make large blocks.
+fluctuates, and it is above average for the inputs that make large blocks. The part of the input
+that the loss reads also couples the sample to the curvature that all the others have along it.
 """
 
 from typing import NamedTuple
@@ -19,7 +20,7 @@ from ..._core.checks import check_positive
 from ..._core.gaussian import gauss_hermite
 from ..._core.results import AbstractResult, Estimate, Evidence, Status
 from .equation import Law
-from .sampled_bulk import End, point_outside
+from .sampled_bulk import BulkEdge, point_outside
 
 _MOST_RUNGS = 120
 _LENGTH_NODES = 15
@@ -35,33 +36,46 @@ class Tail(NamedTuple):
         chances: The chance that a sample is this one.
         levers: The eigenvalue's change with the input's squared length over `d`.
         excesses: The squared length of the coordinates that the loss reads, less its mean.
+        lengths: That squared length itself.
+        curvatures: The Hessian of the other samples along those coordinates of this one.
     """
 
     values: Float[np.ndarray, " spikes"]
     chances: Float[np.ndarray, " spikes"]
     levers: Float[np.ndarray, " spikes"]
     excesses: Float[np.ndarray, " spikes"]
+    lengths: Float[np.ndarray, " spikes"] | None = None
+    curvatures: Float[np.ndarray, " spikes"] | None = None
 
     def at(self, side: int, dimension: float) -> tuple[np.ndarray, np.ndarray]:
         """The eigenvalues at a finite dimension, the outermost first, and their chances."""
         normals, weights = gauss_hermite(1, _LENGTH_NODES)
         lengths = (self.excesses + np.sqrt(2 * dimension) * normals) / dimension
         values, chances = self.values + self.levers * lengths, np.outer(weights, self.chances)
+        if self.lengths is not None and self.curvatures is not None:
+            # The sample's direction has a part `read` in the coordinates that the loss reads, and
+            # the rest outside. This is the outer eigenvalue of the Hessian on that plane.
+            read = self.levers * self.lengths / dimension
+            inside, outside = self.curvatures + read, values - read
+            half_gap = np.sqrt((inside - outside) ** 2 / 4 + self.levers * read)
+            values = (inside + outside) / 2 + side * half_gap
         order = np.argsort(-side * values, axis=None)
         return values.ravel()[order], chances.ravel()[order]
 
 
 def tail_of(
     law: Law,
-    end: End,
+    end: BulkEdge,
     blocks: Float[np.ndarray, "N m m"],
     chances: Float[np.ndarray, " N"],
     read: Float[np.ndarray, "N coordinates"],
+    samples: int,
 ) -> Tail:
     """Where each of `blocks` puts its eigenvalue, over the bulk of `law`. Some put none beyond it.
 
     The lowest eigenvalue of `-side (P + T)` is nearly linear in `x`, so its zero is interpolated
-    between points whose distance from the edge doubles. `read` holds each sample's `h` and `z`.
+    between points whose distance from the edge doubles. `read` holds each sample's `h` and `z`,
+    and `samples` is the task's `n`.
     """
     scale, values = float(law.scale), np.full(len(blocks), np.nan)
     waiting, last_x, last = np.arange(len(blocks)), end.edge, None
@@ -76,16 +90,34 @@ def tail_of(
         waiting, last_x, last = waiting[~passed], x, lowest[~passed]
         if not waiting.size:
             break
-    kept, read = np.isfinite(values), read.astype(np.float64)
-    levers = np.linalg.eigvalsh(blocks[kept])[:, -1 if end.side > 0 else 0] / float(law.ratio)
-    precision = np.linalg.pinv(read.T * chances @ read, law.resolution, hermitian=True)
-    lengths = np.sum(read @ precision * read, axis=1)
-    return Tail(values[kept], chances[kept], levers, lengths[kept] - chances @ lengths)
+    kept, outer = np.isfinite(values), -1 if end.side > 0 else 0
+    sizes, axes = np.linalg.eigh(blocks[kept])
+    white = _whitened(read.astype(np.float64), chances, law.resolution)
+    lengths = np.sum(white**2, axis=1)
+    # The other samples are those that the task's `n` usually holds: all but the rarest.
+    order = np.flatnonzero(kept)[np.argsort(-end.side * values[kept])]
+    usual = chances.copy()
+    usual[order[np.cumsum(chances[order]) < 1 / samples]] = 0
+    hessian = np.einsum(
+        "nab,ni,nj->aibj", usual[:, None, None] * blocks, white, white, optimize=True
+    )
+    directions = axes[:, :, outer, None] * (white[kept] / np.sqrt(lengths[kept, None]))[:, None]
+    curvatures = np.einsum("nai,aibj,nbj->n", directions, hessian, directions, optimize=True)
+    levers, excesses = sizes[:, outer] / float(law.ratio), lengths[kept] - chances @ lengths
+    return Tail(values[kept], chances[kept], levers, excesses, lengths[kept], curvatures)
+
+
+def _whitened(rows: np.ndarray, chances: np.ndarray, cutoff: float) -> np.ndarray:
+    """Coordinates of unit covariance, without the directions in which the rows do not vary."""
+    variances, axes = np.linalg.eigh(rows.T * chances @ rows)
+    varies = variances > cutoff * variances[-1]
+    return rows @ axes[:, varies] / np.sqrt(variances[varies])
 
 
 def mean_outermost(tail: Tail, side: int, ratio: float, dimension: float, floor: float) -> float:
     """The mean of the outermost of `floor` and the eigenvalues that single samples make."""
     values, chances = tail.at(side, dimension)
+    # The number of samples beyond a value is Poisson, so this is the chance that there is none.
     none_beyond = np.exp(-ratio * dimension * np.append(0, np.cumsum(chances)))
     reach = np.maximum(side * np.append(values, floor), side * floor)
     return side * float(reach @ -np.diff(none_beyond, append=0))
@@ -132,7 +164,10 @@ class Spikes(AbstractResult):
 
         It is NaN if `x` is outside `span()`, or if the dimension is outside 10 to 10^15.
         """
-        odds = lambda log: float(self.chance_beyond(x, np.exp(log))) - 0.5
+
+        def odds(log_dimension: float) -> float:
+            return float(self.chance_beyond(x, np.exp(log_dimension))) - 0.5
+
         low, high = np.log([_LEAST_DIMENSION, _MOST_DIMENSION])
         return float(np.exp(brentq(odds, low, high))) if odds(low) < 0 < odds(high) else np.nan
 

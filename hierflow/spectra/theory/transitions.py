@@ -19,7 +19,7 @@ from ...task import Evolution, Gaussian, evolve
 from ..along_training import Which, as_options, as_step, depends_on_samples, replayed, status_by
 from ..routes import Determinant
 from ..spectrum import SIDES, sign_of
-from .one_run import Solve
+from .one_run import RunPrediction
 from .transition_results import Detachment, Region, exponential, first_crossing
 
 _REFINEMENTS = 10
@@ -94,7 +94,10 @@ def critical_step(
     """
     sign, search = sign_of(side), _Search(samples, key, clip, max_bytes)
     search.check(evolution, side, 0)
-    margins = lambda t: Estimate.of([each.margin(sign) for each in search.solves(evolution, t)])
+
+    def margins(step: int) -> Estimate:
+        return Estimate.of([solve.margin(sign) for solve in search.solves(evolution, step)])
+
     value, outcome, points, found = first_crossing(margins, evolution.record_steps)
     status = status_by(evolution, int(points[-1]))
     return Detachment(value, outcome, points, found, "step", side, status)
@@ -126,9 +129,12 @@ def outlier_region(
     def table(evolution: Evolution, ratios: Iterable[float | None]) -> np.ndarray:
         """Margins by step, run, ratio and side."""
         statuses.append(status_by(evolution, last))
-        of = lambda solve: [[solve.margin(SIDES[side], r) for side in sides] for r in ratios]
+
+        def of_run(solve: RunPrediction) -> list[list[float]]:
+            return [[solve.margin(SIDES[side], ratio) for side in sides] for ratio in ratios]
+
         with one_lapack_thread():
-            return np.array([[*map(of, search.solves(evolution, step))] for step in grid[1]])
+            return np.array([list(map(of_run, search.solves(evolution, t))) for t in grid[1]])
 
     if depends_on_samples(evolution, samples, last):
         again = (_with_ratio(evolution, ratio, last, max_bytes) for ratio in grid[0])
@@ -147,7 +153,7 @@ class _Search(NamedTuple):
     clip: float | None
     max_bytes: float
 
-    def solves(self, evolution: Evolution, step: int | None) -> Iterator[Solve]:
+    def solves(self, evolution: Evolution, step: int | None) -> Iterator[RunPrediction]:
         """One run at a time, since each holds all that its training revealed."""
         options = as_options(evolution, Determinant(), self.clip, self.max_bytes)
         if evolution.evidence is Evidence.MEASUREMENT:
@@ -156,12 +162,12 @@ class _Search(NamedTuple):
                 "hf.Limit()."
             )
         runs = replayed(evolution, self.samples, as_step(evolution, step), self.key)
-        return (Solve(run, options, key) for run, key in runs)
+        return (RunPrediction(run, options, key) for run, key in runs)
 
     def bounded_sides(self, evolution: Evolution, step: int | None) -> list[str]:
         """The sides that have an edge."""
-        endless = next(self.solves(evolution, step)).unbounded_sides()
-        return [side for side, unbounded in zip(SIDES, endless) if not unbounded]
+        endless = next(self.solves(evolution, step)).sides_without_edge()
+        return [side for side in SIDES if side not in endless]
 
     def check(self, evolution: Evolution, side: str, step: int | None) -> None:
         """Refuse a side that has no edge."""

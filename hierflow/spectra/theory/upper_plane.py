@@ -20,7 +20,7 @@ class Solution(NamedTuple):
     z: Complex[Array, ""]
     inverse: Complex[Array, "m m"]
     slope: Complex[Array, "m m"]
-    inertia: Int[Array, " 2"]
+    inertia: Int[Array, " 3"]
     ok: Bool[Array, ""]
 
     def at(self, z: Array) -> Complex[Array, "m m"]:
@@ -48,7 +48,7 @@ def no_solution(law: Law) -> Solution:
     """A stand-in for the neighbour of the first point."""
     dtype = np.result_type(law.blocks.dtype, np.complex64)
     identity = -1j * np.eye(law.width, dtype=dtype)
-    fields = np.array(1j, dtype), identity, identity, np.zeros(2, np.int32), np.False_
+    fields = np.array(1j, dtype), identity, identity, np.zeros(3, np.int32), np.False_
     return Solution(*map(jnp.asarray, fields))
 
 
@@ -102,6 +102,9 @@ def solve_above(law: Law, z: Array, neighbour: Solution) -> Solution:
         passes=count,
         done=jnp.asarray(False),
     )
-    running = lambda state: ~state.done & (state.passes < _MAX_PASSES) & jnp.isfinite(target)
+
+    def running(state: _Descent) -> Array:
+        return ~state.done & (state.passes < _MAX_PASSES) & jnp.isfinite(target)
+
     end = jax.lax.while_loop(running, one_pass, start)
     return end.anchor._replace(ok=end.done)
