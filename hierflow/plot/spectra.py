@@ -88,7 +88,9 @@ def _parts(result: Result, x: ArrayLike | None) -> _Parts:
     def over(low: ArrayLike, high: ArrayLike) -> np.ndarray:
         return np.linspace(low, high, _POINTS) if x is None else np.asarray(x, float)
 
-    exact = lambda values: Estimate(np.asarray(values), np.zeros(len(values)))
+    def exact(values: ArrayLike | list) -> Estimate:
+        return Estimate(np.asarray(values), np.zeros(np.shape(values)))
+
     match result:
         case spectra.Spectrum():
             measured = result.evidence is Evidence.MEASUREMENT
@@ -96,6 +98,8 @@ def _parts(result: Result, x: ArrayLike | None) -> _Parts:
             edges = result.edges.mean
             points = over(*np.where(np.isfinite(edges), edges, result.extremes.mean))
             curve = points, result.density(points).mean
+            if np.isnan(edges).all():  # Without a bulk, the leading eigenvalues get the marks.
+                return _Parts(label, curve, result.leading)
             return _Parts(label, curve, result.outliers, result.alignments.mean)
         case spectra.Prediction():
             curve, marks = _parts(result.bulk, x).curve, result.estimate("locations")

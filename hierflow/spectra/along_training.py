@@ -10,7 +10,8 @@ from jaxtyping import PRNGKeyArray
 from .._core.checks import MAX_BYTES, check_choice, check_count, check_key, check_positive
 from .._core.linalg import one_lapack_thread
 from .._core.results import Evidence, Status
-from ..task import Evolution
+from ..task import Evolution, Gaussian, Task
+from .measured.any_task import measure_any_task
 from .measured.gaussian_task import density_of, measure_run, run_spectra
 from .routes import Determinant, Lanczos, Options, Route
 from .samples import Run
@@ -37,14 +38,14 @@ def hessian_spectrum(
 ) -> Spectrum:
     """The spectrum of the mean loss's Hessian in all parameters, the head included.
 
-    From `Limit` it is a prediction for `d -> infinity` at the task's ratio `n/d`, and a conjecture
-    checked numerically. From `Simulate` it is a measurement at the task's own size. Every run of
-    the evolution is replayed, and their spread gives the errors.
+    From `Simulate` it is a measurement, for any task. From `Limit` on `Gaussian` data it is a
+    prediction for `d -> infinity` at the task's ratio `n/d`, and a conjecture checked numerically.
+    Every run of the evolution is replayed, and their spread gives the errors.
 
     Args:
         evolution: From `evolve`. One whose runs diverged by `step` is refused.
         samples: The "training" samples, all of them if minibatches were used, or as many "fresh"
-            ones. They differ only if the task reuses its data.
+            ones. They differ only if the task reuses its data. A `Dataset`'s are its test set.
         step: By default the last.
         key: For fresh samples and the starting vectors. By default it comes from the evolution's.
         route: `Determinant()` or `Lanczos()`. By default a prediction takes the determinant while
@@ -63,12 +64,22 @@ def hessian_spectrum(
             "hf.Simulate is measured by Lanczos."
         )
     with one_lapack_thread():
-        fields = (_measure if measured else _predict)(
-            replayed(evolution, samples, step, key), options
-        )
+        if not has_bulk(evolution.task):
+            check_choice("samples", samples, ("training", "fresh"))
+            own_key = _own_key(evolution, key)
+            fields = measure_any_task(evolution, samples == "fresh", step, own_key, options)
+        elif measured:
+            fields = _measure(replayed(evolution, samples, step, key), options)
+        else:
+            fields = _predict(replayed(evolution, samples, step, key), options)
     fields["status"] = status_by(evolution, step).then(fields["status"])
     evidence = Evidence.MEASUREMENT if measured else Evidence.CONJECTURE
     return Spectrum(**fields, samples=samples, step=step, evidence=evidence)
+
+
+def has_bulk(task: Task) -> bool:
+    """Whether the Hessian is a block-Wishart matrix plus one of low rank."""
+    return isinstance(task.data, Gaussian) and task.has_first_layer
 
 
 def as_options(
@@ -87,8 +98,14 @@ def as_options(
             "The population risk has no samples, so its Hessian has no random bulk. Give "
             "hf.Gaussian a number of samples, or use hf.spectra.hessian on evolution.model()."
         )
-    if task.data.variances is not None and not np.any(task.data.variances):
-        raise ValueError("Every variance is zero, so the Hessian has no bulk.")
+    if has_bulk(task):
+        if task.data.variances is not None and not np.any(task.data.variances):
+            raise ValueError("Every variance is zero, so the Hessian has no bulk.")
+    elif evolution.evidence is not Evidence.MEASUREMENT or clip is not None:
+        raise ValueError(
+            "A predicted or clipped spectrum needs hf.Gaussian data that the model reads only as "
+            "W x. For any other task, evolve with hf.Simulate() and clip nothing."
+        )
     if not isinstance(route, Determinant | Lanczos | None):
         raise TypeError(f"route must be like hf.spectra.Lanczos(), but it is {route!r}.")
     if clip is not None:
@@ -119,14 +136,18 @@ def replayed(
 ) -> Iterator[tuple[Run, PRNGKeyArray]]:
     """Each run in turn, with a key of its own."""
     check_choice("samples", samples, ("training", "fresh"))
-    key = evolution.key if key is None else key
-    check_key(key)
-    key = jax.random.fold_in(key, _OWN_STREAM)
+    key = _own_key(evolution, key)
     trained = depends_on_samples(evolution, samples, step)
     return (
         (Run.of(evolution, index, step, trained), jax.random.fold_in(key, index))
         for index in range(evolution.method.runs)
     )
+
+
+def _own_key(evolution: Evolution, key: PRNGKeyArray | None) -> PRNGKeyArray:
+    key = evolution.key if key is None else key
+    check_key(key)
+    return jax.random.fold_in(key, _OWN_STREAM)
 
 
 def depends_on_samples(evolution: Evolution, samples: Which, step: int) -> bool:

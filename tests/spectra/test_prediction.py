@@ -1,10 +1,14 @@
+from pathlib import Path
+
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.flatten_util import ravel_pytree
 
 import hierflow as hf
+from hierflow.runner.storage import Packed
 from tests.spectra.helpers import TEACHER_ROWS, scalar_outlier, small_model, three_states
 
 TEACHER, STUDENTS = three_states()
@@ -163,3 +167,21 @@ def test_clipping_is_a_congruence():
     np.testing.assert_allclose(found.head_hessian, [[4 * 0.28]])
     assert found.clipped_fraction == pytest.approx(0.2) and found.label == "clipped at 2"
     assert found.clip_effect == pytest.approx((values[-1] - 2) / 5)
+
+
+def test_blocks_that_jump_open_a_gap():
+    # Two sizes of block make two bands.
+    loss = lambda _, h, z: h[0] ** 2 / 2 * jnp.where(abs(z[0]) > 0.3, 1.0, 40.0)
+    moments = {"overlap": np.zeros((1, 1)), "gram": np.zeros((1, 1))}
+    options = {"ratio": 0.3, "clip": None, "samples": 1024, "errors": False}
+    found = hf.spectra.predict_from_loss(loss, None, **moments, **options)
+    assert len(found.bulk.bands(connected=True)) == len(found.bulk.bands()) == 2
+
+
+def test_results_stored_by_version_0_1_open_whole():
+    path = Path(__file__).parents[1] / "data/spectra_v1.safetensors"
+    stored = Packed.load(path, "results").unpack()
+    spectrum, prediction = stored["spectrum"], stored["prediction"]
+    np.testing.assert_allclose(prediction.estimate("locations"), [[0.604712], [1.0977e-4]], 1e-4)
+    assert spectrum.outliers.mean == pytest.approx([-1.71244], rel=1e-5)
+    assert 0 < spectrum.spikes["right"].chance_beyond(7.0) < 1

@@ -80,8 +80,19 @@ def lanczos_density(
         steps: Nodes per probe, at most the operator's size. They set the resolution.
         max_bytes: Refuse an operator whose vectors would need more memory.
     """
-    operator, probes = as_operator(operator), check_count("probes", probes, 2)
-    steps = min(check_count("steps", steps), operator.in_size())
+    probes, steps = check_count("probes", probes, 2), check_count("steps", steps)
+    return quadrature_rules(as_operator(operator), key, probes, steps, max_bytes)
+
+
+def quadrature_rules(
+    operator: lx.AbstractLinearOperator,
+    key: PRNGKeyArray,
+    probes: int,
+    steps: int,
+    max_bytes: float,
+) -> LanczosDensity:
+    """`lanczos_density` for arguments that have been checked."""
+    steps = min(steps, operator.in_size())
     if has_room_for(steps + 1, operator, 0, max_bytes):
         return _with_basis(operator, key, probes, steps)
     return _without_basis(operator, key, probes, steps)

@@ -29,8 +29,8 @@ from ..._core.programs import is_being_traced
 Vector = list[Array]
 """The leaves of a vector, in at least single precision."""
 
-_WORKING_VECTORS = 7
-"""Three for the recurrence, and four for a model, a product's own work and the compiler."""
+_WORKING_VECTORS = 8
+"""Two for the recurrence, and six for a model, a product's own work and the compiled code."""
 
 
 def has_room_for(
@@ -56,7 +56,7 @@ class Tridiagonal(NamedTuple):
 
     Attributes:
         couplings: `b`. The last leads out of the matrix.
-        asymmetry: The largest gap between `q[k] . H q[k-1]` and `q[k-1] . H q[k]`.
+        asymmetry: The gap between `q[1] . H q[0]` and `q[0] . H q[1]`.
     """
 
     diagonal: list[float]
@@ -92,11 +92,12 @@ def lanczos_steps(
     matrix, b, expected = Tridiagonal([], [], 0.0), 0.0, 0.0
     while True:
         rest, on_previous = _product_less((operator, current, jnp.asarray(b)), previous)
-        asymmetry = max(matrix.asymmetry, abs(float(on_previous) - expected))
+        is_second = len(matrix.diagonal) == 1
+        asymmetry = abs(float(on_previous) - expected) if is_second else matrix.asymmetry
         a = inner(current, rest)
         following, b = normalised(add_multiple(rest, -a, current), avoid)
-        # This is `following . H current`. Rounding leaves the two vectors not quite orthogonal.
-        expected = b + a * inner(following, current)
+        # This is `q[1] . H q[0]`, also where rounding leaves the two not quite orthogonal.
+        expected = 0.0 if matrix.diagonal else b + a * inner(following, current)
         matrix = Tridiagonal([*matrix.diagonal, a], [*matrix.couplings, b], asymmetry)
         yield current, matrix
         if not b > 0:

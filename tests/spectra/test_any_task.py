@@ -1,0 +1,58 @@
+"""Curvature of a deep network on data that are not Gaussian, against its dense Hessian."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.flatten_util import ravel_pytree
+
+import hierflow as hf
+
+KEY, RATE = jax.random.key(0), 0.3
+MODEL = eqx.nn.MLP(3, 2, 4, 2, activation=jnp.tanh, key=KEY)
+LOSS = optax.softmax_cross_entropy_with_integer_labels
+X = np.random.default_rng(0).uniform(-1, 1, size=(2, 30, 3))
+Y = (X[..., 0] * X[..., 1] > 0).astype(int)
+DATASET = hf.Dataset(X[0], Y[0], test=(X[1], Y[1]))
+
+
+@eqx.filter_jit
+def eigenvalues(model, x, y):
+    parameters, rest = eqx.partition(model, eqx.is_array)
+    flat, unravel = ravel_pytree(parameters)
+    mean = lambda flat: LOSS(jax.vmap(eqx.combine(unravel(flat), rest))(x), y).mean()
+    return jnp.linalg.eigvalsh(jax.hessian(mean)(flat))
+
+
+def evolved(data, method=None, **options):
+    task, method = hf.Task(MODEL, data=data, loss=LOSS), method or hf.Simulate(1, test_samples=8)
+    return hf.evolve(task, optax.sgd(RATE), 2, key=KEY, method=method, **options)
+
+
+def test_a_dataset_and_the_observables_of_its_run():
+    observables = {"sharpness": hf.spectra.Sharpness(), "margin": hf.spectra.StabilityMargin()}
+    run = evolved(DATASET, observables=observables)
+    for samples, x, y in zip(("fresh", "training"), X[::-1], Y[::-1]):
+        spectrum, values = hf.hessian_spectrum(run, samples), eigenvalues(run.model(), x, y)
+        assert spectrum.status and np.isnan(spectrum.edges.mean).all()
+        np.testing.assert_allclose(spectrum.extremes.mean, [values[0], values[-1]], rtol=1e-6)
+        np.testing.assert_allclose(spectrum.leading.mean, values[:-6:-1], rtol=1e-6)
+        shares, errors = spectrum.distribution(points := np.array([-0.01, 0.01, 0.1]))
+        assert np.all(abs(shares - np.mean(values[:, None] <= points, axis=0)) < 4 * errors)
+    assert run.observables["sharpness"].mean[-1] == pytest.approx(values[-1], rel=1e-5)
+    assert run.observables["margin"].mean[-1] == pytest.approx(RATE * values[-1] / 2, rel=1e-3)
+    marks = hf.plot.spectrum(spectrum).axes[0].collections[-1].get_offsets()[:, 0]
+    np.testing.assert_allclose(marks, spectrum.leading.mean)
+
+
+def test_a_mixture_is_measured_and_not_predicted():
+    mixture = hf.Mixture(np.eye(2, 3), np.ones(3), samples=30)
+    run = evolved(mixture)
+    values = eigenvalues(run.model(0, 1), *run.training_samples(0, 1))
+    np.testing.assert_allclose(hf.hessian_spectrum(run, step=1).leading.mean, values[:-6:-1], 1e-6)
+    fresh = hf.hessian_spectrum(run, "fresh", step=1).extremes.mean[1]
+    assert fresh != pytest.approx(values[-1]) and fresh == pytest.approx(values[-1], rel=0.3)
+    with pytest.raises(ValueError, match="needs hf.Gaussian data"):
+        hf.hessian_spectrum(run, clip=1.0)
