@@ -35,12 +35,14 @@ def test_a_dataset_and_the_observables_of_its_run():
     observables = {"sharpness": hf.spectra.Sharpness(), "margin": hf.spectra.StabilityMargin()}
     run = evolved(DATASET, observables=observables)
     for samples, x, y in zip(("fresh", "training"), X[::-1], Y[::-1]):
-        spectrum, values = hf.hessian_spectrum(run, samples), eigenvalues(run.model(), x, y)
+        spectrum = hf.hessian_spectrum(run, samples)
+        values = np.asarray(eigenvalues(run.model(), x, y))
         assert spectrum.status and np.isnan(spectrum.edges.mean).all()
         np.testing.assert_allclose(spectrum.extremes.mean, [values[0], values[-1]], rtol=1e-6)
         np.testing.assert_allclose(spectrum.leading.mean, values[:-6:-1], rtol=1e-6)
-        shares, errors = spectrum.distribution(points := np.array([-0.01, 0.01, 0.1]))
-        assert np.all(abs(shares - np.mean(values[:, None] <= points, axis=0)) < 4 * errors)
+        points = np.array([-0.01, 0.01, 0.1])
+        shares = np.mean(values[:, None] <= points, axis=0)
+        np.testing.assert_allclose(spectrum.distribution(points).mean, shares, atol=0.08)
     assert run.observables["sharpness"].mean[-1] == pytest.approx(values[-1], rel=1e-5)
     assert run.observables["margin"].mean[-1] == pytest.approx(RATE * values[-1] / 2, rel=1e-3)
     marks = hf.plot.spectrum(spectrum).axes[0].collections[-1].get_offsets()[:, 0]
@@ -50,7 +52,7 @@ def test_a_dataset_and_the_observables_of_its_run():
 def test_a_mixture_is_measured_and_not_predicted():
     mixture = hf.Mixture(np.eye(2, 3), np.ones(3), samples=30)
     run = evolved(mixture)
-    values = eigenvalues(run.model(0, 1), *run.training_samples(0, 1))
+    values = np.asarray(eigenvalues(run.model(0, 1), *run.training_samples(0, 1)))
     np.testing.assert_allclose(hf.hessian_spectrum(run, step=1).leading.mean, values[:-6:-1], 1e-6)
     fresh = hf.hessian_spectrum(run, "fresh", step=1).extremes.mean[1]
     assert fresh != pytest.approx(values[-1]) and fresh == pytest.approx(values[-1], rel=0.3)

@@ -10,7 +10,7 @@ import hierflow as hf
 
 KEY, D, N = jax.random.key(0), 64, 1024
 LIMIT = hf.Limit(8, solves=2, probes=0, test_samples=64, matrix="lazy")
-SIMULATE = hf.Simulate(4, test_samples=64)
+SIMULATE = hf.Simulate(4, test_samples=64, matrix="dense")
 TWO_BANDS = np.r_[5.0, np.ones(32), np.full(31, 20.0)]
 
 
@@ -66,7 +66,7 @@ def test_an_outlier_between_two_bands(method, options):
 
 def test_the_lowest_eigenvalue_converges_to_its_own_size():
     run = evolved(np.logspace(0, -7, D), SIMULATE)
-    spectrum = hf.hessian_spectrum(run, route=hf.spectra.Lanczos(8))
+    spectrum = hf.hessian_spectrum(run, route=hf.spectra.Lanczos(12))
     x = np.stack([run.training_samples(index).x for index in range(4)])
     values = np.linalg.eigvalsh(x.mT @ x / N).mean(0)
     assert spectrum.status
@@ -75,7 +75,9 @@ def test_the_lowest_eigenvalue_converges_to_its_own_size():
 
 
 def test_every_copy_of_a_repeated_outlier_is_found():
-    run = evolved(np.r_[1.7, np.ones(D - 1)], hf.Simulate(1, test_samples=64), outputs=3)
+    run = evolved(
+        np.r_[1.7, np.ones(D - 1)], hf.Simulate(1, test_samples=64, matrix="dense"), outputs=3
+    )
     spectrum = hf.hessian_spectrum(run, route=hf.spectra.Lanczos(40), leading=1)
     x = np.asarray(run.training_samples().x)
     top = np.linalg.eigvalsh(x.T @ x / N)[-1]

@@ -230,7 +230,9 @@ def linearise(law: Law, inverse: Inexact[Array, "m m"], z: Array) -> Step:
     correction, slope = symmetric(jnp.linalg.solve(jacobian, sides).T.reshape(2, width, width))
     own = jnp.sum(jnp.linalg.eigvalsh(inverse.real) < 0, dtype=jnp.int32)
     inertia = jnp.stack([own, negatives, in_variances])
-    return Step(jnp.linalg.norm(residual), correction, slope, inertia)
+    # Between two bands of unequal variances `P` has a pole, where `R` changes fast with `z`.
+    error = jnp.linalg.norm(residual) / jnp.maximum(jnp.abs(in_z).max(), 1)
+    return Step(error, correction, slope, inertia)
 
 
 def is_negative_definite(matrix: Float[Array, "m m"]) -> Bool[Array, ""]:

@@ -112,11 +112,12 @@ class RunPrediction:
 
     def in_gaps(self) -> Eigenvalues:
         """The outliers between two bands, or between a band and an atom, ascending."""
-        found = [
-            pair
-            for stretch in inner_stretches(self.law, self.density_law)
-            for pair in self._in_stretch(stretch)
-        ]
+        found = []
+        try:
+            for stretch in inner_stretches(self.law, self.density_law):
+                found += self._in_stretch(stretch)
+        except RuntimeError:  # The two ends of the spectrum are still worth having.
+            self.converged = False
         return Eigenvalues(*np.reshape(found, (len(found), 2)).T)
 
     def with_spikes(self, side: int) -> EndWithSpikes:

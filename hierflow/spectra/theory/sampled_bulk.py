@@ -18,6 +18,8 @@ _LEVELS = 256
 _CROWD = 3.0
 """An edge fluctuates over the distance `t` at which `sum t^2 / (x - eigenvalue)^2` is this many.
 At a square-root edge that is 3.3 Tracy-Widom units, which one matrix in a thousand exceeds."""
+_POLE = 30
+"""At an edge `P` is about `ratio (E[D] - x)`. At a pole it is more than this many times larger."""
 _NARROWEST_GAP = 0.05
 """Of its distance from zero. A narrower gap is mostly filled by the fluctuations of its edges."""
 
@@ -131,8 +133,17 @@ def inner_stretches(law: Law, coarse: Law) -> list[Stretch]:
 
 def stands_clear(law: Law, stretch: Stretch, point: Point, size: int) -> bool:
     """Whether a point between bands lies beyond the fluctuations of both edges."""
-    distance = min(abs(float(point.x - stop.edge)) for stop in stretch if stop is not None)
-    return size * distance**2 * float(_resolvent_slope(law, point)) > _CROWD
+    slope = float(_resolvent_slope(law, point))
+    edges = [stop.edge for stop in stretch if stop is not None and not _is_pole(law, stop.point)]
+    return all(size * float(point.x - edge) ** 2 * slope > _CROWD for edge in edges)
+
+
+def _is_pole(law: Law, point: Point) -> bool:
+    """Whether a march stopped where `S` is singular, as between two groups of variances.
+
+    The spectrum has no edge there. The gap goes on, as another stretch.
+    """
+    return bool(np.abs(point.inverse).max() > _POLE * float(law.ratio) * (1 + abs(point.x)))
 
 
 def point_outside(law: Law, side: int, x: float) -> Point:
