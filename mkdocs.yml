@@ -17,6 +17,7 @@ exclude_docs: "*.py"
 nav:
   - Start here: index.md
   - Tutorials:
+      - Your data, tuned and twinned: tutorials/real-data.md
       - Your network, simulated and predicted: tutorials/networks.md
       - A controller to ship: tutorials/controllers.md
   - How to:
@@ -33,6 +34,9 @@ nav:
   - Findings:
       - The article's three questions: questions.md
       - Gallery: gallery/index.md
+      - real-data: gallery/real-data.md
+      - edge-of-stability: gallery/edge-of-stability.md
+      - rate-transfer: gallery/rate-transfer.md
       - sector-times: gallery/sector-times.md
       - muon-panel: gallery/muon-panel.md
       - hierarchy: gallery/hierarchy.md
@@ -53,7 +57,6 @@ nav:
       - Mathematics and evidence: mathematics.md
       - Benchmarks: benchmarks.md
       - API: api.md
-      - Older calls: older-calls.md
 plugins:
   - search
   - mkdocstrings:

@@ -241,7 +241,7 @@ class Task(eqx.Module):
             f"{user} needs a model that reads x only through first_layer, as h = W x, with a "
             "trainable W in float32 or float64. A skip connection from x, a convolution, a norm of "
             "x, or a constraint on W or another use of it breaks that form. hf.Simulate() takes "
-            "any model."
+            "any model on a finite number of samples."
         )
 
     @property
