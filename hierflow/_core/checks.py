@@ -119,11 +119,14 @@ def check_memory(needed: float, max_bytes: Any, remedy: str) -> None:
     """Refuse a request whose arrays would take more than `max_bytes`."""
     check_positive("max_bytes", max_bytes)
     if needed > max_bytes:
-        shown = lambda size: f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size:,.0f} bytes"
         raise ValueError(
-            f"This request needs about {shown(needed)} of memory, but max_bytes allows "
-            f"{shown(max_bytes)}. Raise max_bytes, or {remedy}."
+            f"This request needs about {_size_text(needed)} of memory, but max_bytes allows "
+            f"{_size_text(max_bytes)}. Raise max_bytes, or {remedy}."
         )
+
+
+def _size_text(size: float) -> str:
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size:,.0f} bytes"
 
 
 def check_key(key: Any) -> None:

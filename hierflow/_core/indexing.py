@@ -1,5 +1,6 @@
 """Refusing a user's function that reads past the end of an array, which JAX does silently."""
 
+import functools
 from collections.abc import Callable
 
 import equinox as eqx
@@ -25,17 +26,23 @@ def check_indices(function: Callable[..., PyTree], *example_args: PyTree, name: 
         *example_args: Its arguments, as pytrees of arrays or of `jax.ShapeDtypeStruct`s.
         name: Opens the message, as in "The teacher, whose z has 2 entries,".
     """
-    is_input = lambda leaf: eqx.is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)
+
+    def is_input(leaf: object) -> bool:
+        return eqx.is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)
+
     inputs, rest = eqx.partition(example_args, is_input)
-    on_inputs = lambda inputs: eqx.filter(function(*eqx.combine(inputs, rest)), eqx.is_array)
+
+    def on_inputs(inputs: PyTree) -> PyTree:
+        return eqx.filter(function(*eqx.combine(inputs, rest)), eqx.is_array)
+
     program = jax.make_jaxpr(on_inputs)(inputs)
     if not _has_unchecked_index(program.jaxpr):
         return
     with jax.core.eval_context():
         constants, values = jax.tree.map(_concrete, (program.consts, jax.tree.leaves(inputs)))
-        run = lambda constants, values: jax.core.eval_jaxpr(program.jaxpr, constants, *values)
+        run = functools.partial(jax.core.eval_jaxpr, program.jaxpr)
         checked = checkify.checkify(run, checkify.index_checks)
-        found = jax.jit(lambda *arguments: checked(*arguments)[0])(constants, values).get()
+        found = jax.jit(lambda *arguments: checked(*arguments)[0])(constants, *values).get()
     if found is not None:
         raise ValueError(
             f"{name} reads past the end of an array ({found.strip(' .')}). Indices count from 0."

@@ -68,15 +68,13 @@ class Ledger(eqx.Module):
         total = dot(coefficients[:, : len(self.pages[0])], self.pages[0])
         for start, page in self._numbered()[1:]:
             part = coefficients[:, start : start + len(page)]
-            add = lambda total, part, page: total + dot(part, page)
-            total = jax.lax.cond(self.written > start, add, lambda *old: old[0], total, part, page)
+            total = jax.lax.cond(self.written > start, _add_page, _skip_page, total, part, page)
         return total
 
     def project(self, vectors: Float[Array, "a samples"]) -> Float[Array, "a rows"]:
         """`vectors @ matrix.T`."""
-        skip = lambda vectors, page: jnp.zeros((len(vectors), len(page)), vectors.dtype)
         later = [
-            jax.lax.cond(self.written > start, _against, skip, vectors, page)
+            jax.lax.cond(self.written > start, _against, _against_empty, vectors, page)
             for start, page in self._numbered()[1:]
         ]
         return jnp.concatenate([_against(vectors, self.pages[0]), *later], axis=1)
@@ -88,3 +86,15 @@ class Ledger(eqx.Module):
 def _against(vectors: Array, page: Array) -> Array:
     # On a CPU the product is faster with the tall factor first, an order that XLA would undo.
     return jax.lax.optimization_barrier(inner(page, vectors)).T
+
+
+def _against_empty(vectors: Array, page: Array) -> Array:
+    return jnp.zeros((len(vectors), len(page)), vectors.dtype)
+
+
+def _add_page(total: Array, coefficients: Array, page: Array) -> Array:
+    return total + dot(coefficients, page)
+
+
+def _skip_page(total: Array, coefficients: Array, page: Array) -> Array:
+    return total

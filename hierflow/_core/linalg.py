@@ -74,8 +74,8 @@ def factorising_in_turn(function: Callable[..., PyTree]) -> Callable[..., PyTree
 
     def safe(*arrays: PyTree) -> PyTree:
         program, shapes = jax.make_jaxpr(function, return_shape=True)(*arrays)
-        run = lambda constants, values: jax.core.eval_jaxpr(program.jaxpr, constants, *values)
-        given = program.consts, jax.tree.leaves(arrays)
+        run = functools.partial(jax.core.eval_jaxpr, program.jaxpr)
+        given = program.consts, *jax.tree.leaves(arrays)
         results = in_turn(run, *given) if _calls_lapack(program.jaxpr) else run(*given)
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 

@@ -142,13 +142,19 @@ def ascent(gradient: PyTree) -> PyTree:
 
 def as_real(parameters: PyTree) -> PyTree:
     """Each complex leaf as its real and imaginary parts, stacked on a new first axis."""
-    split = lambda x: jnp.stack([x.real, x.imag]) if jnp.iscomplexobj(x) else x
+
+    def split(x: Array) -> Array:
+        return jnp.stack([x.real, x.imag]) if jnp.iscomplexobj(x) else x
+
     return jax.tree.map(split, parameters)
 
 
 def from_real(real: PyTree, like: PyTree) -> PyTree:
     """The inverse of `as_real`. `like` tells which leaves were complex."""
-    join = lambda x, old: jax.lax.complex(x[0], x[1]) if jnp.iscomplexobj(old) else x
+
+    def join(x: Array, old: Array) -> Array:
+        return jax.lax.complex(x[0], x[1]) if jnp.iscomplexobj(old) else x
+
     return jax.tree.map(join, real, like)
 
 
@@ -160,9 +166,8 @@ def _with_arrays(model: PyTree) -> PyTree:
             return jnp.asarray(leaf) if eqx.is_inexact_array(leaf) else leaf
         return jnp.asarray(leaf, type(leaf)) if isinstance(leaf, kinds) else leaf
 
-    is_module = lambda node: isinstance(node, eqx.Module)
     outside = functools.partial(convert, kinds=(float, complex))
-    model = jax.tree.map(outside, model, is_leaf=is_module)
+    model = jax.tree.map(outside, model, is_leaf=lambda node: isinstance(node, eqx.Module))
     return jax.tree.map(functools.partial(convert, kinds=()), model)
 
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, PyTree
+from jaxtyping import PyTree
 
 from .checks import leading_size
 
@@ -54,20 +54,6 @@ def per_device(function: Callable[[PyTree], PyTree], batch: PyTree, mesh: Mesh |
     flat, split = device_mesh(list(mesh.devices.flat)), PartitionSpec(AXIS)
     mapped = jax.shard_map(function, mesh=flat, in_specs=(split,), out_specs=split, check_vma=False)
     return jax.lax.with_sharding_constraint(mapped(batch), NamedSharding(flat, PartitionSpec()))
-
-
-def split_last_axis(tree: PyTree, mesh: Mesh | None) -> PyTree:
-    """Ask the compiler to split the last axis of each array over `mesh`."""
-    if mesh is None or device_count(mesh) == 1:
-        return tree
-
-    def constrain(leaf: Array) -> Array:
-        if not leaf.ndim:
-            return leaf
-        spec = PartitionSpec(*[None] * (leaf.ndim - 1), mesh.axis_names)
-        return jax.lax.with_sharding_constraint(leaf, NamedSharding(_automatic(mesh), spec))
-
-    return jax.tree.map(constrain, tree)
 
 
 def gather(tree: PyTree, mesh: Mesh | None) -> PyTree:

@@ -40,7 +40,10 @@ def flatten_named(
 
     Flax NNX keeps each array in a variable's `value` attribute, which the name leaves out.
     """
-    stops = lambda node: is_variable(node) or (is_leaf is not None and is_leaf(node))
+
+    def stops(node: Any) -> bool:
+        return is_variable(node) or (is_leaf is not None and is_leaf(node))
+
     names = [
         path_name(outer + (inner[1:] if outer else inner))
         for outer, node in jax.tree.leaves_with_path(tree, is_leaf=stops)

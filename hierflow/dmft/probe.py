@@ -110,7 +110,9 @@ def has_flow(stepper: CoordinateStepper, head: PyTree, schedule: Schedule) -> Bo
 
         zeros = jnp.zeros(m + 1, dtype)
         start = first, jnp.asarray(True), zeros, zeros, zeros
-        _, forgets, total, largest, variation = jax.lax.fori_loop(0, schedule.trials, compare, start)
+        _, forgets, total, largest, variation = jax.lax.fori_loop(
+            0, schedule.trials, compare, start
+        )
         # A warm-up and a decay each change the update by its largest size, at any length of run.
         return jnp.stack([forgets, ~jnp.any(variation > _MOST_VARIATION * total + 3 * largest)])
 

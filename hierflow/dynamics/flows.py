@@ -162,9 +162,15 @@ def _flow(
     params: PyTree, system: _System, times: Array, method: _Method, observables: Observables
 ) -> tuple[PyTree, _Progress, dict[str, PyTree]]:
     start, unravel = ravel_pytree(as_real(params))
-    params_at = lambda point: from_real(unravel(point), params)
-    model_at = lambda point: system.rebuild(params_at(point))
-    loss = lambda params: evaluate(system.objective, system.rebuild(params))
+
+    def params_at(point: Array) -> PyTree:
+        return from_real(unravel(point), params)
+
+    def model_at(point: Array) -> PyTree:
+        return system.rebuild(params_at(point))
+
+    def loss(params: PyTree) -> Array:
+        return evaluate(system.objective, system.rebuild(params))
 
     def velocity(time: Array, point: Array, _: None) -> Array:
         params = params_at(point)
@@ -221,7 +227,9 @@ def _integrate(
         def pending(point: Array) -> Array:
             return jnp.where(jnp.isinf(now.crossings) & ~detour, levels(point), jnp.inf)
 
-        nearest = lambda t, y, args, **_: jnp.minimum(pending(y).min(), 1)
+        def nearest(t: Array, y: Array, args: None, **_: object) -> Array:
+            return jnp.minimum(pending(y).min(), 1)
+
         solution = diffrax.diffeqsolve(
             term,
             method.solver,

@@ -56,7 +56,10 @@ class EffectiveRank(AbstractBlockObservable):
 
     def __call__(self, model: PyTree, *, gradient: PyTree = None, update: PyTree = None) -> dict:
         spectra = SingularValues(self.of)(model, gradient=gradient, update=update)
-        rank = lambda s: jnp.where(s[0] == 0, 0, jnp.exp(entr(s / s.sum()).sum()))
+
+        def rank(s: Array) -> Array:
+            return jnp.where(s[0] == 0, 0, jnp.exp(entr(s / s.sum()).sum()))
+
         return {name: rank(values) for name, values in spectra.items()}
 
 
@@ -76,5 +79,8 @@ class HeldOutLoss(eqx.Module):
 
     def __call__(self, model: PyTree) -> Float[Array, ""]:
         data, loss = self.objective.data, self.objective.loss
-        total = lambda chunk: loss(model, *chunk) * leading_size("data", chunk)
+
+        def total(chunk: tuple) -> Array:
+            return loss(model, *chunk) * leading_size("data", chunk)
+
         return chunked_sum(total, data, self.chunk_size) / leading_size("data", data)

@@ -243,9 +243,12 @@ def _extreme_runs(args: Mapping[str, PyTree]) -> list[int]:
     """
     if is_traced(args) or not all(map(eqx.is_array, jax.tree.leaves(args))):
         return []
-    is_number = lambda leaf: leaf.size and jnp.issubdtype(leaf.dtype, jnp.number)
-    columns = [np.asarray(leaf).real for leaf in jax.tree.leaves(args) if is_number(leaf)]
-    return sorted({int(end(x)) // x[0].size for x in columns for end in (np.argmin, np.argmax)})
+    runs = set()
+    for leaf in jax.tree.leaves(args):
+        if leaf.size and jnp.issubdtype(leaf.dtype, jnp.number):
+            rows = np.asarray(leaf).real.reshape(len(leaf), -1)
+            runs |= {int(rows.min(1).argmin()), int(rows.max(1).argmax())}
+    return sorted(runs)
 
 
 def _finish(end: End, start: Start, plan: Plan, resume: Run | None) -> Run:

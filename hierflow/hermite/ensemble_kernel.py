@@ -36,7 +36,10 @@ _batchable = custom_vmap(_plain_with_gradient)
 
 @_batchable.def_vmap
 def _batch(runs: int, mapped: list[PyTree], inputs: Inputs) -> tuple[PyTree, PyTree]:
-    spread = lambda x, yes: x if yes else jnp.broadcast_to(x, (runs, *x.shape))
+
+    def spread(x: Array, yes: bool) -> Array:
+        return x if yes else jnp.broadcast_to(x, (runs, *x.shape))
+
     inputs = jax.tree.map(spread, inputs, mapped[0])
 
     def on_cpu(inputs: Inputs) -> PyTree:
@@ -102,7 +105,10 @@ def _runs_last(model: ThreeLayer, target: Array, scale: Array) -> tuple[Array, I
 def _add_products(start: Array | float, left: Array, right: Array) -> Array:
     """`start + sum_i left[i] * right[i]`."""
     shape = jnp.broadcast_shapes(left.shape[1:], right.shape[1:])
-    add = lambda total, pair: (total + pair[0] * pair[1], None)
+
+    def add(total: Array, pair: tuple[Array, Array]) -> tuple[Array, None]:
+        return (total + pair[0] * pair[1], None)
+
     return jax.lax.scan(add, start + jnp.zeros(shape, left.dtype), (left, right))[0]
 
 

@@ -59,8 +59,8 @@ def subplots(rows: int = 1, columns: int = 1, **keywords: Any) -> tuple["Figure"
 
 def series(index: int) -> dict[str, Any]:
     """The colour, dashes and marker of a series, which tell it from the others also in grey."""
-    pick = lambda choices: choices[index % len(choices)]
-    return {"color": pick(_COLOURS), "linestyle": pick(_DASHES), "marker": pick(_MARKERS)}
+    cycles = {"color": _COLOURS, "linestyle": _DASHES, "marker": _MARKERS}
+    return {name: choices[index % len(choices)] for name, choices in cycles.items()}
 
 
 def literal(text: object) -> str:

@@ -37,13 +37,6 @@ def first_failure(name: str, failed: ArrayLike, steps: ArrayLike) -> Status:
     return Status.of(name, where=failed.any(), step=xp.asarray(steps)[xp.argmax(failed)])
 
 
-def diverged(runs: Records, steps: Int[np.ndarray, " time"]) -> Status:
-    """Whether any run has a loss that is not finite."""
-    xp = _numpy_for(runs)
-    finite = xp.isfinite(runs["train_loss"]) & xp.isfinite(runs["test_loss"])
-    return first_failure("diverged", ~finite.all(0), steps)
-
-
 def dominated(runs: Records, steps: Int[np.ndarray, " time"]) -> Status:
     """Whether a few samples carry the gradient, in the median run."""
     usual = _numpy_for(runs).median(runs["effective_samples"], axis=0)
