@@ -79,13 +79,17 @@ def observed_space(
     """The dimension in which the observable can move, and a Gaussian field inside that space.
 
     An entry that is zero in both arrays is padding. If every row along the last axis sums to zero
-    in both, the observable is centred, and each row has one dimension less.
+    in both, the observable is centred, and each row has one dimension less. So it has if the rows
+    are probabilities.
     """
     both = np.stack([np.atleast_1d(baseline), np.atleast_1d(field)])
     live = (both != 0).any(axis=0)
     counts = live.sum(axis=-1, keepdims=True)
     slack = np.sqrt(np.finfo(both.dtype).eps) * np.abs(both).sum(axis=-1).max(-1, keepdims=True)
-    centred = bool((np.abs(both.sum(axis=-1)) <= slack).all())
+    sums = both.sum(axis=-1)
+    if (both[0][live] > 0).all():
+        sums[0] -= live.any(axis=-1)
+    centred = bool((np.abs(sums) <= slack).all())
     noise = generator.standard_normal(live.shape) * live
     if centred:
         noise -= live * noise.sum(axis=-1, keepdims=True) / np.maximum(counts, 1)

@@ -20,7 +20,8 @@ class Probe:
         observable: `observable(model, batch, tap)`, an array; by default the model's outputs.
         metric: How a gate's motion is weighed: "activation" for its channel's mean square on this
             batch, or "identity".
-        dimension: `D`, if the observable has constraints other than zero padding and centring.
+        dimension: `D`, if the observable has constraints other than zero padding, and rows that
+            sum to zero or one.
         chunk_size: Examples to evaluate at once; all by default. The observable must then have one
             row for each example.
         mesh: Devices that share the examples, with the same condition.

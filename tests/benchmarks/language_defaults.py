@@ -28,8 +28,8 @@ DEFAULTS = [
     (GPT2, "kinds", 100),
     (GPT2, "topics", 30),
     (GPT2, "extraction", 1000),
-    (SMOL, "topics", 30),
     (SMOL, "kinds", 100),
+    (SMOL, "topics", 30),
     (SMOL, "extraction", 1000),
 ]
 

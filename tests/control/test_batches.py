@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 import hierflow as hf
 from hierflow import control
 from hierflow.control.chart import Chart
-from hierflow.control.ladder import Settings, measure_ladder
+from hierflow.control.ladder import Settings, measure_ladder, observed_space
 from tests.control.helpers import CLASSES, HIDDEN, loss, problem, ridge_solve
 
 PARAMS, SUPPORT, (INPUTS, _) = problem(examples=11)
@@ -53,6 +53,12 @@ def test_padding_and_centring_are_not_counted(whole):
     residual = lambda field: ridge_solve(tangent, np.ravel(field[:8]), energies, 1e-4)[1]
     assert_allclose(whole.range_residual, residual(whole.target.exact))
     assert_allclose(whole.block_residuals["first"], residual(whole.target.blocks["first"]))
+
+
+def test_probabilities_have_one_dimension_less_in_each_row():
+    shares, change = np.array([[0.2, 0.8], [0.5, 0.5]]), np.array([[0.1, -0.1], [-0.3, 0.3]])
+    random = np.random.default_rng(0)
+    assert [observed_space(own, change, random)[0] for own in (shares, 2 * shares)] == [2, 4]
 
 
 def test_random_gates_face_the_same_field_at_the_same_state(whole):

@@ -125,6 +125,16 @@ def test_an_interrupted_fit_resumes_to_the_same_bits(stop_after, gpt2, tmp_path,
         fit(gpt2, **options, checkpoint=path)
 
 
+def test_a_checkpoint_of_another_optimizer_is_refused(gpt2, tmp_path):
+    def run(rate):
+        training, options = Training(1, optimizer=optax.sgd(rate)), {"retention": None}
+        fit_controller(gpt2, PAIRS, Gates(), training, checkpoint=tmp_path / "state", **options)
+
+    run(0.1), run(0.1)
+    with pytest.raises(ValueError, match="differs in the optimizer"):
+        run(0.2)
+
+
 def test_a_released_checkpoint_resumes(gpt2, tmp_path):
     path, labels = shutil.copy(DATA / "fit_checkpoint_v1.safetensors", tmp_path), []
     options = {"checkpoint": path, "progress": lambda label, *_: labels.append(label)}

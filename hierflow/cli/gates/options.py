@@ -99,7 +99,7 @@ class Fit(Experiment):
     steps: int | None = None
     """Steps; by default until validation stops improving, or 5 in a field-locked fit."""
     learning_rate: float | None = None
-    """Adam's rate in an ordinary fit; by default 0.05, and at most a tenth of the box."""
+    """Adam's rate in an ordinary fit; by default 0.05, or less for a deep model or small box."""
     held_out: int = 0
     """Keep this many examples out of the fit, and score them afterwards."""
     validation: Path | None = None

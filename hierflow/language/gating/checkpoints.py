@@ -1,6 +1,5 @@
 """The file from which an interrupted fit goes on."""
 
-import hashlib
 import os
 import time
 from collections.abc import Mapping
@@ -11,6 +10,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from ..._core.files import load_tensors, save_tensors
+from ..._core.programs import digest_of_arrays
 from ..._core.trees import is_key
 from .trials import Trial
 
@@ -26,7 +26,7 @@ class Checkpoint:
 
     def __init__(self, path: str | os.PathLike[str] | None, inputs: Mapping[str, PyTree]):
         self._path = None if path is None else Path(path)
-        self._hashes = {} if path is None else {n: _digest(tree) for n, tree in inputs.items()}
+        self._hashes = {n: digest_of_arrays(jax.tree.map(_plain, own)) for n, own in inputs.items()}
         self._written = -np.inf
 
     def restore(self, fresh: list[Trial]) -> list[Trial]:
@@ -35,7 +35,7 @@ class Checkpoint:
             return fresh
         tensors, metadata, _ = load_tensors(self._path, kind=_KIND, newest=_VERSION)
         for name, digest in self._hashes.items():
-            if metadata["inputs"].get(name) != digest:
+            if metadata["inputs"].get(name, digest) != digest:  # Early files have fewer.
                 raise ValueError(
                     f"{self._path} is from a fit that differs in {name}. Repeat that fit's "
                     "options, or remove the file to start again."
@@ -61,13 +61,6 @@ def _plain(leaf: PyTree) -> np.ndarray:
 
 
 def _like(blank: PyTree, stored: np.ndarray) -> np.ndarray | jax.Array:
-    if is_key(blank):
+    if is_key(blank) and blank.dtype != stored.dtype:
         return jax.random.wrap_key_data(jax.device_put(stored), impl=jax.random.key_impl(blank))
     return stored
-
-
-def _digest(tree: PyTree) -> str:
-    digest = hashlib.sha256()
-    for array in map(_plain, jax.tree.leaves(tree)):
-        digest.update(f"{array.dtype}{array.shape}".encode() + array.tobytes())
-    return digest.hexdigest()

@@ -27,7 +27,9 @@ from .options import Gates, Retention, Training, Validation
 from .trials import LEAST_GAIN, Problem, Trial
 
 # The defaults come from the measurements of tests/benchmarks/language_defaults.py.
-_SITES, _BOX, _RATE, _MOST_STREAM_GATES = "foldable", 2.0, 0.05, 5000
+_SITES, _BOX, _MOST_STREAM_GATES = "foldable", 2.0, 5000
+# Adam moves every gate alike, and the blocks' changes add up, so a deeper model gets a lower rate.
+_RATE, _BLOCKS_AT_RATE = 0.05, 6
 _PASSES, _STEP_LIMITS, _LONGER_WITH_VALIDATION = 5, (50, 2000), 3
 # A fifth of fewer examples than this would choose the gates more by chance than by merit.
 _FEWEST_TO_VALIDATE, _MOST_HELD_OUT = 25, 64
@@ -35,6 +37,7 @@ _ONLY_MEASURED = Retention(weight=0.0)
 # Each box that `box="auto"` tries, with a rate at which Adam can cross it in 10 to 60 steps.
 _AUTOMATIC = ((0.1, 0.01), (0.5, 0.03), (2.0, 0.03), (2.0, 0.1))
 _CROWDED_BOX = 0.5
+_Setting = tuple[float, float | None]
 
 
 class Candidate(NamedTuple):
@@ -134,7 +137,7 @@ def fit_controller(
     chat, box = is_templated(given, packing.chat), gates.box or _BOX
     if not isinstance(gates, Gates):
         check_controller(model, gates, chat)
-    candidates = _candidates(box, training)
+    candidates = _candidates(box, training, model.config.blocks)
     if not isinstance(validation, Validation):
         has_enough = validation == "auto" and len(distinct(given)) >= _FEWEST_TO_VALIDATE
         validation = Validation() if has_enough or box == "auto" else None
@@ -190,9 +193,10 @@ def usual_packing(model: LanguageModel) -> Packing:
     return Packing(batch_tokens=None, end_token=bool(model.tokenizer.stop_ids))
 
 
-def _candidates(box: float | str, training: Training) -> list[tuple[float, float | None]]:
+def _candidates(box: float | str, training: Training, blocks: int) -> list[_Setting]:
     """Each box and rate to try. A rate or an optimizer that the user gave is never changed."""
-    pairs = _AUTOMATIC if isinstance(box, str) else [(box, min(_RATE, box / 10))]
+    usual = _RATE * min(_BLOCKS_AT_RATE / blocks, 1) ** 0.5
+    pairs = _AUTOMATIC if isinstance(box, str) else [(box, min(usual, box / 10))]
     if training.optimizer or training.learning_rate:
         return list(dict.fromkeys((own, training.learning_rate) for own, _ in pairs))
     return list(pairs)
@@ -224,10 +228,7 @@ def _split_other(
 
 
 def _run(
-    problem: Problem,
-    candidates: list[tuple[float, float | None]],
-    path: str | os.PathLike[str] | None,
-    progress: Progress,
+    problem: Problem, candidates: list[_Setting], path: str | os.PathLike | None, progress: Progress
 ) -> list[Trial]:
     """Every candidate's finished trial, from where the checkpoint left it."""
     trials = [problem.start(box, rate) for box, rate in candidates]
@@ -241,6 +242,7 @@ def _run(
         "the retention": (problem.other, problem.weight),
         "the gates": (problem.gates, repr(problem.gates.widths)),
         "the box or the optimizer": (repr(candidates), trials),
+        "the optimizer": path and problem.optimizer and problem.optimizer_digest(trials[0]),
     }
     checkpoint = Checkpoint(path, inputs)
     trials = checkpoint.restore(trials)
@@ -260,10 +262,7 @@ def _run(
 
 
 def _choose(
-    problem: Problem,
-    candidates: list[tuple[float, float | None]],
-    trials: list[Trial],
-    usage: Usage,
+    problem: Problem, candidates: list[_Setting], trials: list[Trial], usage: Usage
 ) -> tuple[int, Validated]:
     """The trial with the lowest validation loss. One that diverged wins only if all did."""
     tried = []

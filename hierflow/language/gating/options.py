@@ -82,7 +82,8 @@ class Training:
         steps: Optimizer steps, each on one row of tokens. By default five passes over the
             examples, within 50 to 2,000 steps; with validation, until its loss stops falling, for
             at most three times as long.
-        learning_rate: Adam's rate; by default 0.05, or a tenth of the box if that is less.
+        learning_rate: Adam's rate; by default `0.05 sqrt(6 / blocks)`, but at most 0.05 and a
+            tenth of the box.
         optimizer: Any Optax optimizer, in place of Adam and its rate.
     """
 

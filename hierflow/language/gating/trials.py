@@ -7,11 +7,13 @@ from typing import NamedTuple
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
-from ..._core.stepping import Stepper
+from ..._core.programs import digest_of_program
+from ..._core.stepping import Slope, Stepper
 from ..._core.trees import fold_into_keys
 from ...control import Controller
 from ...control.fitting import step_in_box
@@ -29,15 +31,10 @@ LEAST_GAIN, _LEAST_WAIT = 0.002, 50
 
 
 class Trial(NamedTuple):
-    """A run after `len(losses)` losses were taken.
+    """A run after `len(losses)` losses were taken, of which a NaN at the end marks divergence.
 
-    Attributes:
-        values: The gates for the next step.
-        optimizer_state: The state that goes with them.
-        kept: The gates to return: the best on validation, or else the last with a finite loss.
-        losses: The loss before each step. A NaN at the end marks divergence.
-        scores: The validation losses so far.
-        is_done: Whether the run has ended.
+    `values` are the gates for the next step. `kept` are those to return: the best by the validation
+    `scores`, or without any the last that had a finite loss.
     """
 
     values: Float[Array, " gates"]
@@ -101,6 +98,12 @@ class Problem:
                 return
             if step == len(trial.losses):  # A resumed trial passes over the rows that it has seen.
                 yield (trial := self._after_step(trial, row, box))
+
+    def optimizer_digest(self, trial: Trial) -> str:
+        """A hash of the operations of an update, which hold the optimizer's settings."""
+        stepper, values = Stepper(self.optimizer or _ADAM), trial.values
+        step = jax.make_jaxpr(lambda v, state: stepper.update(Slope(v.sum(), v, jnp.sum), v, state))
+        return digest_of_program(step(values, trial.optimizer_state))
 
     def checks(self, trial: Trial) -> np.ndarray:
         """The step of each of the trial's validation scores."""
