@@ -20,6 +20,14 @@ MUON = "Muon"
 PLAIN, MATCHED = "as it is", "matched"
 MEASURED = hf.Evidence.MEASUREMENT
 
+# Each keeps its usual scale. Those of Aids.adam and Aids.muon already allow for the width.
+RULES: dict[str, Callable] = {
+    "SGD": functools.partial(optax.sgd, momentum=0.9),
+    "Adam": optax.adam,
+    MUON: functools.partial(hf.muon, momentum=0.9),
+    "SOAP": functools.partial(hf.optim.soap, momentum=0.9),
+}
+
 # The search starts near these rates, and goes on from there in factors of two.
 FIRST_RATES, USUAL_FIRST_RATE = {"SGD": 0.4}, 0.02
 
@@ -60,15 +68,9 @@ def run(options: Options, study: hf.runner.Study) -> None:
         loss = optax.softmax_cross_entropy_with_integer_labels
         return hf.Task(draw(study.key), data=data, loss=loss, init=draw)
 
-    # Each keeps its usual scale, since Aids.adam and Aids.muon already divide by the width.
-    rules: dict[str, Callable] = {
-        "SGD": functools.partial(optax.sgd, momentum=0.9),
-        "Adam": optax.adam,
-        MUON: functools.partial(hf.muon, momentum=0.9),
-        "SOAP": functools.partial(hf.optim.soap, momentum=0.9),
-    } | hf.runner.load_optimizers(options.optimizer)
+    own = hf.runner.load_optimizers(options.optimizer)
     aids = hf.dynamics.Aids(decay_steps=options.steps, vectors=optax.adam(0.01))
-    optimizers = {name: aids.own(rule) for name, rule in rules.items()}
+    optimizers = {name: aids.own(rule) for name, rule in (RULES | own).items()}
 
     def tuning(name: str) -> hf.task.Tuning:
         return hf.task.Tuning(
@@ -82,7 +84,7 @@ def run(options: Options, study: hf.runner.Study) -> None:
         )
 
     narrowest = task_of(min(options.widths))
-    tuning(MUON).check(narrowest, {name: optimizers[name] for name in list(rules)[4:]})
+    tuning(MUON).check(narrowest, {name: optimizers[name] for name in own})
     found: Transfers = {PLAIN: {}, MATCHED: {}}
     for name, factory in study.progress(list(optimizers.items()), "Tuning at every width"):
         search = functools.partial(tuning(name).over_sizes, task_of, factory, options.widths)
@@ -92,6 +94,8 @@ def run(options: Options, study: hf.runner.Study) -> None:
                 f"{name}, matched", functools.partial(search, match=True)
             )
         except ValueError as error:
+            if "cannot be scaled" not in str(error):
+                raise
             study.note(f"{name} is not matched: {error}")
     report(study, found)
 

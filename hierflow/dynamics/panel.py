@@ -50,13 +50,7 @@ class Panel(eqx.Module):
     @property
     def warnings(self) -> list[str]:
         """A sentence for each optimizer whose best rate is at an edge, or that had trouble."""
-        sentences = []
-        for name, sweep in self.sweeps.items():
-            if sweep.at_edge:
-                sentences.append(f"The best rate of {name} lies at the edge of those tried.")
-            if not sweep.trouble:
-                sentences.append(f"The status of {name} is {sweep.trouble.message}.")
-        return sentences
+        return self._warnings(*self.sweeps)
 
     def describe(self, name: str) -> str:
         """When one optimizer gets each error below its threshold, and where it ends."""
@@ -73,9 +67,7 @@ class Panel(eqx.Module):
         text = f"{name}{learning} ends at {sweep.risk_name} {self._risk_text(sweep.risk)}."
         if sweep.diverged.any():
             text += f" {sweep.diverged.sum()} of its runs diverged."
-        if not sweep.trouble:
-            text += f" Its status is {sweep.trouble.message}."
-        return text
+        return " ".join([text, *self._warnings(name)])
 
     def contrast(self, name: str, baseline: str) -> str:
         """One optimizer against another, in each learning time and in the final risk."""
@@ -104,24 +96,7 @@ class Panel(eqx.Module):
         found = self._sweep(name).against(self._sweep(baseline))
         if not found.status:
             return f"No verdict on {name} against {baseline}: {found.status.message}."
-        if not self.orders:
-            risk, gap = self.first.risk_name, _risk_gap(found)
-            if found.risk_verdict == "unresolved":
-                return f"These runs do not tell {name} from {baseline} in the final {risk} ({gap})."
-            return f"Yes: {name} ends at a {found.risk_verdict} {risk} than {baseline} ({gap})."
-        moved = []
-        for verdict in ("earlier", "later"):
-            if orders := [r for r in self.orders if found.verdicts[r] == verdict]:
-                moved.append(f"{self._targets(orders)} {verdict}")
-        if moved:
-            return f"Yes: {name} {self._verb} {', and '.join(moved)} than tuned {baseline}."
-        noun = "order" if self._of_orders else "threshold"
-        if "unresolved" in found.verdicts:
-            return (
-                f"These runs show no {noun} that {name} {self._verb} earlier or later than "
-                f"{baseline}."
-            )
-        return f"No verdict: most runs of {name} or of {baseline} fall short at every {noun}."
+        return " ".join([self._finding(name, baseline, found), *self._warnings(name, baseline)])
 
     def times(self) -> list[Row]:
         """A row for each optimizer and each error that has a threshold."""
@@ -181,6 +156,36 @@ class Panel(eqx.Module):
     def _sweep(self, name: str) -> Sweep:
         check_choice("The optimizer", name, self.sweeps)
         return self.sweeps[name]
+
+    def _warnings(self, *names: str) -> list[str]:
+        sentences = []
+        for name in names:
+            sweep = self.sweeps[name]
+            if sweep.at_edge:
+                sentences.append(f"The best rate of {name} lies at the edge of those tried.")
+            if not sweep.trouble:
+                sentences.append(f"The status of {name} is {sweep.trouble.message}.")
+        return sentences
+
+    def _finding(self, name: str, baseline: str, found: Contrast) -> str:
+        if not self.orders:
+            risk, gap = self.first.risk_name, _risk_gap(found)
+            if found.risk_verdict == "unresolved":
+                return f"These runs do not tell {name} from {baseline} in the final {risk} ({gap})."
+            return f"Yes: {name} ends at a {found.risk_verdict} {risk} than {baseline} ({gap})."
+        moved = []
+        for verdict in ("earlier", "later"):
+            if orders := [r for r in self.orders if found.verdicts[r] == verdict]:
+                moved.append(f"{self._targets(orders)} {verdict}")
+        if moved:
+            return f"Yes: {name} {self._verb} {', and '.join(moved)} than tuned {baseline}."
+        noun = "order" if self._of_orders else "threshold"
+        if "unresolved" in found.verdicts:
+            return (
+                f"These runs show no {noun} that {name} {self._verb} earlier or later than "
+                f"{baseline}."
+            )
+        return f"No verdict: most runs of {name} or of {baseline} fall short at every {noun}."
 
     def _risk_text(self, risk: Interval) -> str:
         """With enough digits to tell the risk from its ends, and from the other optimizers'."""

@@ -171,8 +171,8 @@ class Sweep(AbstractResult):
         self, values: Float[ArrayLike, "rates seeds *shape"]
     ) -> Float[np.ndarray, " seeds *shape"]:
         """Each seed's value at the rate that is best on the other seeds."""
-        every_seed = np.arange(self.seeds)
-        return np.asarray(values)[self._best_without_each(every_seed[None])[0], every_seed]
+        chosen = self._best_without_each(np.ones((1, self.seeds)))[0]
+        return np.asarray(values)[chosen, np.arange(self.seeds)]
 
     def resample(
         self, values: Float[ArrayLike, "rates seeds *shape"]
@@ -183,7 +183,7 @@ class Sweep(AbstractResult):
     def choices(self) -> Int[np.ndarray, "draws seeds"]:
         """The index of the rate at which `resample` reads each entry."""
         # One resample of the seeds chooses, and an independent one is read.
-        chosen = self._best_without_each(picks(self.seeds, stream=1))
+        chosen = self._best_without_each(_choosing_counts(self.seeds))
         return np.take_along_axis(chosen, picks(self.seeds), axis=1)
 
     def against(self, baseline: "Sweep") -> "Contrast":
@@ -219,15 +219,12 @@ class Sweep(AbstractResult):
         )
 
     def _best_without_each(
-        self, drawn: Int[np.ndarray, "draws seeds"]
+        self, counts: Float[np.ndarray, "draws seeds"]
     ) -> Int[np.ndarray, "draws seeds"]:
-        """Entry `(i, s)` is the best rate on the seeds of `drawn[i]` other than `s`."""
+        """Entry `(i, s)` is the best rate without seed `s`, if the others count `counts[i]`."""
         if self.seeds == 1:
-            return np.full(drawn.shape, self.best)
-        # Every seed keeps a slight weight, which decides where a resample holds only seed `s`.
-        weights = np.full(drawn.shape, 1e-3)
-        np.add.at(weights, (np.arange(len(drawn))[:, None], drawn), 1)
-        weighted = self.scores[:, None, :] * weights
+            return np.full(counts.shape, self.best)
+        weighted = self.scores[:, None, :] * counts
         return (weighted.sum(-1, keepdims=True) - weighted).argmin(0)
 
 
@@ -253,6 +250,16 @@ class Contrast(AbstractResult):
     evidence: Evidence = eqx.field(static=True, default=Evidence.MEASUREMENT)
     risk_difference: Interval | None = None
     status: Status = _NO_TROUBLE
+
+
+@functools.lru_cache(maxsize=4)
+def _choosing_counts(seeds: int) -> Float[np.ndarray, "draws seeds"]:
+    """How often each seed occurs in the resamples that choose the rate."""
+    drawn = picks(seeds, stream=1)
+    # Every seed keeps a slight weight, which decides where a resample holds one seed alone.
+    counts = np.full(drawn.shape, 1e-3)
+    np.add.at(counts, (np.arange(len(drawn))[:, None], drawn), 1)
+    return counts
 
 
 def _verdict(difference: Interval, if_negative: str, if_positive: str) -> str:

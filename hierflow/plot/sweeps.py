@@ -21,6 +21,9 @@ _ERROR_RANGE = (3e-2, 40.0)
 _WORST_SHOWN = 10.0
 """In units of the worst optimizer's best result."""
 
+_SERIES_SPACING = 0.012
+"""As a share of the horizontal axis."""
+
 _LIGHTEST = 0.3
 _RING: dict = {"marker": "o", "markersize": 10, "markerfacecolor": "none"}
 
@@ -162,12 +165,12 @@ def scalings(
         for name, (value, low, high) in named.items():
             style, known = series(names.index(name)), np.isfinite(value) & (value > 0)
             # Series stand slightly apart, so that their intervals do not hide each other.
-            x = sizes * (sizes.max() / sizes.min()) ** (
-                0.012 * (names.index(name) - len(names) / 2)
-            )
+            offset = _SERIES_SPACING * (names.index(name) - len(names) / 2)
+            x = sizes * (sizes.max() / sizes.min()) ** offset
             axis.plot(x[known], value[known], label=literal(name), **style | {"linestyle": ""})
             ends = np.where(np.isfinite([low, high]), [low, high], value)
             axis.vlines(x[known], *ends[:, known], color=style["color"], linewidth=0.8)
+            # A three-pointed mark above a value shows that its interval has no upper end.
             open_above = known & np.isinf(high)
             axis.plot(x[open_above], 1.15 * value[open_above], "2", color=style["color"])
             if known.sum() > 1:

@@ -131,6 +131,14 @@ def test_risks_may_be_zero_or_negative():
     assert final_risks([[0] + [0.5] * 7, [0.1] * 8]).best == 1
 
 
+def test_a_baseline_whose_best_rate_is_at_an_edge_is_named_in_the_short_answer():
+    enclosed, cut_short = (
+        final_risks(np.outer(risks, np.ones(4))) for risks in ([3, 1, 3], [3, 2])
+    )
+    answer = Panel({"new": enclosed, "old": cut_short}).changes("new", "old")
+    assert answer.startswith("Yes") and "best rate of old lies at the edge" in answer
+
+
 def test_reports_use_the_errors_name_and_enough_digits_to_show_a_gap():
     noise = 1e-6 * np.arange(8)[None]
     panel = Panel(
