@@ -78,22 +78,24 @@ def run(options: Options, study: hf.runner.Study) -> None:
 
     @functools.cache
     def theory(ratio: float, clip: float | None, whole: bool = False) -> hf.spectra.Prediction:
-        wanted = {
-            "clip": clip,
-            "samples": options.samples,
-            "errors": whole,
-            "critical_ratios": whole,
-        }
-        predict = lambda: hf.spectra.predict(student, teacher, ratio, **wanted)
-        return study.stage(f"prediction at ratio {ratio}, {wanted}", predict)
+        wanted = {"clip": clip, "samples": options.samples, "errors": whole}
+        return study.stage(
+            f"prediction at ratio {ratio}, {wanted}",
+            lambda: hf.spectra.predict(student, teacher, ratio, critical_ratios=whole, **wanted),
+        )
 
     @functools.cache
     def draws(ratio: float, clip: float | None, d: int) -> list[hf.spectra.Measurement]:
-        shape = max(1, round(ratio * d)), d
-        inputs = lambda i: np.random.default_rng([study.seed, i, *shape]).normal(size=shape)
-        one = lambda i: hf.spectra.measure(student, teacher, inputs(i), clip=clip)
+        def one(index: int) -> hf.spectra.Measurement:
+            shape = max(1, round(ratio * d)), d
+            inputs = np.random.default_rng([study.seed, index, *shape]).normal(size=shape)
+            return hf.spectra.measure(student, teacher, inputs, clip=clip)
+
         name = f"draws at ratio {ratio}, clip {clip}, d {d}"
-        return study.stage(name, lambda: [one(i) for i in range(options.draws)])
+        return study.stage(name, lambda: [one(index) for index in range(options.draws)])
+
+    def check(ratio: float, d: int) -> hf.spectra.Agreement:
+        return hf.spectra.agreement(path[ratio], draws(ratio, clip, d))
 
     bounded = np.isfinite(theory(ratio, None).edges).all()
     clip = options.clip or (None if bounded else NEEDED_CLIP)
@@ -101,7 +103,6 @@ def run(options: Options, study: hf.runner.Study) -> None:
     between = np.geomspace(ratios[0], ratios[-1], options.points).round(3).tolist()
     path = {r: theory(r, clip) for r in study.progress(sorted({*ratios, *between}), "Predicting")}
     path[ratio] = main
-    check = lambda r, d: hf.spectra.agreement(path[r], draws(r, clip, d))
     by_ratio = {r: check(r, dimensions[-1]) for r in study.progress(ratios, "Sampling")}
     by_size = {d: check(ratio, d) for d in study.progress(dimensions, "Dimensions")}
     for each, found in path.items():
@@ -109,18 +110,19 @@ def run(options: Options, study: hf.runner.Study) -> None:
             study.note(f"At ratio {each:g}: {found.status.message}.")
 
     rows = outlier_rows(main, by_ratio[ratio])
-    answer_directions(study, ratio, main, rows)
+    answer_directions(study, ratio, rows)
     if start is not None:
-        predict = lambda: hf.spectra.predict(
-            start, teacher, ratio, clip=clip, samples=options.samples, errors=False
+        untrained = functools.partial(hf.spectra.predict, start, teacher, ratio, clip=clip)
+        before = kinds(
+            study.stage(
+                "prediction before training",
+                lambda: untrained(samples=options.samples, errors=False),
+            )
         )
-        before = kinds(study.stage("prediction before training", predict))
-        study.answer(
-            f"Before training, the same ratio gave {before.count('learned')} learned and "
-            f"{before.count('escape')} escape directions."
-            + " So an outlier above the bulk does not show learning here."
-            * ("learned" in before)
-        )
+        text = f"Before training, the same ratio gave {before.count('learned')} learned directions."
+        if "learned" in before:
+            text += " So an outlier above the bulk does not show learning here."
+        study.answer(text)
         study.summary(learned_before_training=before.count("learned"))
     answer_agreement(study, by_size)
     caption = (
@@ -168,7 +170,7 @@ def build(
         W, frame = np.asarray(model.W), np.asarray(teacher.frame(model.dimension))
         axes, sizes, _ = np.linalg.svd(W - W @ frame.T @ frame, full_matrices=False)
         W = np.hstack([W @ frame.T, (axes * sizes)[:, : model.dimension - teacher.k]])
-        cast = lambda leaf: np.asarray(leaf, study.dtype)
+        cast = functools.partial(np.asarray, dtype=study.dtype)
         return hf.ThreeLayer.from_parts(cast(W), jax.tree.map(cast, model.head))
 
     on_axes = hf.Teacher(teacher.target, k=teacher.k)
@@ -178,7 +180,9 @@ def build(
     start = hf.ThreeLayer.init(study.key, d, options.widths, row_norm=0.5, links=link)
     optimizer = hf.muon(0.05, clocks={"V": d**-0.5, "U": d**-0.5})
     task, method = hf.Task(start, teacher, hf.Gaussian(None)), hf.Simulate(1)
-    train = lambda: hf.evolve(task, optimizer, options.steps, key=study.key, method=method)
+    train = functools.partial(
+        hf.evolve, task, optimizer, options.steps, key=study.key, method=method
+    )
     return reduced(study.stage("training", train).model()), reduced(start), on_axes
 
 
@@ -199,13 +203,8 @@ def outlier_rows(theory: hf.spectra.Prediction, found: hf.spectra.Agreement) -> 
     ]
 
 
-def answer_directions(
-    study: hf.runner.Study, ratio: float, theory: hf.spectra.Prediction, rows: list[dict]
-) -> None:
-    left, right = theory.edges
-    text = (
-        f"At ratio {ratio:g} the bulk spans [{left:.3g}, {right:.3g}], with {len(rows)} outliers."
-    )
+def answer_directions(study: hf.runner.Study, ratio: float, rows: list[dict]) -> None:
+    text = f"At ratio {ratio:g} the Hessian has {len(rows)} outliers."
     for kind, place in (("learned", "above the bulk"), ("escape", "negative")):
         if not (mine := [row for row in rows if row["kind"] == kind]):
             text += f" There is no {kind} direction: no aligned outlier is {place}."
@@ -216,11 +215,9 @@ def answer_directions(
             if best["critical_ratio"]
             else "at every ratio"
         )
-        measured = hf.Estimate(best["measured_alignment"], best["measured_alignment_error"])
         text += (
-            f" {kind.capitalize()} directions ({place}): {len(mine)}. The best aligned, "
-            f"at {best['location']:.3g}, is detached {when}. Its alignment is "
-            f"{best['alignment']:.2f}, against {measured:.2f} measured."
+            f" {kind.capitalize()} directions ({place}): {len(mine)}. The best aligned "
+            f"({best['alignment']:.2f}) is detached {when}."
         )
     study.answer(text)
 
@@ -231,18 +228,9 @@ def answer_agreement(study: hf.runner.Study, by_size: dict[int, hf.spectra.Agree
         for name in ("distance", "edge_gap", "outlier_gap"):
             row |= getattr(found, name).columns(name)
     d, found = max(by_size.items())
-    verdict = (
-        "untested"
-        if not found.agrees.size
-        else "supported"
-        if found.agrees.all()
-        else "not confirmed"
-    )
     study.answer(
-        f"At d = {d}, {found.agrees.sum()} of {found.agrees.size} sampled outliers are within two "
-        f"errors plus 2% of the spectrum's width of the prediction, so the theory is {verdict} "
-        f"here. The bulk's distribution function is within {found.distance:.3f} of the theorem's, "
-        f"and its edges within {found.edge_gap.mean:.1%} of the width."
+        f"The outliers are a conjecture. At d = {d}, {found.agrees.sum()} of {found.agrees.size} "
+        "sampled ones are within two errors plus 2% of the spectrum's width of it."
     )
     caption = "distance is between distribution functions. Gaps are shares of the spectrum's width."
     study.table("convergence", rows, caption=caption, evidence=hf.Evidence.MEASUREMENT)
@@ -259,17 +247,11 @@ def answer_clipping(study: hf.runner.Study, clip: float | None, by_clip: dict) -
             "measured_right"
         )
         rows[level] |= hf.Estimate.of([x.clip_effect for x in draws]).columns("norm_effect")
-    text = "These blocks are clipped." if clip else "No block is clipped in this answer."
-    if "left" not in rows[None]:
-        text += " The raw ones are unbounded, so the answer is not about the raw Hessian."
-    for level in [clip] if clip else list(rows)[1:]:
-        row = rows[level]
-        text += (
-            f" A clip at {level:g} changes {row['clipped_fraction']:.1%} of the blocks, and "
-            f"the Hessian by {row['norm_effect']:.3g} in norm. It moves the bulk's top from "
-            f"{rows[None]['measured_right']:.3g} to {row['measured_right']:.3g}, and leaves "
-            f"{row['learned']} learned directions."
+    if clip:
+        changed = rows[clip]["clipped_fraction"]
+        study.answer(
+            f"The blocks are clipped at {clip:g}, which changes {changed:.1%} of them. So this is "
+            "not the raw Hessian."
         )
-    study.answer(text)
     caption = "norm_effect is the operator norm of the change that clipping makes to the Hessian."
     study.table("clipping", rows.values(), caption=caption, evidence=LEVELS)

@@ -43,14 +43,15 @@ class Options:
     clip: float | None = None
     """The largest absolute eigenvalue left in a sample's block. Training is not changed."""
     learning_rate: float = 0.6
-    """Descent's step. Adam takes a quarter and Muon a fifth, over sqrt(d) on V and U."""
+    """Descent's step. Adam takes a quarter and Muon a fifth, over sqrt(d) on V and U. All clip
+    their gradient at norm 1."""
     steps: int = 20
     """The length of every run."""
     checkpoints: int = 5
     """How many Hessians follow the one at step 0. They must divide the steps."""
     dimensions: tuple[int, ...] = (256,)
     """Dimensions at which the last Hessians are measured. The path is shown for the largest."""
-    seeds: int = 3
+    seeds: int = 8
     """Simulated runs at each dimension, each with its own data."""
     samples: int = 8192
     """Quadrature nodes of each prediction for fresh samples."""
@@ -92,22 +93,28 @@ def run(options: Options, study: hf.runner.Study) -> None:
     width = sum(options.widths)
     early = [t for t in steps if 3 * width**2 * t <= HISTORY]
     early = early if len(early) > 1 else [0, max(1, HISTORY // (3 * width**2))]
-    problem = functools.cache(lambda d: build(options, study, d))
+    problem = functools.cache(functools.partial(build, options, study))
     # The determinant needs eight coordinates for each direction that training reveals.
     copies = math.ceil(8 * (3 * width * (early[-1] + 1) + problem(d)[0].k) / d)
     limit, simulate = hf.Limit(max(copies, 2), solves=2, probes=0), hf.Simulate(options.seeds)
 
     def evolve(name: str, d: int, method: hf.task.AbstractMethod) -> hf.task.Evolution:
         task, optimizers = problem(d)
-        train = lambda: hf.evolve(task, optimizers[name], steps[-1], key=study.key, method=method)
-        return study.stage(f"{name}, {type(method).__name__} at d {d}", train)
+        return study.stage(
+            f"{name}, {type(method).__name__} at d {d}",
+            lambda: hf.evolve(task, optimizers[name], steps[-1], key=study.key, method=method),
+        )
 
     def spectra(label: str, evolution: hf.task.Evolution, steps: range) -> dict:
         def one(kind: Literal["training", "fresh"], t: int) -> hf.spectra.Spectrum:
             by_nodes = hf.spectra.Determinant(options.samples) if kind == "fresh" else None
-            route = by_nodes if evolution.method is limit else hf.spectra.Lanczos(64)
-            solve = lambda: hf.hessian_spectrum(evolution, kind, t, route=route, clip=options.clip)
-            found = study.stage(f"{label}, {kind} Hessian at step {t}", solve)
+            route = by_nodes if evolution.method is limit else None
+            found = study.stage(
+                f"{label}, {kind} spectrum at step {t}",
+                lambda: hf.hessian_spectrum(
+                    evolution, kind, t, route=route, clip=options.clip, leading=1
+                ),
+            )
             if not found.status:
                 study.note(f"{label}, {kind} Hessian at step {t}: {found.status.message}.")
             return found
@@ -116,30 +123,34 @@ def run(options: Options, study: hf.runner.Study) -> None:
 
     def follow(name: str) -> Course:
         theory, ratios = evolve(name, d, limit), [options.ratio, *options.ratios]
-        region = lambda: hf.spectra.outlier_region(theory, ratios, early, clip=options.clip)
         return Course(
             spectra(f"{name}, predicted", theory, steps),
             spectra(f"{name}, measured at d {d}", evolve(name, d, simulate), steps),
-            study.stage(f"{name}, region", region),
+            study.stage(
+                f"{name}, region",
+                lambda: hf.spectra.outlier_region(theory, ratios, early, clip=options.clip),
+            ),
             study.stage(f"{name}, sectors", lambda: np.asarray(theory.sector_errors)[0]),
         )
 
+    # Two solves say little about their own error, but the runs' scatter gives it too.
+    runs_per_copy = options.seeds / (limit.solves * max(copies, 2))
     names = study.progress(list(dict.fromkeys(options.optimizers)), "Optimizers")
     courses, gaps = {name: follow(name) for name in names}, []
     for name, course in courses.items():
-        gaps += gap_rows(name, d, course.predicted, course.measured)
+        gaps += gap_rows(name, d, course.predicted, course.measured, runs_per_copy)
         for size in smaller:
             last = spectra(
                 f"{name}, measured at d {size}", evolve(name, size, simulate), steps[-1:]
             )
-            gaps += gap_rows(name, size, course.predicted, last)
+            gaps += gap_rows(name, size, course.predicted, last, runs_per_copy * size / d)
 
     energy = np.asarray(hf.PopulationRisk(problem(d)[0].teacher).teacher_energy)
     answer_timing(study, options.ratio, courses, energy)
     answer_agreement(study, [row for row in gaps if row["dimension"] == d], courses)
     study.answer(
-        f"Blocks are {'raw' if options.clip is None else f'clipped at {options.clip:g}'}. Every "
-        "optimizer clips its gradient at norm 1. The rates are not tuned, so steps rank nothing."
+        f"Blocks are {'raw' if options.clip is None else f'clipped at {options.clip:g}'}. The "
+        "rates are not tuned, so the steps rank no optimizer."
     )
     draw(study, options, courses)
     study.table("gaps", gaps, report=False)
@@ -157,13 +168,13 @@ def build(options: Options, study: hf.runner.Study, d: int) -> tuple[hf.Task, di
     rows = np.linalg.qr(random.normal(size=(d, k + width)))[0].T.astype(study.dtype)
     head = hf.ThreeLayer.init(study.key, 1, options.widths, links=hf.runner.load_link(options.link))
     W = (along @ rows[:k] + 0.5 * rows[k:]).astype(study.dtype)
-    teacher, data = (
-        hf.Teacher(teacher.target, basis=rows[:k]),
-        hf.Gaussian(round(options.ratio * d)),
-    )
-
+    teacher = hf.Teacher(teacher.target, basis=rows[:k])
+    data = hf.Gaussian(round(options.ratio * d))
     rate, small = options.learning_rate, d**-0.5
-    shrink = lambda step, _: eqx.tree_at(lambda m: (m.V, m.U), step, replace_fn=lambda x: small * x)
+
+    def shrink(step: hf.ThreeLayer, _: object) -> hf.ThreeLayer:
+        return eqx.tree_at(lambda m: (m.V, m.U), step, replace_fn=lambda x: small * x)
+
     rules = {
         "descent": optax.sgd(rate),
         "Adam": optax.chain(optax.adam(rate / 4), optax.stateless(shrink)),
@@ -175,14 +186,21 @@ def build(options: Options, study: hf.runner.Study, d: int) -> tuple[hf.Task, di
     return hf.Task(hf.ThreeLayer.from_parts(W, head.head), teacher, data), clipped
 
 
-def gap_rows(name: str, d: int, predicted: dict, measured: dict) -> list[dict]:
+def gap_rows(
+    name: str, d: int, predicted: dict, measured: dict, runs_per_copy: float
+) -> list[dict]:
     """The gaps of the extreme eigenvalues, as shares of the spectrum's width."""
-    return [
-        {"optimizer": name, "dimension": d, "samples": kind, "step": t}
-        | predicted[kind][t].gap(found).columns("gap")
-        for kind, path in measured.items()
-        for t, found in path.items()
-    ]
+    rows = []
+    for kind, path in measured.items():
+        for t, found in path.items():
+            mean, error = predicted[kind][t].extremes
+            error = np.maximum(error, found.extremes.error * runs_per_copy**0.5)
+            gaps = abs(mean - found.extremes.mean) / np.ptp(mean)
+            errors = np.hypot(error, found.extremes.error) / np.ptp(mean)
+            worst = np.argmax(gaps - 2 * errors)
+            row = {"optimizer": name, "dimension": d, "samples": kind, "step": t}
+            rows.append(row | {"gap": gaps[worst], "gap_error": errors[worst]})
+    return rows
 
 
 def when(found: hf.spectra.Detachment) -> str:
@@ -196,42 +214,28 @@ def when(found: hf.spectra.Detachment) -> str:
 def answer_timing(
     study: hf.runner.Study, ratio: float, courses: dict[str, Course], energy: np.ndarray
 ) -> None:
-    rows, crossed = [], {}
+    rows = []
     orders = [r for r in (2, 3, 4) if energy[r] > 1e-3 * energy[1:].sum()]
     for name, (_, _, region, errors) in courses.items():
         times = hf.dynamics.learning_times(errors, energy / 2)
         risk = errors[:, 1:].sum(1) / energy[1:].sum()
-        learned = [f"order {r} at step {times[r]:g}" for r in orders if times[r] < np.inf]
-        text = f"At ratio {ratio:g}, {name} halves the error of {', '.join(learned) or 'no order'}."
+        places = []
         for side in region.margins:
             step = region.critical_step(side, ratio)
             least = region.critical_ratio(side, region.steps[-1])
             first, error = (0, 0) if step.outcome == "already" else step.value
             around = np.interp([first - error, first, first + error], np.arange(len(risk)), risk)
-            left = hf.Estimate(around[1], np.ptp(around) / 2)
-            text += f" An aligned outlier lies {SIDES[side]} {when(step)}"
-            if np.isfinite(first):
-                later = [str(r) for r in orders if first + 2 * error < times[r] < np.inf]
-                text += f", at a risk of {left:.0%} of the teacher's variance"
-                text += f" and before order {' and '.join(later)} is learned" if later else ""
-                crossed[name, side] = np.array([[first, error], left])
-            text += f"; after {region.steps[-1]} steps it exists {when(least)}."
-            row = {"optimizer": name, "side": side, "outcome": step.outcome} | left.columns("risk")
+            places.append(f"{SIDES[side]} {when(step)}")
+            row = {"optimizer": name, "side": side, "outcome": step.outcome}
+            row |= hf.Estimate(around[1], np.ptp(around) / 2).columns("risk")
             row |= step.value.columns("step") | least.value.columns("last_ratio")
             rows.append(row | {f"order_{r}": times[r] for r in orders})
+        if places:
+            study.answer(f"Under {name}, an aligned outlier lies {', and '.join(places)}.")
         if len(region.margins) < 2:
-            text += " The blocks are unbounded on a side, which has no edge and no transition."
+            study.note(f"Under {name} the blocks are unbounded on a side, which has no transition.")
         if not region.status:
             study.note(f"The region of {name}: {region.status.message}.")
-        study.answer(text)
-    if {("Muon", "right"), ("descent", "right")} <= set(crossed):
-        pairs = zip(crossed["Muon", "right"], crossed["descent", "right"])
-        steps, risk = (hf.Estimate(a[0] - b[0], np.hypot(a[1], b[1])) for a, b in pairs)
-        study.answer(
-            f"Against descent, Muon moves the boundary above the bulk by {steps:+.1f} steps. On "
-            f"the clock of the risk, which no rate sets, it moves by {risk:+.0%}: "
-            f"{'a' if abs(risk.mean) > 2 * risk.error else 'no'} resolved shift."
-        )
     caption = (
         "step is where the outlier appears, and risk the share of the teacher's variance left "
         "then. last_ratio is the critical ratio at the last step, and order_r a learning time."

@@ -10,13 +10,12 @@ import resource
 import sys
 import time
 
-import equinox as eqx
 import jax
 import numpy as np
 
 import hierflow as hf
 
-NAME, COUNT, BLOCKS = "distilbert/distilgpt2", 3, (0, 5)
+NAME, COUNT, BLOCKS = "distilbert/distilgpt2", 2, (0,)
 EXAMPLES = hf.language.sample_examples()[:4]
 
 
@@ -27,17 +26,26 @@ def show(label, values):
 
 def with_hierflow():
     model = hf.language.load(NAME)
-    loss = eqx.Partial(hf.language.completion_loss, batch=hf.language.pack(model, EXAMPLES)[0])
+    batch = hf.language.pack(model, EXAMPLES, batch_tokens=64)[0]
+    tokens_a_row = batch.count() / len(batch)
+
+    def row_loss(model, row):
+        rows = jax.tree.map(lambda leaf: leaf[None], row)
+        return hf.language.completion_loss(model, rows) * row.supervised.sum() / tokens_a_row
+
+    def curvature(parameters=None):
+        return hf.spectra.hessian(row_loss, model, batch, parameters=parameters, chunk_size=1)
 
     def top(label, count, parameters=None):
-        found = hf.spectra.eigenpairs(hf.spectra.hessian(loss, model, parameters=parameters), count)
+        found = hf.spectra.eigenpairs(curvature(parameters), count, tolerance=0.01)
         show(label, f"{found.values} in {found.steps} products, {found.status.name}")
 
+    print(f"{batch.tokens.shape} tokens")
     top("whole", COUNT)
     for block in BLOCKS:
         top(f"block {block}", 1, f"decoder.blocks.{block}")
-    whole = hf.spectra.hessian(loss, model)
-    density = hf.spectra.lanczos_density(whole, key=jax.random.key(0), probes=2, steps=12)
+    whole = curvature()
+    density = hf.spectra.lanczos_density(whole, key=jax.random.key(0), probes=2, steps=6)
     show("trace of the square", f"{whole.in_size() * np.array(density.mean(np.square))}")
 
 
@@ -66,7 +74,7 @@ def with_torch():
             return torch.cat([leaf.reshape(-1) for leaf in image]).numpy()
 
         operator = LinearOperator((len(gradient),) * 2, product, dtype=np.float32)
-        values = eigsh(operator, count, which="LA", ncv=12, tol=1e-3, return_eigenvectors=False)
+        values = eigsh(operator, count, which="LA", ncv=10, tol=1e-2, return_eigenvectors=False)
         show(label, np.sort(values)[::-1])
 
     top("whole", COUNT, model)

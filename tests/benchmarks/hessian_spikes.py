@@ -27,7 +27,9 @@ def both(loss, dimension):
     task = hf.Task(model, TEACHER, hf.Gaussian(RATIO * dimension), loss)
     limit = hf.evolve(task, optax.sgd(0.0), 0, key=KEY, method=hf.Limit(1, 2, probes=0))
     run, keys = Run.of(limit, 0, 0, trained=False), jax.random.split(KEY, (DRAWS, 2))
-    draws = [lanczos(*run.on_matrix(one, PRODUCTS), None, PRODUCTS, other) for one, other in keys]
+    draws = [
+        lanczos(*run.on_matrix(one, PRODUCTS), None, PRODUCTS, 1, other) for one, other in keys
+    ]
     return hf.hessian_spectrum(limit), draws
 
 

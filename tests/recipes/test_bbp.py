@@ -33,7 +33,7 @@ def test_training_detaches_a_learned_direction(tmp_path):
     assert run.summary["learned_before_training"] == 0
     raw, clipped = run.tables["clipping"]
     assert raw["clipped_fraction"] == 0 and clipped["measured_right"] < raw["measured_right"]
-    assert f"changes {clipped['clipped_fraction']:.1%} of the blocks" in run.answer
+    assert "clipped" not in run.answer
 
 
 def test_a_users_teacher_and_unbounded_link(run):
@@ -41,6 +41,7 @@ def test_a_users_teacher_and_unbounded_link(run):
     assert large["distance"] < min(0.04, small["distance"])
     raw, clipped = run.tables["clipping"]
     assert (raw["blocks"], clipped["blocks"]) == ("raw", "clipped at 4") and raw["right"] is None
+    assert f"changes {clipped['clipped_fraction']:.1%} of them" in run.answer
     # This student has aligned outliers above its bulk before training, and the answer must say so.
     assert run.summary["learned_before_training"] and "does not show learning" in run.answer
 

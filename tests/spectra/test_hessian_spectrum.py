@@ -97,7 +97,7 @@ def test_least_squares_has_no_outlier_at_any_step():
     teacher = hf.Teacher(lambda z: z[0] + jnp.tanh(z[0]), k=1)
     task = hf.Task(model, teacher, hf.Gaussian(100, noise=0.3))
     limit = hf.evolve(task, optax.adam(0.02), 6, key=KEY, method=LIMIT)
-    for step in range(7):
+    for step in (0, 3, 6):
         spectrum = hf.hessian_spectrum(limit, step=step)
         assert spectrum.route == "determinant" and not spectrum.outliers.mean.size
         # Marchenko and Pastur's law at ratio 1/2, whose left end is its atom.

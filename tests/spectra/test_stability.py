@@ -102,7 +102,7 @@ def test_an_undefined_margin_is_nan(optimizer):
 
 
 def test_a_complex_pair_gives_its_real_part():
-    turn = np.array([[1.0, -0.5], [0.5, 1.0]])
+    turn = np.array([[1.3, -0.5], [0.9, 0.7]])
     turning = optax.stateless(lambda gradient, _: -RATE * turn @ gradient)
     assert margin(turning, lambda w: w @ w / 2, np.ones(2)) == pytest.approx(RATE / 2, rel=1e-6)
 

@@ -20,11 +20,16 @@ _SHIFT, _SQUARINGS = 16, 20
 
 
 class RitzPairs(NamedTuple):
-    """Ritz pairs. Of a complex one these are the real parts, with a residual that includes both."""
+    """Ritz pairs. A complex one has its real part, a vector of its plane, and the plane's residual.
+
+    Attributes:
+        quotients: `vector . M vector`, which for a real pair is its value.
+    """
 
     values: Float[Array, "*pairs"]
     vectors: Float[Array, "*pairs size"]
     residuals: Float[Array, "*pairs"]
+    quotients: Float[Array, "*pairs"]
 
 
 def arnoldi(
@@ -60,7 +65,8 @@ def outermost_ritz_pairs(product: Callable[[Array], Array], start: Array) -> Rit
         basis, projected = jax.lax.fori_loop(done, steps, grow, grown)
         signs = jnp.array([1, -1], start.dtype)
         pairs = jax.vmap(lambda sign: _rightmost(sign * projected, steps))(signs)
-        return steps, (basis, projected), pairs._replace(values=signs * pairs.values)
+        pairs = pairs._replace(values=signs * pairs.values, quotients=signs * pairs.quotients)
+        return steps, (basis, projected), pairs
 
     def unfinished(state: tuple) -> Array:
         done, _, pairs = state
@@ -72,7 +78,7 @@ def outermost_ritz_pairs(product: Callable[[Array], Array], start: Array) -> Rit
     basis = jnp.zeros((room + 1, len(start)), start.dtype).at[0].set(normalise(start)[0])
     projected = jnp.zeros((room + 1, room), start.dtype)
     zeros = jnp.zeros(2, start.dtype)
-    unknown = RitzPairs(zeros, jnp.zeros((2, room), start.dtype), zeros + jnp.inf)
+    unknown = RitzPairs(zeros, jnp.zeros((2, room), start.dtype), zeros + jnp.inf, zeros)
     first = jnp.asarray(0, jnp.int32), (basis, projected), unknown
     _, (basis, _), pairs = jax.lax.while_loop(unfinished, one_round, first)
     return pairs._replace(vectors=dot(pairs.vectors, basis[:-1]))
@@ -105,5 +111,5 @@ def _rightmost(projected: Float[Array, "rows+1 rows"], steps: Array) -> RitzPair
     off_plane = norm(images.at[:-1].add(-dot(plane, on_plane)).ravel())
     (a, b), (c, d) = on_plane
     is_complex = ((a - d) ** 2 + 4 * b * c < 0) & (off_plane < residual)
-    value = jnp.where(is_complex, (a + d) / 2, value)
-    return RitzPairs(value, first, jnp.where(is_complex, off_plane, residual))
+    real_part = jnp.where(is_complex, (a + d) / 2, value)
+    return RitzPairs(real_part, first, jnp.where(is_complex, off_plane, residual), value)

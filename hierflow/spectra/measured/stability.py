@@ -197,7 +197,7 @@ def _margin(step: _LinearStep) -> Array:
     allowed = _ACCEPTED * jnp.abs(pairs.values[best])
     converged = pairs.residuals[best] <= allowed
     # The response reaches `M(-1)` without Richardson's iteration, so each checks the other.
-    consistent = jnp.abs(at_two[best] - pairs.values[best]) <= allowed
+    consistent = jnp.abs(at_two[best] - pairs.quotients[best]) <= allowed
     # Weight decay alone would give a sign-like optimizer a small margin that means nothing.
     zero, at_rest = jnp.zeros_like(start), jnp.zeros(sum(step.state_sizes), step.dtype)
     direct, drive = step.optimizer(zero[0], start, zero, at_rest)
