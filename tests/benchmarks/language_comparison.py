@@ -2,7 +2,7 @@
 
     python -m tests.benchmarks.language_comparison RESULTS.jsonl
 
-The task is ticket routing. Training, validation and test share no wording and no item. Every
+The task is to label model-written reviews. Its three sets share no wording and no item. Every
 method trains until validation stops it, and keeps its best step. PEFT's methods get warm-up,
 clipping, and a rate that is tuned on the first split's validation, by moving along a ladder until
 both neighbours are worse. Results are appended, and finished ones are not run again.
@@ -22,13 +22,22 @@ import torch
 import transformers
 
 import hierflow as hf
-from hierflow.language.text.samples import _THINGS, _TICKETS, other_text
+from hierflow.language.text.samples import other_text
 
 MODEL, SPLITS = "distilbert/distilgpt2", range(3)
-ITEMS = _THINGS + (
-    " chair table fridge mirror carpet guitar helmet blanket toaster ladder piano drill laptop bed"
-    " scarf wallet radio stove boat clock fan bag coat drum oven ring rug saw shirt sink van vase"
+WORDINGS = (
+    "The film was {}.|What a {} meal.|I found it {}.|Honestly, a {} phone.|Such a {} album.|"
+    "The service is {}.|We had a {} stay.|This book is {}.|A truly {} show.|It looks {} to me.|"
+    "My trip was {}.|They do {} work."
 )
+ITEMS = {
+    " good": "great wonderful superb lovely brilliant delightful perfect fine charming splendid "
+    "fantastic pleasant terrific marvelous gorgeous stunning fabulous beautiful nice solid "
+    "remarkable flawless memorable stellar",
+    " bad": "terrible dull horrible poor dreadful boring useless nasty disappointing mediocre "
+    "lousy tedious pathetic miserable bland sloppy weak disgusting painful stupid worthless "
+    "clumsy frustrating shabby",
+}
 # The stopping rule is that of a default fit.
 EVERY, PATIENCE, LEAST_GAIN, MOST_STEPS = 10, 5, 0.002, 400
 BATCH, WARM_UP = 8, 10
@@ -36,23 +45,22 @@ RATES = (0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
 LORA = functools.partial(peft.LoraConfig, fan_in_fan_out=True)
 # Each method's configuration, and the rate from which its tuning starts.
 METHODS = {
-    "LoRA of equal size": (LORA(r=1, target_modules=["attn.c_proj"]), 0.01),
+    "LoRA of equal size": (LORA(r=1, target_modules=["attn.c_proj"]), 0.03),
     "LoRA, PEFT's default": (LORA(), 0.01),
     "(IA)^3, PEFT's default": (peft.IA3Config(fan_in_fan_out=True), 0.1),
 }
-OTHER = other_text()[:24]
+OTHER = other_text()[:16]
 
 
 def split(seed):
-    """Three wordings of each queue to train on, one to validate and one to test."""
+    """96 examples to train on, 24 to validate and 48 to test."""
     random, sets = np.random.default_rng(seed), ([], [], [])
-    items = np.split(random.permutation(ITEMS.split()), [26, 32])
-    for team, texts in _TICKETS.items():
-        wordings = np.split(random.permutation(texts), [3, 4])
-        for examples, own, things, size in zip(sets, wordings, items, (24, 6, 12)):
-            for text, thing in random.permutation(list(itertools.product(own, things)))[:size]:
-                prompt = f"Ticket: {text.format(thing)}\nRoute:"
-                examples.append(hf.language.Example(prompt, f' {{"{team}": "{thing}"}}'))
+    wordings = np.split(random.permutation(WORDINGS.split("|")), [6, 9])
+    for label, words in ITEMS.items():
+        items = np.split(random.permutation(words.split()), [12, 16])
+        for examples, texts, own, size in zip(sets, wordings, items, (48, 12, 24)):
+            for text, word in random.permutation(list(itertools.product(texts, own)))[:size]:
+                examples.append(hf.language.Example(f"{text.format(word)} Verdict:", label))
     return sets
 
 
@@ -110,7 +118,8 @@ def adapter(method, rate, seed):
         scores.append(score(validation)[0])
         if scores[-1] == min(scores):
             best_step, kept = step, [weight.detach().clone() for weight in trained]
-        if min(scores[-PATIENCE:]) >= min(scores[:-PATIENCE], default=np.inf) - LEAST_GAIN:
+        earlier = min(scores[:-PATIENCE], default=np.inf)
+        if scores[-1] < LEAST_GAIN or min(scores[-PATIENCE:]) >= earlier - LEAST_GAIN:
             break
     for weight, value in zip(trained, kept):
         weight.data = value
