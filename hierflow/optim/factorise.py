@@ -29,8 +29,13 @@ def factorise(matrix: Matrix, method: str) -> Factors:
     """`left, values, right` with `matrix = left @ diag(values) @ right`, in any order."""
     if not uses_jacobi(matrix.shape, method):
         return _library_svd(matrix)
-    many = lambda matrices: factorise_many(matrices, method)
-    alone = lambda matrix: jax.tree.map(lambda factor: factor[..., 0], many(matrix[..., None]))
+
+    def many(matrices: Array) -> Factors:
+        return factorise_many(matrices, method)
+
+    def alone(matrix: Matrix) -> Factors:
+        return jax.tree.map(lambda factor: factor[..., 0], many(matrix[..., None]))
+
     return batch_last(alone if method == "jacobi" else _library_svd, many)(matrix)
 
 

@@ -130,7 +130,10 @@ def _view(path: str, shape: tuple[int, ...], axes: Axes | None) -> MatrixView:
             "and be distinct."
         )
     stack = [axis for axis in range(rank) if axis not in inputs + outputs]
-    size = lambda side: math.prod(shape[axis] for axis in side)
+
+    def size(side: list[int]) -> int:
+        return math.prod(shape[axis] for axis in side)
+
     short, long = sorted([inputs, outputs], key=lambda side: (size(side), side))
     order = (*stack, *short, *long)
     return MatrixView(shape, order, size(stack), size(inputs), size(outputs), axes is not None)
@@ -142,7 +145,10 @@ def _equinox_layers(tree: PyTree) -> dict[str, Entry]:
     convolutions = (nn.Conv, nn.ConvTranspose)
     dense = (nn.Linear, nn.GRUCell, nn.LSTMCell)
     others = (nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.BatchNorm, nn.PReLU)
-    known = lambda node: isinstance(node, convolutions + dense + others)
+
+    def known(node: object) -> bool:
+        return isinstance(node, convolutions + dense + others)
+
     entries: dict[str, Entry] = {}
     for prefix, layer in jax.tree.leaves_with_path(tree, is_leaf=known):
         if not known(layer):

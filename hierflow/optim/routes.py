@@ -59,15 +59,20 @@ def map_stack(
     elif method == "fast" and (matrices.dtype == np.float64 or tolerance is not None):
         method = "gram"
     elif method == "fast":
-        on = lambda route: lambda *pair: map_stack(*pair, route, tolerance, stored)
-        accelerator = on("polynomial_bfloat16")
-        return jax.lax.platform_dependent(matrices, powers, cpu=on("gram"), default=accelerator)
+        route = functools.partial(map_stack, tolerance=tolerance, stored=stored)
+        return jax.lax.platform_dependent(
+            matrices,
+            powers,
+            cpu=functools.partial(route, method="gram"),
+            default=functools.partial(route, method="polynomial_bfloat16"),
+        )
 
     tiny = uses_jacobi((rows, columns), method)
+    one: Callable[[Matrix, Scalar], Mapped]
     if tiny:
-        one = lambda matrix, power: _tiny(matrix, power, cut, method)
+        one = functools.partial(_tiny, cut, method)
     elif method in ("accurate", "svd"):
-        one = lambda matrix, power: _differentiable(matrix, power, cut, method)
+        one = functools.partial(_differentiable, cut, method)
     else:
         one = functools.partial(_guarded, functools.partial(_approximate, method, cut, stored))
     if method.startswith("polynomial"):
@@ -106,22 +111,23 @@ def _guarded(route: Route, matrix: Array, power: Array) -> Mapped:
     return Mapped(jnp.where(sound, result, jnp.nan), rank, valid, sound)
 
 
-def _differentiable(matrix: Matrix, power: Scalar, tolerance: float, method: str) -> Mapped:
+def _differentiable(tolerance: float, method: str, matrix: Matrix, power: Scalar) -> Mapped:
     return _guarded(lambda *pair: exact_power(*pair, tolerance, method), matrix, power)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
-def _tiny(matrix: Matrix, power: Scalar, tolerance: float, method: str) -> Mapped:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _tiny(tolerance: float, method: str, matrix: Matrix, power: Scalar) -> Mapped:
     """Where no derivative is taken, `vmap` moves the batch last for the whole map."""
 
     def many(matrices: Array, powers: Array) -> tuple[Array, Array]:
         return assemble(factorise_many(matrices, method), powers, tolerance)[:2]
 
-    one = lambda matrix, power: _differentiable(matrix, power, tolerance, method)
+    def one(matrix: Matrix, power: Scalar) -> Mapped:
+        return _differentiable(tolerance, method, matrix, power)
+
     return batch_last(one, functools.partial(_guarded, many))(matrix, power)
 
 
 @_tiny.defjvp
 def _tiny_jvp(tolerance: float, method: str, primals: tuple, tangents: tuple) -> tuple:
-    one = lambda matrix, power: _differentiable(matrix, power, tolerance, method)
-    return jax.jvp(one, primals, tangents)
+    return jax.jvp(functools.partial(_differentiable, tolerance, method), primals, tangents)

@@ -46,8 +46,8 @@ class Transformation(optax.GradientTransformationExtraArgs):
     @classmethod
     def of(cls, module: PyTree) -> "Transformation":
         """Wrap a module's `init` and `update`. Unlike its bound methods, these can be jitted."""
-        bind = lambda method: jax.tree_util.Partial(method, module)
-        return cls(bind(type(module).init), bind(type(module).update))
+        methods = type(module).init, type(module).update
+        return cls(*(jax.tree_util.Partial(method, module) for method in methods))
 
     @property
     def rule(self) -> PyTree:

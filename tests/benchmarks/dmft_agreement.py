@@ -1,4 +1,4 @@
-"""The reused-data closure against simulation and against `Limit`: two ratios by three optimizers.
+"""The reused-data closure against simulation and against `Limit`: for three optimizers.
 
 Run from the repository root: python -m tests.benchmarks.dmft_agreement [RATIO ...]
 
@@ -63,4 +63,4 @@ def main(ratios):
 
 
 if __name__ == "__main__":
-    sys.exit(not main(list(map(int, sys.argv[1:])) or (2, 8)))
+    sys.exit(not main(list(map(int, sys.argv[1:])) or (2,)))

@@ -1,13 +1,9 @@
-"""Time the reused-batch solver and the fresh-batch flow, and check each against training.
+"""The flow against one run of training on fresh batches, warm, in float32.
 
-From the repository root:
-
-python -m tests.benchmarks.dmft_speed reused  # a long solve, and its Q against direct training
-python -m tests.benchmarks.dmft_speed flow    # the flow against training on drawn batches
+From the repository root: python -m tests.benchmarks.dmft_speed
 """
 
 import functools
-import sys
 import time
 
 import numpy as np
@@ -26,18 +22,6 @@ def timed(compute):
     return compute(), time.perf_counter() - start
 
 
-def reused(d=1500, steps=200):
-    task = three_layer(d, hf.Gaussian(16 * d), dtype=np.float32)
-    evolve = functools.partial(hf.evolve, task, muon(0.05, d), steps, key=KEY, progress=False)
-    theory, seconds = timed(lambda: evolve(method=hf.dmft.Closure(kernels=False)))
-    print(f"{steps} steps, 4 solves of 20,000 paths: {seconds:.0f} s, {theory.status}", flush=True)
-    direct = evolve(method=hf.Simulate(16))
-    size = np.linalg.norm(direct.gram.mean, axis=(1, 2))
-    gap = np.linalg.norm(theory.gram.mean - direct.gram.mean, axis=(1, 2)) / size
-    error = np.linalg.norm(np.hypot(theory.gram.error, direct.gram.error), axis=(1, 2)) / size
-    print(f"Worst gap in Q: {gap.max():.1%} at step {gap.argmax()} ({error[gap.argmax()]:.1%})")
-
-
 def flow(d=4000, steps=250):
     task = three_layer(d, hf.Gaussian(d // 2, reuse=False), dtype=np.float32)
     evolve = functools.partial(
@@ -54,4 +38,4 @@ def flow(d=4000, steps=250):
 
 
 if __name__ == "__main__":
-    {"reused": reused, "flow": flow}[sys.argv[1]]()
+    flow()

@@ -47,7 +47,7 @@ def test_published_relu_overlaps():
     teacher = hf.Teacher(lambda z: jnp.tanh(z[0] + z[1] ** 3 - 3 * z[1]), k=2)
     model = TwoRectifiers(jnp.eye(2, 50, 2))
     task = hf.Task(model, teacher, hf.Gaussian(150), first_layer=lambda m: m.W)
-    theory = hf.evolve(task, optax.sgd(0.6), 6, key=KEY, method=Closure(30_000))
+    theory = hf.evolve(task, optax.sgd(0.6), 6, key=KEY, method=Closure(30_000, test_samples=16))
     assert theory.status and theory.evidence == hf.Evidence.CONJECTURE
     np.testing.assert_allclose(theory.overlap.mean[1:], published, atol=0.005)
     # E[dg/dh] has a delta function at each kink: E[(f - y) delta(h_i)] / sqrt(2) = -1 / (4 pi).

@@ -83,3 +83,9 @@ def test_modules_in_the_current_folder_and_beside_a_file(tmp_path, monkeypatch):
     with pytest.raises(ModuleNotFoundError, match="absent_dependency"):
         load_object("needy_for_a_test:value")
     assert sys.path == path
+
+
+def test_shampoo_and_soap_have_bare_names():
+    assert load_optimizer("soap") == ("soap", hf.optim.soap)
+    with pytest.raises(ValueError, match="Unknown optimizer 'sope'. Give shampoo, soap"):
+        load_optimizer("sope")
