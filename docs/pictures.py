@@ -37,19 +37,25 @@ FIGURES = {
     "sector-times": "sectors",
     "tune-muon": "rules",
 }
-TUTORIALS = {"networks": ("networks.md", "network.png"), "twin": ("real-data.md", "twin.png")}
+PAGES = {
+    "networks": "tutorials/networks.md",
+    "twin": "tutorials/real-data.md",
+    "readme": "../README.md",
+}
+"""The pages whose example leaves a `figure`."""
 
 
 def draw(name: str, runs: Path) -> Path:
-    """The full-size picture of a recipe or of a tutorial."""
+    """The full-size picture of a recipe or of a page."""
     folder = runs / name
-    if name in TUTORIALS:
-        page, picture = TUTORIALS[name]
-        text = (DOCS / "tutorials" / page).read_text()
+    if name in PAGES:
+        blocks = re.findall(r"```python\n(.*?)```", (DOCS / PAGES[name]).read_text(), re.DOTALL)
         folder.mkdir(parents=True, exist_ok=True)
+        names = {"__name__": name}
         with contextlib.chdir(folder):
-            exec("".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {"__name__": name})
-        return folder / picture
+            exec("".join(blocks), names)
+            names["figure"].savefig("figure.png")
+        return folder / "figure.png"
     if not (folder / "summary.json").exists():
         command = [sys.executable, "-m", "hierflow.cli", "run", name, "--out", folder, "--resume"]
         subprocess.run(command, check=True)
@@ -65,10 +71,10 @@ def shrink(source: Path, target: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=[*FIGURES, *TUTORIALS], metavar="NAME")
+    parser.add_argument("names", nargs="*", default=[*FIGURES, *PAGES], metavar="NAME")
     parser.add_argument("--runs", type=Path, default=Path("runs"))
     arguments = parser.parse_args()
-    if unknown := sorted(set(arguments.names) - {*FIGURES, *TUTORIALS}):
+    if unknown := sorted(set(arguments.names) - {*FIGURES, *PAGES}):
         parser.error(f"There is no picture {unknown[0]!r}.")
     for each in arguments.names:
         shrink(draw(each, arguments.runs), DOCS / "images" / f"{each}.png")
