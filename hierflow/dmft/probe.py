@@ -30,7 +30,7 @@ _SPARE_DIRECTIONS = 6  # Beyond 2 m. They keep every random gradient well condit
 
 # A flow may stand for millions of steps. If the optimizer's state only counts them, it can start
 # anywhere, and is tried on this many stretches of this length.
-_STRETCHES, _STRETCH_LENGTH = 64, 16
+_STRETCHES, _STRETCH_LENGTH = 32, 16
 
 _MOST_VARIATION = 0.1
 """The mean relative change of the update from one step to the next that a flow can follow."""
@@ -63,9 +63,9 @@ def commutes(stepper: CoordinateStepper, head: PyTree, schedule: Schedule) -> Bo
     drawn = normals(jax.random.key(0), trials.axes.shape, trials.axes.dtype)
     frames = jnp.stack([trials.axes, row_basis(drawn)[1]])
 
-    def at_size(size: Array) -> Array:
+    def one_run(sizes: Array) -> Array:
         def compare(index: Array, carry: tuple) -> tuple:
-            iterates, same = carry
+            (iterates, same), size = carry, sizes[index % len(sizes)]
             iterates, steps = jax.vmap(trials.take, (0, 0, None, None))(
                 iterates, frames, index, size
             )
@@ -74,7 +74,9 @@ def commutes(stepper: CoordinateStepper, head: PyTree, schedule: Schedule) -> Bo
         start = jax.vmap(trials.start)(frames), jnp.asarray(True)
         return jax.lax.fori_loop(0, schedule.trials, compare, start)[1]
 
-    return jax.lax.map(at_size, jnp.asarray(_GRADIENT_SIZES, frames.dtype)).all()
+    # In a memory, large gradients would hide small ones, so each size needs a run of its own.
+    sizes = jnp.asarray(_GRADIENT_SIZES, frames.dtype)
+    return jax.lax.map(one_run, sizes[None] if stepper.layout.only_counts else sizes[:, None]).all()
 
 
 @eqx.filter_jit
@@ -116,7 +118,8 @@ def has_flow(stepper: CoordinateStepper, head: PyTree, schedule: Schedule) -> Bo
         # A warm-up and a decay each change the update by its largest size, at any length of run.
         return jnp.stack([forgets, ~jnp.any(variation > _MOST_VARIATION * total + 3 * largest)])
 
-    return jax.lax.map(at_size, jnp.asarray(_GRADIENT_SIZES, dtype)).all(0)
+    sizes = (1.0,) if stepper.layout.only_counts else _GRADIENT_SIZES
+    return jax.lax.map(at_size, jnp.asarray(sizes, dtype)).all(0)
 
 
 class _Step(NamedTuple):

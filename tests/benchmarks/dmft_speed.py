@@ -22,10 +22,10 @@ def timed(compute):
     return compute(), time.perf_counter() - start
 
 
-def flow(d=4000, steps=250):
+def flow(d=4000, steps=5000):
     task = three_layer(d, hf.Gaussian(d // 2, reuse=False), dtype=np.float32)
     evolve = functools.partial(
-        hf.evolve, task, muon(0.002, d), steps, key=KEY, stride=50, progress=False
+        hf.evolve, task, muon(1e-4, d), steps, key=KEY, stride=1000, progress=False
     )
     methods = {
         "flow": hf.dmft.ClosureFlow(1024, 1, smoothing=0.02, test_samples=1024),
