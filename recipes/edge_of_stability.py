@@ -56,7 +56,7 @@ class Options:
             raise ValueError(f"Give a power, and --rivals from {', '.join(RIVALS)}.")
 
 
-QUICK = {"width": 16, "examples": 100, "powers": (0.0,), "steps": 600, "records": 6, "seeds": 2}
+QUICK = {"width": 16, "examples": 100, "powers": (1.0,), "steps": 600, "records": 6, "seeds": 2}
 QUICK |= {"rivals": ("descent",)}
 
 

@@ -3,7 +3,7 @@
 python -m tests.benchmarks.hessian_language hierflow
 python -m tests.benchmarks.hessian_language torch
 
-PyTorch's eigenvalues come from its own model and loss, double backpropagation and SciPy's `eigsh`.
+PyTorch's eigenvalues come from its own model and loss, double backpropagation and plain Lanczos.
 """
 
 import resource
@@ -12,6 +12,7 @@ import time
 
 import jax
 import numpy as np
+import scipy.linalg
 
 import hierflow as hf
 
@@ -52,7 +53,6 @@ def with_hierflow():
 def with_torch():
     import torch
     import transformers
-    from scipy.sparse.linalg import LinearOperator, eigsh
 
     model = transformers.AutoModelForCausalLM.from_pretrained(NAME, attn_implementation="eager")
     tokenizer, total, tokens = transformers.AutoTokenizer.from_pretrained(NAME), 0, 0
@@ -66,16 +66,22 @@ def with_torch():
 
     def top(label, count, module):
         leaves = list(module.parameters())
-        flat = torch.nn.utils.parameters_to_vector
-        gradient = flat(torch.autograd.grad(total / tokens, leaves, create_graph=True))
+        gradient = torch.autograd.grad(total / tokens, leaves, create_graph=True)
 
-        def product(vector):
-            image = torch.autograd.grad(gradient, leaves, torch.tensor(vector), retain_graph=True)
-            return torch.cat([leaf.reshape(-1) for leaf in image]).numpy()
+        def dot(left, right):
+            return sum(float((a * b).sum()) for a, b in zip(left, right))
 
-        operator = LinearOperator((len(gradient),) * 2, product, dtype=np.float32)
-        values = eigsh(operator, count, which="LA", ncv=10, tol=1e-2, return_eigenvectors=False)
-        show(label, np.sort(values)[::-1])
+        rest = [torch.randn_like(leaf) for leaf in leaves]
+        current, diagonal, lengths = [torch.zeros_like(leaf) for leaf in leaves], [], []
+        for _ in range(12):
+            lengths.append(dot(rest, rest) ** 0.5)
+            previous, current = current, [leaf / lengths[-1] for leaf in rest]
+            rest = torch.autograd.grad(gradient, leaves, current, retain_graph=True)
+            diagonal.append(dot(current, rest))
+            for leaf, now, before in zip(rest, current, previous):
+                leaf.sub_(now, alpha=diagonal[-1]).sub_(before, alpha=lengths[-1])
+            values = scipy.linalg.eigvalsh_tridiagonal(diagonal, lengths[1:])
+            show(f"{label}, step {len(diagonal)}", values[::-1][:count])
 
     top("whole", COUNT, model)
     for block in BLOCKS:
