@@ -1,5 +1,6 @@
 """The curves of evolutions: theory as lines, and simulation as points."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
 Evolutions = Evolution | Mapping[str, Evolution] | None
 
-_MOST_MARKS = 25
+_MOST_MARKS = 26
 _LOG_RANGE = 30
 """A positive quantity gets a logarithmic axis if its largest value is this many times its least."""
 
@@ -67,7 +68,7 @@ def curves(
             means.append(mean)
         for name, each in points.items():
             mean, error = _scalar(each, quantity)
-            shown = np.unique(np.linspace(0, len(mean) - 1, _MOST_MARKS).round().astype(int))
+            shown = np.append(np.arange(0, len(mean) - 1, math.ceil(len(mean) / _MOST_MARKS)), -1)
             style = series(names.index(name)) | {"linestyle": "", "markerfacecolor": "white"}
             axis.errorbar(
                 *(each.record_steps[shown], mean[shown], 2 * error[shown]),
