@@ -162,9 +162,9 @@ def how_it_carries(transfer: hf.dynamics.Transfer) -> str:
 
 
 def verdicts_by_width(leads: list[dict], baseline: str) -> str:
-    """Such as "lower at 16 and 64, unresolved at 256"."""
+    """Such as "lower at 16, 64 and unresolved at 256"."""
     widths: dict[str, list[str]] = {}
     for row in leads:
         if row["against"] == baseline:
             widths.setdefault(row["verdict"], []).append(str(row["width"]))
-    return ", ".join(f"{verdict} at {' and '.join(at)}" for verdict, at in widths.items())
+    return " and ".join(f"{verdict} at {', '.join(at)}" for verdict, at in widths.items())

@@ -1,7 +1,7 @@
 """When does each optimizer learn each Hermite sector of a three-layer hierarchy?
 
-SGD, Adam, Muon at three spectral powers and your own optimizers train on the same seeds, with the
-same aids and a tuned rate. Power 1 only normalises each matrix, so it separates the effect of
+SGD, Adam, Muon and your own optimizers train on the same seeds, with the same aids and a tuned
+rate. Muon at the spectral power 1 only normalises each matrix, so it separates the effect of
 normalising from that of reshaping the spectrum.
 """
 
@@ -19,7 +19,6 @@ import hierflow as hf
 
 DTYPE = "float32"
 BASELINE, MUON, CONTROL = "SGD", "Muon a=0", "Muon a=1"
-POWERS = {MUON: 0.0, "Muon a=1/3": 1 / 3, CONTROL: 1.0}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +31,8 @@ class Options:
     """The size of each fresh batch (by default 2,000), or of the data set (160 for each input)."""
     optimizer: tuple[str, ...] = ()
     """A factory f(learning_rate) of your own, as module:function or file.py:function."""
+    powers: tuple[float, ...] = ()
+    """Further spectral powers of Muon, beside 0 and 1."""
     momentum: float = 0.9
     """Of SGD, Adam and Muon. Zero gives the article's bare rule."""
     vector_rate: float = 0.01
@@ -67,7 +68,9 @@ def run(options: Options, study: hf.runner.Study) -> None:
     vectors = optax.adam(options.vector_rate)
     aids = hf.dynamics.Aids(options.momentum, decay_steps=options.steps, vectors=vectors)
     optimizers: dict[str, Callable] = {BASELINE: aids.sgd, "Adam": aids.adam}
-    optimizers |= {name: eqx.Partial(aids.muon, power=np.asarray(a)) for name, a in POWERS.items()}
+    for power in (0.0, *options.powers, 1.0):
+        # As an array the power is traced, so that all powers share one compiled program.
+        optimizers[f"Muon a={power:g}"] = eqx.Partial(aids.muon, power=np.asarray(power, float))
     own = hf.runner.load_optimizers(options.optimizer)
     optimizers |= {name: aids.own(factory) for name, factory in own.items()}
 
@@ -98,7 +101,7 @@ def report(study: hf.runner.Study, panel: hf.dynamics.Panel, setting: str) -> No
     pairs += [(MUON, "Adam"), (MUON, CONTROL)]
     study.answer(f"Does Muon change when sectors are learned? {panel.changes(MUON, BASELINE)}")
     for name, baseline in pairs:
-        if name == MUON or name not in ("Adam", *POWERS):
+        if name == MUON or name not in ("Adam", CONTROL):
             study.answer(panel.contrast(name, baseline))
     study.answer(
         f"Brackets are 95% intervals over {panel.first.seeds} paired seeds. This is one teacher, "

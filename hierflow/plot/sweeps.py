@@ -95,6 +95,8 @@ def tuning(panel: Panel, *, ax: "Axes | Sequence[Axes] | None" = None) -> "Figur
             axis.plot(chosen, profile[chosen], color=series(index)["color"], **_RING)
         axis.set_xlabel("rate" if count == 1 else f"rate {column + 1}")
     _show_the_lowest(axes[0], goals)
+    for axis in axes:
+        _plain_ticks(axis)
     axes[0].set_ylabel(_goal_label(panel.first))
     legend(figure, axes, own=ax is None)
     return figure
@@ -135,6 +137,7 @@ def transfer(
             axis.plot([], [], color="black", alpha=shades[i], marker=marker, label=label)
     for axis in axes:
         _show_the_lowest(axis, every_goal)
+        _plain_ticks(axis)
     axes[0].set_ylabel(_goal_label(each.sweeps[0]))
     if ax is None:
         legend(figure)
@@ -217,3 +220,15 @@ def _show_the_lowest(axis: "Axes", curves: Sequence[np.ndarray]) -> None:
     best = [curve.min() for curve in curves if np.isfinite(curve.min())]
     if best and axis.get_yscale() == "log" and axis.get_ylim()[1] > _WORST_SHOWN * max(best):
         axis.set_ylim(0.8 * min(best), _WORST_SHOWN * max(best))
+
+
+def _plain_ticks(axis: "Axes") -> None:
+    """Over a decade or two, Matplotlib's labels on a logarithmic axis are too few, or overlap."""
+    from matplotlib import ticker
+
+    for side in (axis.xaxis, axis.yaxis):
+        low, high = side.get_view_interval()
+        if side.get_scale() == "log" and 6 < high / low < 300:
+            side.set_major_locator(ticker.LogLocator(subs=(1, 3)))
+            side.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
+            side.set_minor_formatter(ticker.NullFormatter())

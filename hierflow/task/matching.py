@@ -16,7 +16,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
 from .._core.checks import check_count, check_key, check_positive
 from .._core.signatures import accepted
-from .._core.stepping import TrainingPoint
+from .._core.stepping import Stepper, TrainingPoint
 from .._core.trees import flatten_named
 from ..dynamics.factories import Factory, at_rate
 from ..dynamics.wrappers import relies_on_its_steps
@@ -143,6 +143,14 @@ def matched(
         ratios = {name: _typical_ratio(wanted[share][name], found[name]) for name in names}
         result = Matched(factory, {n: np.asarray(result.factors[n] * ratios[n]) for n in names})
     return result
+
+
+def unmatched(factory: Factory, task: Task, rate: float) -> Factory:
+    """The factory with factors of one, so that it shares a compiled program with its match."""
+    state = eqx.filter_eval_shape(Stepper(factory(rate)).init, task.parameters)
+    if relies_on_its_steps(state):
+        return factory
+    return Matched(factory, {name: np.ones(()) for name in flatten_named(task.parameters)[0]})
 
 
 def _probe(task: Task, steps: int, key: PRNGKeyArray) -> Callable[[Matched, float], Evolution]:

@@ -20,7 +20,7 @@ from ..dynamics.sweeps import Goal
 from ..dynamics.transfer import best_rate_draws
 from .errors import Curves, Errors, check_errors, observables_for, read_curves
 from .evolution import Evolution, evolve
-from .matching import matched
+from .matching import matched, unmatched
 from .methods import Simulate
 from .process import AbstractMethod, AbstractProcess, Observables, Request
 from .task import Task
@@ -115,9 +115,10 @@ class Tuning(eqx.Module):
         if self.pilot is None:
             return self._sweep(self._search(task, factory))
         key = jax.random.fold_in(self.key, _OTHER_SEEDS)
-        first_round = dataclasses.replace(self, key=key, method=self.pilot.method, pilot=None)
-        pilot = first_round(task, factory)
-        kept = np.sort(np.argsort(pilot.scores.mean(1), kind="stable")[: self.pilot.keep])
+        first_round = dataclasses.replace(self, key=key, method=self.pilot.method)
+        # Any rate that is kept may win the second round, so all of them must be enclosed.
+        pilot = self._sweep(first_round._search(task, factory, enclosed=self.pilot.keep))
+        kept = np.sort(_ranking(pilot)[: self.pilot.keep])
         sweep = self._sweep([self._run(task, factory, rate) for rate in pilot.rates[kept]])
         return dataclasses.replace(sweep, pilot=pilot)
 
@@ -196,10 +197,12 @@ class Tuning(eqx.Module):
         # Every rate that the smallest size may choose is run at the others too.
         rates = np.union1d(rates, sweeps[0].rates[sweeps[0].choices()])
         for size in ordered[1:]:
-            task, own = task_of(size), factory
+            task, best = task_of(size), float(sweeps[0].rate)
             if match:
                 key = jax.random.fold_in(self.key, _OTHER_SEEDS)
-                own = matched(factory, base=base, task=task, key=key, rate=float(sweeps[0].rate))
+                own: Factory = matched(factory, base=base, task=task, key=key, rate=best)
+            else:
+                own = unmatched(factory, task, best)
             sweeps.append(self._enclose(task, own, rates))
         return Transfer(np.array(ordered), tuple(sweeps))
 
@@ -218,7 +221,7 @@ class Tuning(eqx.Module):
         for index in range(check_count("rounds", rounds)):
             run_key, draw_key = jax.random.split(jax.random.fold_in(self.key, index))
             sweep = dataclasses.replace(self, rates=rows, key=run_key, pilot=None)(task, factory)
-            best = rows[np.argsort(sweep.scores.mean(1))[: len(rows) // 4]]
+            best = rows[_ranking(sweep)[: len(rows) // 4]]
             # A few rows underestimate the spread, so half of the old one is kept.
             spread = (spread + best.std(0, ddof=1)) / 2
             rows = best.mean(0) + spread * np.asarray(jax.random.normal(draw_key, rows.shape))
@@ -236,17 +239,18 @@ class Tuning(eqx.Module):
             except (TypeError, ValueError, AttributeError, KeyError) as error:
                 raise ValueError(f"The optimizer {name} cannot train this task: {error}") from error
 
-    def _search(self, task: Task, factory: Factory) -> list[_RunsAtRate]:
-        """The runs at the given rates, and at up to `extend` more."""
+    def _search(self, task: Task, factory: Factory, enclosed: int = 1) -> list[_RunsAtRate]:
+        """The runs at the given rates, and beyond while one of the `enclosed` best is at an end."""
         rates = np.asarray(self.rates, float)
         rates = np.unique(rates) if self.extend else rates
         found = [self._run(task, factory, rate) for rate in rates]
         for _ in range(self.extend):
-            sweep = self._sweep(found)
-            if not sweep.at_edge:
+            leaders = _ranking(self._sweep(found))[:enclosed]
+            at_ends = [index for index in leaders if index in (0, len(found) - 1)]
+            if not at_ends:
                 break
             # The next rate keeps the ratio of the last two.
-            if sweep.best == 0:
+            if at_ends[0] == 0:
                 found.insert(0, self._run(task, factory, found[0].rate ** 2 / found[1].rate))
             else:
                 found.append(self._run(task, factory, found[-1].rate ** 2 / found[-2].rate))
@@ -297,6 +301,11 @@ def _rising(sizes: Sequence[int]) -> list[int]:
     if len(ordered) < 2:
         raise ValueError(f"A search needs at least two different sizes, but got {sizes}.")
     return ordered
+
+
+def _ranking(sweep: Sweep) -> Int[np.ndarray, " rates"]:
+    """The indices of the rates, the best first."""
+    return np.argsort(sweep.scores.mean(1), kind="stable")
 
 
 def _shares_learned(sweep: Sweep) -> np.ndarray:

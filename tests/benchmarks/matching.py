@@ -18,7 +18,6 @@ from hierflow.dynamics.factories import at_rate
 OPTIMIZERS = {
     "SGD": (optax.sgd, (0.03, 0.3)),
     "Adam": (optax.adam, (0.001, 0.01)),
-    "Muon": (functools.partial(hf.muon, momentum=0.9), (0.001, 0.01)),
 }
 X, Y = load_digits(return_X_y=True)
 X = (X - X.mean()) / X.std()

@@ -32,6 +32,6 @@ def test_the_answer_follows_the_runs():
 
     falling = answer(transfer([0.1, 0.01], 0.5))
     assert "Muon falls" in falling and "Adam shows no trend" in falling
-    assert "Adam: lower at 4 and 64" in falling
-    assert "Adam: higher at 4 and 64" in answer(transfer([0.01, 0.1], 2.0))
+    assert "Adam: lower at 4, 64" in falling
+    assert "Adam: higher at 4, 64" in answer(transfer([0.01, 0.1], 2.0))
     assert "Muon gets no verdict" in answer(transfer([0.1, 9], 1.0))

@@ -8,7 +8,7 @@ def test_order_two_comes_first_and_an_outside_optimizer_is_named(tmp_path):
     options = {"dimension": 30, "samples": 200, "widths": (4, 4), "optimizer": "optax:sign_sgd"}
     run = hf.runner.run_recipe("sector-times", tmp_path / "run", quick=True, extend=0, **options)
     medians = np.median(run.arrays["learning_times"], axis=1)
-    assert np.isfinite(medians[:5, 2]).all() and (medians[:5, 2] < medians[:5, 3]).all()
+    assert np.isfinite(medians[:4, 2]).all() and (medians[:4, 2] < medians[:4, 3]).all()
     assert "optax:sign_sgd against SGD" in run.answer
 
 

@@ -95,6 +95,7 @@ def test_all_rates_and_a_pilot_share_one_program_and_the_pilot_drops_poor_rates(
     sweep = tuning([0.125, 0.25, 0.5], extend=5, pilot=pilot)(TASK, counted)
     assert len(traces) == once and sweep.tried.tolist() == [0.125, 0.25, 0.5, 1, 2]
     assert sweep.rates.tolist() == [0.5, 1] and sweep.rate == 1 and not sweep.at_edge
+    assert tuning([0.5, 1, 2], extend=5, pilot=pilot)(TASK, counted).tried.min() == 0.25
 
 
 def test_two_rates_find_the_known_learning_times():
