@@ -5,15 +5,16 @@ import hierflow as hf
 from tests.recipes.made_up import said
 
 
-def test_adams_best_rate_falls_with_the_width_unless_it_is_matched(tmp_path, monkeypatch):
+def test_muons_best_rate_falls_with_the_width_unless_it_is_matched(tmp_path, monkeypatch):
     # Compiling is nearly all of the cost, so two optimizers stand for the four.
     few = {name: rate_transfer.RULES[name] for name in ("Adam", "Muon")}
     monkeypatch.setattr(rate_transfer, "RULES", few)
     with hf.runner.open_study(tmp_path / "run", "rate-transfer") as study:
         rate_transfer.run(rate_transfer.Options(widths=(8, 64), steps=15, seeds=4), study)
     rows = hf.runner.load_run(tmp_path / "run").tables["exponents"]
-    plain, matched = (row for row in rows if row["optimizer"] == "Adam")
-    assert plain["exponent_high"] < -0.3 and matched["exponent"] > plain["exponent"] + 0.4
+    plain, matched = (row for row in rows if row["optimizer"] == "Muon")
+    assert plain["exponent_high"] < 0 and matched["exponent_low"] < 0 < matched["exponent_high"]
+    assert plain["exponent_low"] < -0.5 < plain["exponent_high"]  # The power in the wide limit.
 
 
 def test_the_answer_follows_the_runs():
