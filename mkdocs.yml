@@ -23,9 +23,10 @@ nav:
   - How to:
       - Simulate and predict a task: tasks.md
       - Compare optimizers fairly: comparisons.md
-      - Look at the Hessian: spectra.md
+      - Measure curvature and stability: curvature.md
+      - Predict the Hessian: spectra.md
       - Solve the closures: dmft.md
-      - Use Muon: muon.md
+      - Use Muon, Shampoo and SOAP: muon.md
       - Train on any objective: compose.md
       - Test duality: duality.md
       - Control a language model: language.md
