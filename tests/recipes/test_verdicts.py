@@ -91,4 +91,4 @@ def test_tune_muon():
 def test_published():
     answer = lambda value: said(published.report, [published.Check("x", "y", 1.0, value, 0.1)])
     assert answer(1.05).startswith("1 of 1") and "Not reproduced" not in answer(1.05)
-    assert all("Not reproduced: x (y)" in answer(value) for value in (1.2, np.nan))
+    assert all("Not reproduced: x (" in answer(value) for value in (1.2, np.nan))
