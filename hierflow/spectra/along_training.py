@@ -167,7 +167,8 @@ def _measure(runs: Iterator[tuple[Run, PRNGKeyArray]], options: Options) -> dict
 
 
 def _predict(runs: Iterator[tuple[Run, PRNGKeyArray]], options: Options) -> dict[str, Any]:
-    spectra, laws = [], []
+    spectra: list[RunSpectrum] = []
+    laws = []
     without_edge: dict[str, list[EndWithSpikes]] = {}
     for run, key in runs:
         prediction = RunPrediction(run, options, key)

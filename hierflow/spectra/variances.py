@@ -6,10 +6,10 @@ Arous and Peche. So only the direction that moves such a coordinate alike in all
 variance. In the other directions the coordinate gets a variance like the rest.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import ArrayLike, Float, Int
+from jaxtyping import Float, Int
 
 _APART = 1.05
 """Variances that differ by more than this factor lie in different groups."""
@@ -25,11 +25,14 @@ class Isolated(NamedTuple):
         factors: Each one's variance, over the one that the bulk has on its coordinate.
     """
 
-    directions: Float[ArrayLike, "r d"]
-    factors: Float[ArrayLike, " r"]
+    directions: Float[np.ndarray, "r d"]
+    factors: Float[np.ndarray, " r"]
 
-    def times(self, rows: ArrayLike, power: float) -> ArrayLike:
-        """`rows`, with the part along each direction multiplied by its factor to that power."""
+    def times(self, rows: Any, power: float) -> Any:
+        """`rows`, with the part along each direction multiplied by its factor to that power.
+
+        They may be a NumPy array or a traced one.
+        """
         along = rows @ self.directions.T
         return rows + (along * (self.factors**power - 1)) @ self.directions
 

@@ -290,7 +290,9 @@ def _one_at_a_time(
     stacked = [jnp.stack([each.pop(0) for each in vectors]).astype(leaf.dtype) for leaf in like]
     found, misfits = jnp.asarray(values, dtype), jnp.asarray(residuals, dtype)
     status = goal.status(found, misfits, operator_norm, asymmetric, spent)
-    return Eigenpairs(found, structure.unflatten(stacked), misfits, jnp.asarray(steps), status)
+    return Eigenpairs(
+        found, jax.tree.unflatten(structure, stacked), misfits, jnp.asarray(steps), status
+    )
 
 
 def _ritz_vector(

@@ -148,8 +148,8 @@ def lanczos(
     key: PRNGKeyArray,
 ) -> Ritz:
     """Band Lanczos: `steps` products with the Hessian, from that many random `starts`."""
-    columns, along_teacher = _recurrence(samples, matrix, shrink, steps, starts, key)
-    eps, columns = float(np.finfo(columns.dtype).eps), np.asarray(columns, np.float64)
+    found, along_teacher = _recurrence(samples, matrix, shrink, steps, starts, key)
+    eps, columns = float(np.finfo(found.dtype).eps), np.asarray(found, np.float64)
     projected, beyond = columns[:, :steps], columns[:, steps:]
     if not np.isfinite(columns).all():
         raise RuntimeError("A product with the Hessian is not finite.")

@@ -125,7 +125,7 @@ def _product_less(
     """`H vector - factor * other` in the memory of `other`, and `other . H vector`."""
     operator, vector, factor = kept
     own, structure = jax.tree.flatten(operator.in_structure())
-    given = structure.unflatten([x.astype(leaf.dtype) for x, leaf in zip(vector, own)])
+    given = jax.tree.unflatten(structure, [x.astype(leaf.dtype) for x, leaf in zip(vector, own)])
     with jax.default_matmul_precision("highest"):
         image = jax.tree.leaves(operator.mv(given))
     rest = [(x - factor * y).astype(y.dtype) for x, y in zip(image, other)]

@@ -69,7 +69,7 @@ class Law(eqx.Module):
         """The distance from zero within which rounding of singular blocks blurs the spectrum."""
         return jnp.maximum(self.resolution, 8 * self.eps * self.largest / self.ratio)
 
-    def tolerance(self, z: Array) -> Float[Array, ""]:
+    def tolerance(self, z: ArrayLike) -> Float[Array, ""]:
         """The backward error in `z` at which a Newton iteration has converged."""
         return self.eps**0.8 * (1 + jnp.abs(z))
 

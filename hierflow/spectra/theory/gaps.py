@@ -136,7 +136,7 @@ def _between_bands(law: Law, inertia: Array) -> bool:
     every node. Blocks that jump, as with a ReLU, split the nodes into two large sets instead. A
     gap that cuts off only a few nodes lies between sparse ones in a tail.
     """
-    nodes = np.count_nonzero(np.asarray(law.weights))
+    nodes = int(np.count_nonzero(np.asarray(law.weights)))
     padding = int(inertia[0]) * (law.weights.size - nodes)
     differing = (int(inertia[1]) - padding) % nodes
     return differing == 0 or min(differing, nodes - differing) >= max(_BAND_SHARE * nodes, 32)
