@@ -134,7 +134,8 @@ def mixture(key: jax.Array) -> list[Check]:
         data = hf.Mixture(means, variances, samples=round(ratio * d), labels=labels)
         task = Task(Committee(jnp.zeros((1, d))), data=data)
         descent = optax.chain(optax.add_decayed_weights(0.01 / ratio), optax.sgd(0.6, 0.8))
-        for method in (hf.Simulate(64), hf.Limit(probes=0)):
+        seeds = round(32 / ratio)  # Runs on fewer samples scatter more.
+        for method in (hf.Simulate(seeds), hf.Limit(probes=0)):
             end = hf.evolve(task, descent, 90, key=key, method=method, observables=wrong, stride=90)
             found = {
                 "misclassified": (error, end.observables["wrong"].mean[-1]),
