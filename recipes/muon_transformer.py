@@ -177,7 +177,8 @@ def contenders(options: Options) -> dict[str, Callable]:
 def run(options: Options, study: hf.runner.Study) -> None:
     text, source = read_text(options.text)
     task = next_byte_task(text, options, study.key)
-    aids = hf.dynamics.Aids(decay_steps=options.steps, warmup_steps=max(1, options.steps // 10))
+    held, warmup = options.steps // 2, max(1, options.steps // 10)
+    aids = hf.dynamics.Aids(decay_steps=options.steps - held, hold_steps=held, warmup_steps=warmup)
     optimizers = {name: aids.own(factory) for name, factory in contenders(options).items()}
     tune = hf.task.Tuning(
         options.steps,
@@ -212,8 +213,9 @@ def run(options: Options, study: hf.runner.Study) -> None:
         f"{len(task.data.held_out.y)} windows that do not occur before are held out. The "
         f"Llama-style decoder has {options.blocks} blocks of width {options.width}, and a step "
         f"sees {task.data.batch_size or task.data.samples} windows of {options.context} bytes. The "
-        "rate rises for a tenth of the steps and falls as a cosine. Gradients are clipped to unit "
-        "norm. Both Muons use Nesterov momentum on the hidden matrices and Adam on the rest."
+        "rate rises for a tenth of the steps and falls as a cosine over the second half. Gradients "
+        "are clipped to unit norm. Both Muons use Nesterov momentum on the hidden matrices and "
+        "Adam on the rest."
     )
     hf.runner.report_panel(study, panel, pairs)
     study.summary(text=source, sha256=digest, best=panel.best, loss=loss)

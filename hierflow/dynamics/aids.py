@@ -31,6 +31,7 @@ class Aids(eqx.Module):
         decay_steps: The rate falls to zero as a cosine over this many steps. `None` holds it.
         vectors: One optimizer for the leaves that are no matrices, whatever steps the matrices.
             `None` leaves them to each optimizer.
+        hold_steps: The decay begins only after this many steps.
         warmup_steps: The rate is also multiplied by a share that rises to one in this many steps.
         layout: Which leaves are matrices and along which axes, as in `hf.muon`.
         exclude: Paths of matrices that count as vectors, such as embeddings, as in `hf.muon`.
@@ -41,6 +42,7 @@ class Aids(eqx.Module):
     clip: float | None = eqx.field(static=True, default=1.0)
     decay_steps: int | None = eqx.field(static=True, default=None)
     vectors: Optimizer | None = None
+    hold_steps: int = eqx.field(static=True, default=0, kw_only=True)
     warmup_steps: int | None = eqx.field(static=True, default=None, kw_only=True)
     layout: Layout = eqx.field(default="equinox", kw_only=True)
     exclude: Sequence[str] = eqx.field(default=(), kw_only=True)
@@ -52,6 +54,7 @@ class Aids(eqx.Module):
             check_positive("clip", self.clip)
         if self.decay_steps is not None:
             check_count("decay_steps", self.decay_steps)
+        check_count("hold_steps", self.hold_steps, 0)
         if self.warmup_steps is not None:
             check_count("warmup_steps", self.warmup_steps)
 
@@ -120,7 +123,9 @@ class Aids(eqx.Module):
         """Of the full rate, after `count` steps."""
         share: ArrayLike = 1.0
         if self.decay_steps is not None:
-            share = optax.cosine_decay_schedule(1, self.decay_steps)(count)
+            share = optax.cosine_decay_schedule(1, self.decay_steps)(
+                jnp.maximum(count - self.hold_steps, 0)
+            )
         if self.warmup_steps is not None:
             share *= jnp.minimum(1, (count + 1) / self.warmup_steps)
         return share
