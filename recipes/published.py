@@ -67,8 +67,8 @@ def report(study: hf.runner.Study, checks: list[Check]) -> None:
     )
     for check in failed:
         study.answer(
-            f"Not reproduced: {label(check)}, after {check.source}, is {check.computed:.4g}, against "
-            f"{check.published:.4g} ± {check.tolerance:.2g}."
+            f"Not reproduced: {label(check)}, after {check.source}, is {check.computed:.4g}, "
+            f"against {check.published:.4g} ± {check.tolerance:.2g}."
         )
     caption = "Each difference from the published value, in units of its tolerance."
     gaps = {label(check): (check.computed - check.published) / check.tolerance for check in checks}
