@@ -5,7 +5,7 @@ Where to find each formula:
 - `methods`: `Closure` and `ClosureFlow`, with what they refuse and how they judge their solves.
 - `fresh`: the recursion for `M` and `Q` on fresh batches. `flow`: its limit of small steps.
 - `reused`: the two effective processes on reused data. `kernels`: their two-time responses.
-- `kinks`: whether a response needs a secant. `results`: `Kernels`, as users receive them.
+- `results`: `Kernels`, as users receive them.
 - `closure`: the start and the records that those three share.
 - `stepper`: how an Optax optimizer acts on a few coordinates. `probe`: the test that it may.
 - `kick` and `response`: the response to a perturbation of all weights.

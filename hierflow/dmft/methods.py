@@ -16,6 +16,7 @@ from .._core.results import Evidence, Status, earliest
 from .._core.signatures import required
 from .._core.trees import flatten_named
 from ..task import Gaussian, verdicts
+from ..task.kinks import has_kinks
 from ..task.methods import Simulate
 from ..task.observables import of_model
 from ..task.population import Nodes, has_heavy_tails, loss_degree
@@ -26,7 +27,6 @@ from .closure import LimitProblem
 from .flow import FlowClosure
 from .fresh import DEFAULT_POINTS, FreshClosure, exact_nodes
 from .kick import Kick
-from .kinks import has_kinks
 from .probe import Schedule, commutes, has_flow
 from .results import Kernels, kernels_of, parted
 from .reused import DEFAULT_PATHS, Plan, ReusedClosure

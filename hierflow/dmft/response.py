@@ -13,9 +13,9 @@ from .._core.checks import MAX_BYTES, check_positive
 from .._core.results import AbstractResult, Estimate, Evidence, Status
 from .._core.stepping import Stepper
 from ..task import Evolution, Gaussian, Task, evolve
+from ..task.kinks import has_kinks
 from ..task.process import AbstractMethod
 from .kick import Kick
-from .kinks import has_kinks
 from .methods import Closure, ClosureFlow
 
 _CURVES = ("train_loss", "test_loss", "overlap", "gram")

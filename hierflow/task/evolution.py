@@ -19,6 +19,7 @@ from . import verdicts
 from .data import Dataset, Examples
 from .engine import Training
 from .job import Job
+from .kinks import without_derivative_at_kinks
 from .measure import NAMES
 from .methods import Simulate
 from .observables import means_over
@@ -215,6 +216,8 @@ def evolve(
     job = Job(request, method, key, mesh)
     runs, ending = job(progress)
     runs = job.mend_small_losses(runs)
+    if is_traced(runs) and (method.evidence is Evidence.CONJECTURE or task.data.samples is None):
+        runs = without_derivative_at_kinks(task, runs)
 
     def rerun(other: AbstractMethod) -> Records:
         return Job(request._replace(observables={}), other, key, mesh)(progress)[0]

@@ -61,3 +61,10 @@ def test_the_methods_lower_for_cuda_and_tpu(method):
         loss = jax.jit(final_loss(make_task(8, 20), method, hf.muon))
         exported = jax.export.export(loss, platforms=["cuda", "tpu"])(jnp.float32(0.05))
     assert exported.platforms == ("cuda", "tpu") and "callback" not in exported.mlir_module()
+
+
+def test_a_limit_with_kinks_has_no_derivative():
+    model = eqx.nn.MLP(8, "scalar", 2, 1, key=KEY)
+    task = hf.Task(model, hf.Teacher(lambda z: z[0], k=1), hf.Gaussian(None))
+    with pytest.raises(ValueError, match="has kinks"):
+        jax.eval_shape(jax.grad(final_loss(task, hf.Simulate(1))), 0.05)

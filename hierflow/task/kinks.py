@@ -6,8 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, PyTree
 
-from ..task.batches import Batch, gradients
-from ..task.task import Task
+from .._core.checks import is_traced
+from .batches import Batch, gradients
+from .task import Task
 
 # Over this shift of `h`, a smooth `g` departs from its tangent by far less than this share.
 _KINK_SHIFT, _KINK_MISMATCH = 3e-3, 0.02
@@ -23,6 +24,8 @@ def has_kinks(task: Task) -> Bool[Array, ""]:
     sizes = task.reader.width, task.k, task.noisy
     points = jax.random.normal(jax.random.key(0), (sum(sizes), _KINK_SAMPLES), task.dtype)
     batch = Batch(*jnp.split(points, np.cumsum(sizes[:2])))
+    if task.teacher is None:
+        batch = batch._replace(z=jnp.arange(_KINK_SAMPLES)[None] % task.data.classes)
 
     def loss(head: PyTree, h: Array, z: Array, noise: Array) -> Array:
         return task.sample_loss(task.rebuild, head, h, z, noise)
@@ -34,3 +37,30 @@ def has_kinks(task: Task) -> Bool[Array, ""]:
     secant = (g(batch.h + shift) - g(batch.h - shift)) / 2
     tangent = jax.jvp(g, (batch.h,), (shift,))[1]
     return jnp.abs(secant - tangent).sum() > _KINK_MISMATCH * jnp.abs(secant).sum()
+
+
+def without_derivative_at_kinks(task: Task, curves: PyTree) -> PyTree:
+    """The curves of a limit or a population, whose derivative is refused if the loss has kinks.
+
+    A smooth change of training moves some inputs across a kink, where their gradient jumps. That
+    adds to the derivative of an average, and automatic differentiation does not see it.
+    """
+
+    @jax.custom_jvp
+    def guarded(curves: PyTree) -> PyTree:
+        return curves
+
+    @guarded.defjvp
+    def derivative(primals: tuple, tangents: tuple) -> tuple:
+        with jax.core.eval_context():
+            is_kinked = bool(has_kinks(concrete))
+        if is_kinked:
+            raise ValueError(
+                "This loss has kinks, as with a ReLU, so automatic differentiation would miss part "
+                "of the derivative of a limit or a population. Take a finite difference."
+            )
+        return primals[0], tangents[0]
+
+    # Whether there are kinks does not depend on the values of traced weights.
+    concrete = jax.tree.map(lambda x: np.full(x.shape, 0.5, x.dtype) if is_traced(x) else x, task)
+    return guarded(curves)
