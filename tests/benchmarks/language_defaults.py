@@ -29,8 +29,6 @@ DEFAULTS = [
     (GPT2, "topics", 30),
     (GPT2, "extraction", 1000),
     (SMOL, "kinds", 100),
-    (SMOL, "topics", 30),
-    (SMOL, "extraction", 1000),
 ]
 
 
