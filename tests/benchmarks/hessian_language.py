@@ -54,6 +54,8 @@ def with_torch():
     import torch
     import transformers
 
+    torch.set_num_threads(1)  # Only then does the next setting reach all the work.
+    torch.set_flush_denormal(True)  # Unlikely tokens give denormals, which are slow.
     model = transformers.AutoModelForCausalLM.from_pretrained(NAME, attn_implementation="eager")
     tokenizer, total, tokens = transformers.AutoTokenizer.from_pretrained(NAME), 0, 0
     for example in EXAMPLES:
