@@ -284,11 +284,13 @@ def _one_at_a_time(
         residuals.append(residual_norm(operator, value, vectors[-1]))
         steps += 2 * len(mixture) + 1
 
+    order = np.argsort(goal.rank(np.array(values)))
+    vectors = [vectors[index] for index in order]
     like, structure = jax.tree.flatten(operator.in_structure())
     dtype = jnp.result_type(jnp.float32, *like)
     # Each leaf is let go once it is stacked, so the eigenvectors are never held twice.
     stacked = [jnp.stack([each.pop(0) for each in vectors]).astype(leaf.dtype) for leaf in like]
-    found, misfits = jnp.asarray(values, dtype), jnp.asarray(residuals, dtype)
+    found, misfits = jnp.asarray(values, dtype)[order], jnp.asarray(residuals, dtype)[order]
     status = goal.status(found, misfits, operator_norm, asymmetric, spent)
     return Eigenpairs(
         found, jax.tree.unflatten(structure, stacked), misfits, jnp.asarray(steps), status

@@ -153,7 +153,7 @@ def lanczos(
     projected, beyond = columns[:, :steps], columns[:, steps:]
     if not np.isfinite(columns).all():
         raise RuntimeError("A product with the Hessian is not finite.")
-    if is_asymmetric(projected, eps):
+    if is_asymmetric(found[:, :steps], eps):
         raise RuntimeError(
             "The products with the Hessian are asymmetric beyond rounding. Work in float64, and "
             "check any custom derivative rule of the model."
