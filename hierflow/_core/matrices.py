@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from .linalg import dot, in_turn, inner, symmetric
+from .jaxlib import in_turn
+from .linalg import dot, inner, symmetric
 
 
 @jax.custom_jvp

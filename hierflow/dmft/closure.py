@@ -12,7 +12,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
-from .._core.linalg import dot, factorising_in_turn
+from .._core.jaxlib import factorising_in_turn
+from .._core.linalg import dot
 from .._core.matrices import row_basis
 from .._core.results import Status, status_within
 from .._core.trees import as_floats
@@ -21,7 +22,7 @@ from ..optim import spectral_power
 from ..task.batches import Batch, Gradients, effective_samples, gradients
 from ..task.observables import means_over, of_model
 from ..task.population import Nodes
-from ..task.process import AbstractProcess, Ending, Observables, Snapshot
+from ..task.process import AbstractProcess, FinalState, Observables, Snapshot
 from ..task.task import Instance, Task, to_teacher
 from .kick import Kick
 from .stepper import CoordinateStepper, Iterate
@@ -109,12 +110,12 @@ class AbstractClosure(AbstractProcess):
         iterate = stepper.begin(coordinates[task.k :], head, jax.random.fold_in(key, 2))
         return SolveState(iterate, instance, frame, *self.problem.nodes.draw(key, white.dtype))
 
-    def end(self, state: SolveState) -> Ending:
+    def end(self, state: SolveState) -> FinalState:
         weights, head = self.scored(state)
         parameters = self.problem.task.reader.join(self._on_frame(state, weights), head)
         refused = Status.of("no_closure", where=~self.problem.closes)
         own = status_within(self.problem.stepper.state_of(state.iterate))
-        return Ending(parameters, refused.then(own), {})
+        return FinalState(parameters, refused.then(own), {})
 
     def scored(self, state: SolveState) -> tuple[Float[Array, "m coordinates"], PyTree]:
         """The weights and the head that are recorded and returned."""

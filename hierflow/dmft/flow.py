@@ -19,7 +19,7 @@ from .._core.linalg import inner
 from .._core.matrices import gram_factor
 from .._core.results import Status
 from .._core.trees import blank, select
-from ..task.process import Ending, Snapshot
+from ..task.process import FinalState, Snapshot
 from ..task.task import Instance
 from .closure import LimitProblem, SolveState
 from .fresh import AbstractFreshClosure
@@ -64,7 +64,7 @@ class FlowClosure(AbstractFreshClosure):
 
         return following, look
 
-    def end(self, state: SolveState) -> Ending:
+    def end(self, state: SolveState) -> FinalState:
         ending = super().end(state)
         return ending._replace(status=ending.status.then(state.own.status))
 

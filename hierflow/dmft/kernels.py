@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from .._core.ledger import Ledger
 from .._core.linalg import dot, inner
+from .._core.paged_rows import PagedRows
 
 _SMOOTH_STRENGTH = 3e-3
 """A secant this short is a derivative, and still far longer than the rounding of float32."""
@@ -51,19 +51,19 @@ class Responses(NamedTuple):
     """
 
     latest: Float[Array, "m+s 2*rows"]
-    of_weights: Ledger
-    of_gradients: Ledger
-    weights: Ledger
-    g: Ledger
-    changes: Ledger
-    signals: Ledger
+    of_weights: PagedRows
+    of_gradients: PagedRows
+    weights: PagedRows
+    g: PagedRows
+    changes: PagedRows
+    signals: PagedRows
 
     @classmethod
     def empty(cls, rows: Array, m: int, steps: int, shaken: int) -> "Responses":
         """Before the first step of a solve whose iterate has these `rows`."""
         size = (steps + 1) * m
         widths = 2 * size, size, rows.shape[1], shaken, shaken, shaken
-        ledgers = (Ledger.empty(steps + 1, m, width, rows.dtype) for width in widths)
+        ledgers = (PagedRows.empty(steps + 1, m, width, rows.dtype) for width in widths)
         return cls(jnp.zeros((len(rows), 2 * size), rows.dtype), *ledgers)
 
     def extend(

@@ -14,7 +14,8 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from .._core.gaussian import normals
-from .._core.linalg import dot, factorising_in_turn, inner
+from .._core.jaxlib import factorising_in_turn
+from .._core.linalg import dot, inner
 from .._core.matrices import row_basis
 from .stepper import CoordinateStepper, Gradient, Iterate
 

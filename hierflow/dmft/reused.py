@@ -30,10 +30,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 
 from .._core.gaussian import normals
-from .._core.ledger import Ledger
 from .._core.linalg import dot, inner
+from .._core.paged_rows import PagedRows
 from .._core.trees import select
-from ..task.process import Ending, Snapshot
+from ..task.process import FinalState, Snapshot
 from ..task.task import Instance
 from .closure import (
     AbstractClosure,
@@ -111,8 +111,8 @@ class _Paths(NamedTuple):
     """
 
     initial: Float[Array, "k+m samples"]
-    features: Ledger
-    forces: Ledger
+    features: PagedRows
+    forces: PagedRows
     responses: Responses | None
     keys: PRNGKeyArray  # Of the minibatches, the forces and the shaking.
 
@@ -131,7 +131,7 @@ class ReusedClosure(AbstractClosure):
         directions = occupied_directions(state.iterate.rows[:m], k)
         occupied = dot(directions.T, directions)
         initial = jnp.concatenate([state.points[:k], dot(occupied, state.points[k : k + m])])
-        empty = Ledger.empty(plan.blocks, m, plan.samples, initial.dtype)
+        empty = PagedRows.empty(plan.blocks, m, plan.samples, initial.dtype)
         iterate = widen(state.iterate, empty.rows)
         responses = (
             Responses.empty(iterate.rows, m, plan.steps, plan.shaken) if plan.shaken else None
@@ -208,7 +208,7 @@ class ReusedClosure(AbstractClosure):
         h, strength = now.batch.h[:, few], shake_strength(self.plan.samples, self.kinked)
         return Shake(g_at, h, strength.astype(h.dtype), key)
 
-    def end(self, state: SolveState) -> Ending:
+    def end(self, state: SolveState) -> FinalState:
         return super().end(state)._replace(extras=self.kernels(state))
 
     def kernels(self, state: SolveState) -> dict[str, Array]:
@@ -236,7 +236,7 @@ def minibatch_weights(fraction: Array | None, key: PRNGKeyArray, ones: Array) ->
     return chosen * (len(ones) / jnp.maximum(chosen.sum(), 1))
 
 
-def _innovations(g: Array, forces: Ledger, key: PRNGKeyArray) -> tuple[Array, Array]:
+def _innovations(g: Array, forces: PagedRows, key: PRNGKeyArray) -> tuple[Array, Array]:
     """`g` made orthonormal to `forces`, and new normals that are orthogonal to both.
 
     On a smooth path `g` soon lies in the span of its past. A jitter keeps the new directions well

@@ -15,7 +15,8 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from .._core.linalg import dot, factorising_in_turn
+from .._core.jaxlib import factorising_in_turn
+from .._core.linalg import dot
 from .._core.matrices import row_basis
 from .._core.results import Status
 from .._core.stepping import Slope, Stepper

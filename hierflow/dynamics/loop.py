@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from .._core.linalg import factorising_in_turn
+from .._core.jaxlib import factorising_in_turn
 from .._core.parameters import Rebuild, ascent
 from .._core.results import Status, status_within
 from .._core.stepping import Slope, Stepper, TrainingPoint, as_carry, averages, skips_bad_batches

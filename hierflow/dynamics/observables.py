@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, PyTree
 
 from .._core.checks import check_choice, leading_size
 from .._core.chunks import chunked_sum
-from .._core.linalg import in_turn
+from .._core.jaxlib import in_turn
 from .._core.parameters import split_parameters
 from .._core.trees import named_leaves
 from .objectives import FixedData, Loss, squared_error

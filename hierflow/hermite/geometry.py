@@ -5,7 +5,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._core.checks import HIGHEST
-from .._core.linalg import in_turn
+from .._core.jaxlib import in_turn
 from ..models import Teacher, ThreeLayer
 from .expansion import coefficient_jacobian
 from .indexing import SECTORS, basis

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._core.checks import HIGHEST
-from .._core.linalg import in_turn
+from .._core.jaxlib import in_turn
 from ..models import Teacher, ThreeLayer
 from . import quadrature
 from .closed_form import coefficients_within, inner_products

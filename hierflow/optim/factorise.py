@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._core.linalg import in_turn
+from .._core.jaxlib import in_turn
 from .batching import TINY, batch_last, product
 from .jacobi import jacobi_svd
 

@@ -12,7 +12,8 @@ import jax.numpy as jnp
 from jax.scipy.linalg import cho_factor, cho_solve
 from jaxtyping import Array, Float
 
-from .._core.linalg import dot, in_turn
+from .._core.jaxlib import in_turn
+from .._core.linalg import dot
 from .._core.matrices import divided_differences
 from .batching import product, symmetric_product
 from .exact import Scalar

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from .._core.linalg import dot, in_turn, symmetric
+from .._core.jaxlib import in_turn
+from .._core.linalg import dot, symmetric
 from .._core.matrices import divided_differences
 from .batching import symmetric_product
 

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from .._core.checks import MAX_BYTES, check_choice, check_count, check_key, check_positive
-from .._core.linalg import one_lapack_thread
+from .._core.jaxlib import one_lapack_thread
 from .._core.results import Evidence, Status
 from ..task import Evolution, Gaussian, Task
 from .measured.any_task import measure_any_task
@@ -201,5 +201,5 @@ def _spikes(ends: list[EndWithSpikes], side: int, run: Run) -> Spikes:
     outliers, alignments = by_rank([end.usual for end in ends])
     tail = Tail(*map(np.concatenate, zip(*(end.tail for end in ends))))
     tail = tail._replace(chances=tail.chances / len(ends))
-    dimension = run.weights.shape[1] // run.scene.copies
+    dimension = run.weights.shape[1] // run.problem.copies
     return Spikes(side, run.ratio, dimension, outliers, alignments, tail, Status.of())

@@ -13,7 +13,8 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
 from .._core.checks import HIGHEST, as_float, check_positive
 from .._core.chunks import chunked_map, chunked_sum
-from .._core.linalg import dot, in_turn, symmetric
+from .._core.jaxlib import in_turn
+from .._core.linalg import dot, symmetric
 from .._core.results import AbstractResult, Evidence, Status
 from .._core.trees import all_finite
 from .inputs import as_weights, as_working_float

@@ -9,13 +9,13 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
-from .._core.ledger import Ledger
+from .._core.paged_rows import PagedRows
 from .._core.parameters import as_real, from_real, split_parameters
 from ..task import Evolution, Task
 from ..task.engine import Training
-from ..task.gaussian_sources import DataSet, Reused
+from ..task.gaussian_sources import GaussianSamples, Reused
 from ..task.matrix import DenseMatrix, LazyMatrix, Side
-from ..task.sources import Scene
+from ..task.sources import RunProblem
 from ..task.task import Instance
 from .blocks import Loss, WithHead
 from .inputs import outside
@@ -79,19 +79,19 @@ class Run(NamedTuple):
         data: The samples that were trained on, or `None` if the Hessian is that of fresh ones.
     """
 
-    scene: Scene
+    problem: RunProblem
     weights: Float[np.ndarray, "m d"]
     head: PyTree
-    data: DataSet | None
+    data: GaussianSamples | None
 
     @classmethod
     def of(cls, evolution: Evolution, run: int, step: int, trained: bool) -> "Run":
         """Replay a run, and keep its samples if the Hessian is that of the `trained` ones."""
         process, state = evolution.replay(run, step)
         if isinstance(process, Training):
-            scene = process.scene(state.instance)
-            weights, head = scene.white(process.scored(state))
-            return cls(scene, np.asarray(weights), head, state.held if trained else None)
+            problem = process.problem(state.instance)
+            weights, head = problem.white(process.scored(state))
+            return cls(problem, np.asarray(weights), head, state.held if trained else None)
         if trained:
             raise ValueError(
                 f"{type(evolution.method).__name__} keeps no samples, so it gives the Hessian of "
@@ -102,12 +102,12 @@ class Run(NamedTuple):
         weights, head = task.reader.split(parameters)
         frame, root = frame.astype(weights.dtype), jnp.eye(task.k, dtype=weights.dtype)
         instance = Instance(eqx.filter(rebuild, eqx.is_array), frame, frame, root)
-        return cls(Scene(task, instance, 1), np.asarray(weights), head, None)
+        return cls(RunProblem(task, instance, 1), np.asarray(weights), head, None)
 
     @property
     def ratio(self) -> float:
         """`n/d`."""
-        return self.scene.samples / self.weights.shape[1]
+        return self.problem.samples / self.weights.shape[1]
 
     @property
     def variances(self) -> Float[np.ndarray, " d"]:
@@ -128,8 +128,8 @@ class Run(NamedTuple):
     @property
     def teacher(self) -> Float[np.ndarray, "k d"]:
         """The teacher's orthonormal rows over all copies, in the user's coordinates."""
-        copies = self.scene.copies
-        return np.tile(np.asarray(self.scene.instance.frame), copies) / copies**0.5
+        copies = self.problem.copies
+        return np.tile(np.asarray(self.problem.instance.frame), copies) / copies**0.5
 
     @property
     def flat_head(self) -> Float[np.ndarray, " p"]:
@@ -144,24 +144,24 @@ class Run(NamedTuple):
         h, matrix = _preactivations(matrix, jax.device_put(self.weights))
         return self._samples(np.asarray(h).T, np.vstack([data.z, data.noise]).T), matrix
 
-    def fresh_data(self, key: PRNGKeyArray, products: int) -> DataSet:
+    def fresh_data(self, key: PRNGKeyArray, products: int) -> GaussianSamples:
         """New samples, whose inputs are held whole if that is cheaper than revealing them."""
-        return _draw(Reused(self.is_cheaper_whole(products)), self.scene, key)
+        return _draw(Reused(self.is_cheaper_whole(products)), self.problem, key)
 
     def is_cheaper_whole(self, products: int) -> bool:
         """Whether all inputs take less room than what that many products would reveal of them."""
-        (width, columns), rows = self.weights.shape, self.scene.samples
+        (width, columns), rows = self.weights.shape, self.problem.samples
         return rows * columns <= 2 * (rows + columns) * width * products
 
     def fresh_axes(self) -> int:
         """The number of standard normals that describe one fresh sample."""
-        return len(self._span()) + self.scene.task.noisy
+        return len(self._span()) + self.problem.task.noisy
 
     def on_nodes(self, nodes: Float[np.ndarray, "n axes"]) -> tuple[Samples, Revealed]:
         """Fresh samples, of which only the coordinates that the loss reads exist."""
-        right, k = self._span(), self.scene.task.k
+        right, k = self._span(), self.problem.task.k
         images, noise = np.split(nodes.astype(self.weights.dtype), [len(right)], axis=1)
-        z = images[:, :k] @ np.asarray(self.scene.instance.root).T
+        z = images[:, :k] @ np.asarray(self.problem.instance.root).T
         samples = self._samples(images @ (right @ self.weights.T), np.hstack([z, noise]))
         return samples, self._revealed(right, images, images.T[:0])
 
@@ -171,7 +171,7 @@ class Run(NamedTuple):
 
     def directions(self) -> int:
         """A bound on the rows of `R` and `L` together, where they are known."""
-        start, isolated = self.scene.task.k + len(self.weights), np.size(self.isolated.factors)
+        start, isolated = self.problem.task.k + len(self.weights), np.size(self.isolated.factors)
         if self.data is None or isinstance(self.data.matrix, DenseMatrix):
             return start + isolated
         # Each step adds an iterate and a gradient to `R`, and a slope to `L`.
@@ -194,7 +194,7 @@ class Run(NamedTuple):
         return samples, self._revealed(right, images.T, left)
 
     def _split_variances(self) -> tuple[np.ndarray, Isolated]:
-        given, copies = self.scene.task.data.variances, self.scene.copies
+        given, copies = self.problem.task.data.variances, self.problem.copies
         given = np.ones(self.weights.shape[1] // copies) if given is None else given
         return split_variances(np.asarray(given, np.float64), copies)
 
@@ -204,15 +204,15 @@ class Run(NamedTuple):
 
     def _span(self) -> np.ndarray:
         """Orthonormal rows for the signal of fresh samples, the teacher's first."""
-        basis = np.tile(np.asarray(self.scene.instance.basis), self.scene.copies)
-        basis /= self.scene.copies**0.5
+        basis = np.tile(np.asarray(self.problem.instance.basis), self.problem.copies)
+        basis /= self.problem.copies**0.5
         others = np.vstack([self.weights, self.isolated.directions])
         return np.vstack([basis, outside(others, basis)])
 
     def _samples(self, h: np.ndarray, labels: np.ndarray) -> Samples:
-        task, scales = self.scene.task, np.sqrt(self.variances).astype(h.dtype)
+        task, scales = self.problem.task, np.sqrt(self.variances).astype(h.dtype)
         assert isinstance(task, Task)
-        loss = SampleLoss(task, self.scene.instance.fixed, self.head)
+        loss = SampleLoss(task, self.problem.instance.fixed, self.head)
         return Samples(loss, self.flat_head, h, labels, self.teacher, scales, self.isolated)
 
 
@@ -245,17 +245,17 @@ def _without_room(matrix: Matrix) -> Matrix:
     if isinstance(matrix, DenseMatrix):
         return matrix
 
-    def trim(ledger: Ledger) -> Ledger:
+    def trim(ledger: PagedRows) -> PagedRows:
         rows = np.concatenate(jax.device_get(ledger.pages))[: 1 << int(ledger.written).bit_length()]
-        return Ledger((jax.device_put(rows),), ledger.written)
+        return PagedRows((jax.device_put(rows),), ledger.written)
 
     columns, rows = (Side(*map(trim, side)) for side in (matrix.columns, matrix.rows))
     return LazyMatrix(columns, rows, matrix.key)
 
 
 @eqx.filter_jit
-def _draw(source: Reused, scene: Scene, key: PRNGKeyArray) -> DataSet:
-    return source.begin(scene, key)
+def _draw(source: Reused, problem: RunProblem, key: PRNGKeyArray) -> GaussianSamples:
+    return source.begin(problem, key)
 
 
 @eqx.filter_jit

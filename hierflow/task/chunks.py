@@ -13,7 +13,7 @@ from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
 from .._core.sharding import AXIS, device_mesh, gather
 from .measure import Measure
-from .process import AbstractProcess, Ending, Records, Snapshot
+from .process import AbstractProcess, FinalState, Records, Snapshot
 from .task import Instance, Task
 
 
@@ -131,7 +131,7 @@ def record(
 
 
 @eqx.filter_jit
-def end(process: AbstractProcess, states: PyTree, layout: Layout) -> Ending:
+def end(process: AbstractProcess, states: PyTree, layout: Layout) -> FinalState:
     """The ending of each run."""
     return gather(_over_runs(process.end, layout)(states), layout.mesh)
 

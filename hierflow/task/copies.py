@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from .._core.linalg import factorising_in_turn
+from .._core.jaxlib import factorising_in_turn
 from .._core.stepping import Slope, Stepper, is_noisy
 from .reader import Reader
 

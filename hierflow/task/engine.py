@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, PRNGKeyArray, PyTree
 
-from .._core.linalg import factorising_in_turn
+from .._core.jaxlib import factorising_in_turn
 from .._core.parameters import split_parameters
 from .._core.results import status_within
 from .._core.stepping import Slope, Stepper, TrainingPoint, averages, skips_bad_batches
@@ -18,8 +18,8 @@ from ..dynamics.calling import asked_for, observe
 from .copies import Copies
 from .data import Examples
 from .observables import of_model
-from .process import AbstractProcess, Ending, Observables, Snapshot
-from .sources import AbstractSource, Scene
+from .process import AbstractProcess, FinalState, Observables, Snapshot
+from .sources import AbstractSource, RunProblem
 from .task import Instance, Task
 
 SAMPLE_KEYWORDS = ("objective", "point", "batch")
@@ -63,16 +63,16 @@ class Training(AbstractProcess):
         if self.copies > 1:
             parameters = self._copies.repeat(parameters)
         state = self._stepper.init(parameters, noise_key)
-        held = self.source.begin(self.scene(instance), data_key)
+        held = self.source.begin(self.problem(instance), data_key)
         return RunState(parameters, state, held, instance, step_key, jnp.asarray(True))
 
     def step(
         self, state: RunState, step: Array, last: Array
     ) -> tuple[RunState, Callable[[], Snapshot]]:
-        scene, key = self.scene(state.instance), jax.random.fold_in(state.key, step)
-        found, held = self.source.gradient(scene, state.held, state.parameters, key)
+        problem, key = self.problem(state.instance), jax.random.fold_in(state.key, step)
+        found, held = self.source.gradient(problem, state.held, state.parameters, key)
         has_samples = self.source.dense and self.copies == 1
-        loss = self.source.loss(scene, held, key, whole=False) if has_samples else None
+        loss = self.source.loss(problem, held, key, whole=False) if has_samples else None
 
         @factorising_in_turn
         def update_of(parameters: PyTree, own: PyTree) -> tuple[PyTree, PyTree]:
@@ -86,7 +86,7 @@ class Training(AbstractProcess):
 
         scored, describe = self.scored(state), found.describe
         if averages(after):  # A lazy matrix must remember this second query, so it cannot wait.
-            at_scored, held = self.source.gradient(scene, held, scored, key)
+            at_scored, held = self.source.gradient(problem, held, scored, key)
             describe = at_scored.describe
 
         def look() -> Snapshot:
@@ -98,15 +98,15 @@ class Training(AbstractProcess):
 
         return RunState(parameters, after, held, state.instance, state.key, alive), look
 
-    def end(self, state: RunState) -> Ending:
+    def end(self, state: RunState) -> FinalState:
         parameters, own = self.scored(state), state.optimizer_state
         if self.copies > 1:
             parameters, own = self._copies.pick(0, parameters), _row(own, 0)
-        return Ending(parameters, status_within(own), {})
+        return FinalState(parameters, status_within(own), {})
 
-    def scene(self, instance: Instance) -> Scene:
+    def problem(self, instance: Instance) -> RunProblem:
         """The problem of all copies together."""
-        return Scene(self.task, instance, self.copies)
+        return RunProblem(self.task, instance, self.copies)
 
     def scored(self, state: RunState) -> PyTree:
         """The parameters that are recorded and returned."""
@@ -117,7 +117,7 @@ class Training(AbstractProcess):
     def examples(self, state: RunState, step: Array) -> Examples:
         """The training samples of `step`, for a single copy."""
         key = jax.random.fold_in(state.key, step)
-        return self.source.examples(self.scene(state.instance), state.held, key)
+        return self.source.examples(self.problem(state.instance), state.held, key)
 
     @property
     def _stepper(self) -> Stepper | Copies:
@@ -158,8 +158,8 @@ class Training(AbstractProcess):
 
     def _on_samples(self, state: RunState, step: Array) -> dict[str, object]:
         """The values of `SAMPLE_KEYWORDS`."""
-        scene, key = self.scene(state.instance), jax.random.fold_in(state.key, step)
-        loss = self.source.loss(scene, state.held, key, whole=True)
+        problem, key = self.problem(state.instance), jax.random.fold_in(state.key, step)
+        loss = self.source.loss(problem, state.held, key, whole=True)
 
         def objective(model: PyTree, *, key: object = None) -> Array:
             return loss(split_parameters(model, self.task.trainable)[0])

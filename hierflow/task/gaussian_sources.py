@@ -18,11 +18,11 @@ from .data import Examples
 from .matrix import DenseMatrix, LazyMatrix
 from .observables import means_over
 from .process import Observables, Snapshot
-from .sources import AbstractSource, BatchGradient, Scene
+from .sources import AbstractSource, BatchGradient, RunProblem
 from .task import to_teacher
 
 
-class DataSet(NamedTuple):
+class GaussianSamples(NamedTuple):
     """The inputs, with the teacher's coordinates and the label noise of each."""
 
     matrix: DenseMatrix | LazyMatrix
@@ -37,47 +37,49 @@ class Reused(AbstractSource):
     queries: int = eqx.field(static=True, default=0)
     reports_moments: ClassVar[bool] = True
 
-    def begin(self, scene: Scene, key: PRNGKeyArray) -> DataSet:
-        (matrix_key, noise_key), basis = jax.random.split(key), scene.basis
-        shape = scene.samples, basis.shape[1]
+    def begin(self, problem: RunProblem, key: PRNGKeyArray) -> GaussianSamples:
+        (matrix_key, noise_key), basis = jax.random.split(key), problem.basis
+        shape = problem.samples, basis.shape[1]
         matrix: DenseMatrix | LazyMatrix
         if self.dense:
             matrix = DenseMatrix(normals(matrix_key, shape, basis.dtype))
         else:
             matrix = LazyMatrix.empty(matrix_key, shape, 1, len(basis), basis.dtype)
         white, matrix = matrix.right(basis)
-        matrix = matrix.grown(self.queries, scene.task.reader.width)
-        return DataSet(matrix, to_teacher(scene.instance, white), scene.label_noise(noise_key))
+        matrix = matrix.grown(self.queries, problem.task.reader.width)
+        return GaussianSamples(
+            matrix, to_teacher(problem.instance, white), problem.label_noise(noise_key)
+        )
 
-    def examples(self, scene: Scene, held: DataSet, key: PRNGKeyArray) -> Examples:
-        task = scene.task
-        return task.data.labelled(task, scene.instance, held.matrix.whole(), held.noise.T)
+    def examples(self, problem: RunProblem, held: GaussianSamples, key: PRNGKeyArray) -> Examples:
+        task = problem.task
+        return task.data.labelled(task, problem.instance, held.matrix.whole(), held.noise.T)
 
     def gradient(
-        self, scene: Scene, held: DataSet, parameters: PyTree, key: PRNGKeyArray
-    ) -> tuple[BatchGradient, DataSet]:
-        weights, head = scene.white(parameters)
-        rows = scene.task.data.minibatch(key, scene.copies)
+        self, problem: RunProblem, held: GaussianSamples, parameters: PyTree, key: PRNGKeyArray
+    ) -> tuple[BatchGradient, GaussianSamples]:
+        weights, head = problem.white(parameters)
+        rows = problem.task.data.minibatch(key, problem.copies)
         if isinstance(held.matrix, DenseMatrix) and rows is not None:
             # A dense matrix can leave out the other samples, where a lazy one weighs them by zero.
-            used = DataSet(
+            used = GaussianSamples(
                 DenseMatrix(held.matrix.entries[rows]), held.z[:, rows], held.noise[:, rows]
             )
             chosen = None
         else:
-            used, chosen = held, scene.minibatch_weights(key)
+            used, chosen = held, problem.minibatch_weights(key)
         h, matrix = used.matrix.right(weights)
-        found = gradients(scene.loss, head, Batch(h, used.z, used.noise), chosen)
+        found = gradients(problem.loss, head, Batch(h, used.z, used.noise), chosen)
         of_weights, matrix = matrix.left(found.g)
 
         def describe(observables: Observables) -> Snapshot:
             everywhere = h if used is held else held.matrix.right(weights)[0]
             batch = Batch(everywhere, held.z, held.noise)
-            each = found.losses if used is held else losses(scene.loss, head, batch)
-            moments = split_moments(weights, scene.basis)
-            return _snapshot(scene, moments, head, batch, each.mean(), found, observables)
+            each = found.losses if used is held else losses(problem.loss, head, batch)
+            moments = split_moments(weights, problem.basis)
+            return _snapshot(problem, moments, head, batch, each.mean(), found, observables)
 
-        gradient = scene.gradient_of(of_weights / h.shape[1], found.head)
+        gradient = problem.gradient_of(of_weights / h.shape[1], found.head)
         loss = jnp.mean(found.losses if chosen is None else chosen * found.losses)
         return BatchGradient(loss, gradient, describe), (
             held._replace(matrix=matrix) if used is held else held
@@ -95,23 +97,25 @@ class Fresh(AbstractSource):
     dense: bool = eqx.field(static=True)
     reports_moments: ClassVar[bool] = True
 
-    def examples(self, scene: Scene, held: None, key: PRNGKeyArray) -> Examples:
+    def examples(self, problem: RunProblem, held: None, key: PRNGKeyArray) -> Examples:
         """Those of a dense step. Otherwise the step had no whole samples, and these are others."""
-        return Reused(True).examples(scene, self._drawn(scene, key), key)
+        return Reused(True).examples(problem, self._drawn(problem, key), key)
 
     def gradient(
-        self, scene: Scene, held: None, parameters: PyTree, key: PRNGKeyArray
+        self, problem: RunProblem, held: None, parameters: PyTree, key: PRNGKeyArray
     ) -> tuple[BatchGradient, None]:
         if self.dense:
-            return Reused(True).gradient(scene, self._drawn(scene, key), parameters, key)[0], None
+            return Reused(True).gradient(problem, self._drawn(problem, key), parameters, key)[
+                0
+            ], None
         visible_key, noise_key, hidden_key = jax.random.split(jax.random.split(key)[0], 3)
-        weights, head = scene.white(parameters)
-        k, n, dtype = scene.task.k, scene.samples, weights.dtype
-        coordinates, basis = turning_row_basis(jnp.vstack([scene.basis, weights]))
+        weights, head = problem.white(parameters)
+        k, n, dtype = problem.task.k, problem.samples, weights.dtype
+        coordinates, basis = turning_row_basis(jnp.vstack([problem.basis, weights]))
         visible = normals(visible_key, (len(basis), n), dtype)
-        z = to_teacher(scene.instance, visible[:k])
-        batch = Batch(dot(coordinates[k:], visible), z, scene.label_noise(noise_key))
-        found = gradients(scene.loss, head, batch, None)
+        z = to_teacher(problem.instance, visible[:k])
+        batch = Batch(dot(coordinates[k:], visible), z, problem.label_noise(noise_key))
+        found = gradients(problem.loss, head, batch, None)
         factor = turning_row_basis(found.g)[0]
         hidden = normals(hidden_key, (factor.shape[1], basis.shape[1]), dtype)
         along = inner(found.g, visible) - dot(factor, inner(hidden, basis))
@@ -120,12 +124,12 @@ class Fresh(AbstractSource):
 
         def describe(observables: Observables) -> Snapshot:
             moments = coordinates[k:, :k], coordinates[k:, k:]
-            return _snapshot(scene, moments, head, batch, loss, found, observables)
+            return _snapshot(problem, moments, head, batch, loss, found, observables)
 
-        return BatchGradient(loss, scene.gradient_of(of_weights, found.head), describe), None
+        return BatchGradient(loss, problem.gradient_of(of_weights, found.head), describe), None
 
-    def _drawn(self, scene: Scene, key: PRNGKeyArray) -> DataSet:
-        return Reused(True).begin(scene, jax.random.split(key)[0])
+    def _drawn(self, problem: RunProblem, key: PRNGKeyArray) -> GaussianSamples:
+        return Reused(True).begin(problem, jax.random.split(key)[0])
 
 
 def split_moments(weights: Float[Array, "m d"], basis: Float[Array, "k d"]) -> tuple[Array, Array]:
@@ -135,7 +139,7 @@ def split_moments(weights: Float[Array, "m d"], basis: Float[Array, "k d"]) -> t
 
 
 def _snapshot(
-    scene: Scene,
+    problem: RunProblem,
     moments: tuple[Array, Array],
     head: PyTree,
     batch: Batch,
@@ -144,9 +148,9 @@ def _snapshot(
     observables: Observables,
 ) -> Snapshot:
     # Few samples carrying the gradient is a fact about one copy, and a failure only of a limit.
-    effective = effective_samples(found.g) if scene.copies > 1 else jnp.full_like(loss, jnp.inf)
+    effective = effective_samples(found.g) if problem.copies > 1 else jnp.full_like(loss, jnp.inf)
     means = {
-        name: mean(scene.task, scene.instance.fixed, head, batch, None)
+        name: mean(problem.task, problem.instance.fixed, head, batch, None)
         for name, mean in means_over(observables, "training").items()
     }
     return Snapshot(*moments, head, loss, effective, means)

@@ -13,14 +13,14 @@ from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray, PyTree
 
 from .._core.checks import check_memory
-from .._core.linalg import one_lapack_thread
+from .._core.jaxlib import one_lapack_thread
 from .._core.programs import digest_of_arrays, digest_of_program, is_being_traced
 from .._core.sharding import device_count
 from .._core.trees import size_in_bytes
 from . import chunks
 from .chunks import Layout, Span
 from .measure import Extra, Measure
-from .process import AbstractMethod, Ending, Records, Request
+from .process import AbstractMethod, FinalState, Records, Request
 from .progress import Identity, SavedProgress, progress_bar
 
 # In the units of `Cost.step`, of which a CPU core does a few billion a second.
@@ -86,7 +86,7 @@ class Job:
         slots = math.ceil(request.records / math.ceil(request.records / most))
         self._layout = Layout(batch, slots, request.stride == 1, self.mesh if devices > 1 else None)
 
-    def __call__(self, progress: bool = True) -> tuple[Records, Ending]:
+    def __call__(self, progress: bool = True) -> tuple[Records, FinalState]:
         """The records and the endings of all runs: on the host, unless the call is traced."""
         if is_being_traced():
             steps = self.request.steps
@@ -196,7 +196,7 @@ class Job:
             yield first, stop, count
             first, done = stop, done + count
 
-    def _one_chunk(self, span: Span) -> tuple[PyTree, Records, Ending]:
+    def _one_chunk(self, span: Span) -> tuple[PyTree, Records, FinalState]:
         """The snapshots, records and endings of the first group of runs after one chunk."""
         runs, instances, states = self._begin(0, None)
         states, snapshots = chunks.advance((self.process, span, self._layout), states)

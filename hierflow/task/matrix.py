@@ -14,9 +14,10 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._core.gaussian import normals
-from .._core.ledger import Ledger
-from .._core.linalg import dot, in_turn, inner
+from .._core.jaxlib import in_turn
+from .._core.linalg import dot, inner
 from .._core.matrices import row_basis
+from .._core.paged_rows import PagedRows
 
 _LEAST_NEW_SHARE = 0.9
 """A candidate direction counts as new if this share of its squared norm lies outside the basis.
@@ -50,8 +51,8 @@ class DenseMatrix(eqx.Module):
 class Side(NamedTuple):
     """Orthonormal or zero rows that span the queries of one side, and their products with `X`."""
 
-    basis: Ledger
-    images: Ledger
+    basis: PagedRows
+    images: PagedRows
 
 
 class LazyMatrix(eqx.Module):
@@ -74,7 +75,7 @@ class LazyMatrix(eqx.Module):
         cls, key: PRNGKeyArray, shape: tuple[int, int], queries: int, height: int, dtype: DTypeLike
     ) -> "LazyMatrix":
         """A matrix of `shape`, with room on each side for `queries` blocks of `height` vectors."""
-        (n, d), room = shape, lambda size: Ledger.empty(queries, height, size, dtype)
+        (n, d), room = shape, lambda size: PagedRows.empty(queries, height, size, dtype)
         return cls(Side(room(d), room(n)), Side(room(n), room(d)), key)
 
     def right(self, vectors: Float[Array, "m d"]) -> tuple[Float[Array, "m n"], "LazyMatrix"]:
@@ -99,8 +100,8 @@ class LazyMatrix(eqx.Module):
 
     def whole(self) -> Float[Array, "n d"]:
         """A dense matrix with the products so far, and new draws for all that they leave open."""
-        right, right_images = (ledger.matrix for ledger in self.columns)
-        left, left_images = (ledger.matrix for ledger in self.rows)
+        right, right_images = (part.matrix for part in self.columns)
+        left, left_images = (part.matrix for part in self.rows)
         entries = normals(self.key, (left.shape[1], right.shape[1]), right.dtype)
         entries += dot(right_images.T - inner(entries, right), right)
         return entries + dot(left.T, left_images - dot(left, entries))
@@ -134,7 +135,7 @@ def _refuse_derivative(primals: tuple, tangents: tuple) -> tuple:
     )
 
 
-def _new_directions(basis: Ledger, residuals: Array) -> Array:
+def _new_directions(basis: PagedRows, residuals: Array) -> Array:
     """Orthonormal or zero rows outside `basis`, which together with it span `residuals`.
 
     Where the residuals are zero or dependent, QR makes up directions, and these may lie inside the

@@ -24,7 +24,7 @@ from .data import Examples
 from .matrix import DenseMatrix, LazyMatrix
 from .observables import means_over
 from .process import Observables, Snapshot
-from .sources import AbstractSource, BatchGradient, Scene
+from .sources import AbstractSource, BatchGradient, RunProblem
 
 
 class ClassSamples(NamedTuple):
@@ -52,21 +52,21 @@ class MixtureSource(AbstractSource):
     queries: int = eqx.field(static=True)
     reports_moments: ClassVar[bool] = False
 
-    def begin(self, scene: Scene, key: PRNGKeyArray) -> _Held:
-        data, (training_key, test_key) = scene.task.data, jax.random.split(key)
-        points = shifted_normals(self.grid, test_key, data.classes, scene.task.dtype)
-        return _Held(self._draw(scene, training_key) if data.reuse else None, points)
+    def begin(self, problem: RunProblem, key: PRNGKeyArray) -> _Held:
+        data, (training_key, test_key) = problem.task.data, jax.random.split(key)
+        points = shifted_normals(self.grid, test_key, data.classes, problem.task.dtype)
+        return _Held(self._draw(problem, training_key) if data.reuse else None, points)
 
-    def examples(self, scene: Scene, held: _Held, key: PRNGKeyArray) -> Examples:
-        data, samples = scene.task.data, held.training or self._draw(scene, key)
+    def examples(self, problem: RunProblem, held: _Held, key: PRNGKeyArray) -> Examples:
+        data, samples = problem.task.data, held.training or self._draw(problem, key)
         noise = data.times_roots(jax.vmap(lambda matrix: matrix.whole())(samples.matrices))
         return data.examples(samples.classes, noise[samples.classes, samples.places])
 
     def gradient(
-        self, scene: Scene, held: _Held, parameters: PyTree, key: PRNGKeyArray
+        self, problem: RunProblem, held: _Held, parameters: PyTree, key: PRNGKeyArray
     ) -> tuple[BatchGradient, _Held]:
-        task, data, copies = scene.task, scene.task.data, scene.copies
-        matrices, classes, places = held.training or self._draw(scene, key)
+        task, data, copies = problem.task, problem.task.data, problem.copies
+        matrices, classes, places = held.training or self._draw(problem, key)
         weights, head = task.reader.split(parameters)
         m, means = len(weights), data.means.reshape(data.classes, -1).astype(weights.dtype)
 
@@ -78,23 +78,23 @@ class MixtureSource(AbstractSource):
         noise, matrices = jax.vmap(lambda matrix, rows: matrix.right(rows))(matrices, white)
         batch = _batch(centres[classes] + noise[classes, :, places], classes)
 
-        chosen = scene.minibatch_weights(key)
-        found = gradients(scene.loss, head, batch, chosen)
-        slopes = jnp.zeros_like(noise).at[classes, :, places].add(found.g.T / scene.samples)
+        chosen = problem.minibatch_weights(key)
+        found = gradients(problem.loss, head, batch, chosen)
+        slopes = jnp.zeros_like(noise).at[classes, :, places].add(found.g.T / problem.samples)
         of_white, matrices = jax.vmap(lambda matrix, rows: matrix.left(rows))(matrices, slopes)
         # Each copy's optimizer gets `C` times the gradient in its `W_i`, which has the user's size.
         of_noise = data.times_roots(of_white.reshape(rows.shape)).sum(0).reshape(weights.shape)
         of_weights = jnp.tile(dot(slopes.sum(2).T, means), copies) + copies**0.5 * of_noise
 
         def describe(observables: Observables) -> Snapshot:
-            test, shares = _test_batch(scene, centres, white, held.test_points)
-            records = {"test_loss": weighted_mean(losses(scene.loss, head, test), shares)}
+            test, shares = _test_batch(problem, centres, white, held.test_points)
+            records = {"test_loss": weighted_mean(losses(problem.loss, head, test), shares)}
             for kind, (samples, weights) in {
                 "training": (batch, None),
                 "test": (test, shares),
             }.items():
                 for name, mean in means_over(observables, kind).items():
-                    records[name] = mean(task, scene.instance.fixed, head, samples, weights)
+                    records[name] = mean(task, problem.instance.fixed, head, samples, weights)
             loss = found.losses.mean()
             effective = effective_samples(found.g) if copies > 1 else jnp.full_like(loss, jnp.inf)
             return Snapshot(None, None, None, loss, effective, records)
@@ -104,9 +104,9 @@ class MixtureSource(AbstractSource):
             held = held._replace(training=ClassSamples(matrices, classes, places))
         return BatchGradient(loss, task.reader.join(of_weights, found.head), describe), held
 
-    def _draw(self, scene: Scene, key: PRNGKeyArray) -> ClassSamples:
-        task, data, (class_key, matrix_key) = scene.task, scene.task.data, jax.random.split(key)
-        shape = data.room(scene.samples), scene.copies * task.dimension
+    def _draw(self, problem: RunProblem, key: PRNGKeyArray) -> ClassSamples:
+        task, data, (class_key, matrix_key) = problem.task, problem.task.data, jax.random.split(key)
+        shape = data.room(problem.samples), problem.copies * task.dimension
 
         def matrix(key: PRNGKeyArray) -> DenseMatrix | LazyMatrix:
             if self.dense:
@@ -114,7 +114,7 @@ class MixtureSource(AbstractSource):
             return LazyMatrix.empty(key, shape, self.queries, task.reader.width, task.dtype)
 
         matrices = jax.vmap(matrix)(jax.random.split(matrix_key, data.classes))
-        return ClassSamples(matrices, *data.draw_classes(class_key, scene.samples))
+        return ClassSamples(matrices, *data.draw_classes(class_key, problem.samples))
 
 
 def _batch(h: Float[Array, "n m"], classes: Int[Array, " n"]) -> Batch:
@@ -122,11 +122,11 @@ def _batch(h: Float[Array, "n m"], classes: Int[Array, " n"]) -> Batch:
 
 
 def _test_batch(
-    scene: Scene, centres: Float[Array, "classes m"], white: Array, points: Array
+    problem: RunProblem, centres: Float[Array, "classes m"], white: Array, points: Array
 ) -> tuple[Batch, Float[Array, " n"]]:
     """On a new input of class `c`, `h` is Gaussian. Each class gets equally many points."""
     factors = jax.vmap(lambda rows: symmetric_factor(row_basis(rows)[0]))(white)
     h = centres[:, None] + dot(factors, points).mT
     count, each = len(points), points.shape[-1]
-    shares = jnp.repeat(count * scene.task.data.weights.astype(h.dtype), each)
+    shares = jnp.repeat(count * problem.task.data.weights.astype(h.dtype), each)
     return _batch(h.reshape(count * each, -1), jnp.repeat(jnp.arange(count), each)), shares

@@ -22,7 +22,7 @@ from .data import Examples
 from .observables import means_over
 from .process import Observables, Snapshot
 from .sectors import risk_of, sector_risk
-from .sources import AbstractSource, BatchGradient, Scene
+from .sources import AbstractSource, BatchGradient, RunProblem
 from .task import Instance, Task, to_teacher
 
 _STAND_IN_SAMPLES = 1024
@@ -107,24 +107,24 @@ class Population(AbstractSource):
             return cls(Nodes.exact_grid(axes, degree // 2 + 1), risk)
         return cls(Nodes(sobol_grid(axes, points), None), risk, has_heavy_tails(task))
 
-    def begin(self, scene: Scene, key: PRNGKeyArray) -> tuple[Array, Array]:
-        return self.nodes.draw(key, scene.task.dtype)
+    def begin(self, problem: RunProblem, key: PRNGKeyArray) -> tuple[Array, Array]:
+        return self.nodes.draw(key, problem.task.dtype)
 
-    def examples(self, scene: Scene, held: PyTree, key: PRNGKeyArray) -> Examples:
+    def examples(self, problem: RunProblem, held: PyTree, key: PRNGKeyArray) -> Examples:
         """New samples, since training has none."""
-        return scene.task.data.draw(scene.task, scene.instance, key, _STAND_IN_SAMPLES)
+        return problem.task.data.draw(problem.task, problem.instance, key, _STAND_IN_SAMPLES)
 
     def gradient(
-        self, scene: Scene, held: PyTree, parameters: PyTree, key: PRNGKeyArray
+        self, problem: RunProblem, held: PyTree, parameters: PyTree, key: PRNGKeyArray
     ) -> tuple[BatchGradient, PyTree]:
-        task, k, (weights, head) = scene.task, scene.task.k, scene.white(parameters)
-        rows, basis = _in_span(scene, weights)
+        task, k, (weights, head) = problem.task, problem.task.k, problem.white(parameters)
+        rows, basis = _in_span(problem, weights)
 
         def risk(parts: tuple[Float[Array, "m span"], PyTree]) -> Array:
             if self.risk is None:
-                return self._mean(scene, held, *parts)
-            model = task.build(scene.instance.fixed, *parts)
-            return risk_of(self.risk, task, scene.instance)(model) + task.data.noise**2 / 2
+                return self._mean(problem, held, *parts)
+            model = task.build(problem.instance.fixed, *parts)
+            return risk_of(self.risk, task, problem.instance)(model) + task.data.noise**2 / 2
 
         loss, (of_rows, of_head) = value_and_gradient(risk, (rows, head))
         if self.risk is None and not self.nodes.exact and len(basis) > k:
@@ -132,12 +132,12 @@ class Population(AbstractSource):
             still = jax.lax.stop_gradient(rows)
             occupied = psd_power(dot(still[:, k:].T, still[:, k:]), 0.0, jnp.sum(still**2))
             of_rows = of_rows.at[:, k:].set(dot(of_rows[:, k:], occupied))
-        gradient = scene.gradient_of(dot(of_rows, basis), of_head)
+        gradient = problem.gradient_of(dot(of_rows, basis), of_head)
 
         def describe(observables: Observables) -> Snapshot:
-            batch, shares = self._batch(scene, held, rows)
+            batch, shares = self._batch(problem, held, rows)
             means = {
-                name: mean(task, scene.instance.fixed, head, batch, shares)
+                name: mean(task, problem.instance.fixed, head, batch, shares)
                 for name, mean in means_over(observables, "training").items()
             }
             return Snapshot(
@@ -145,68 +145,79 @@ class Population(AbstractSource):
             )
 
         # The span is held fixed above, so the derivative of the gradient must come from `loss`.
-        gradient = _with_curvature(self, scene, held, parameters, gradient)
+        gradient = _with_curvature(self, problem, held, parameters, gradient)
         return BatchGradient(loss, gradient, describe), held
 
-    def loss(self, scene: Scene, held: PyTree, key: object, *, whole: bool = True) -> Loss:
+    def loss(self, problem: RunProblem, held: PyTree, key: object, *, whole: bool = True) -> Loss:
         """The risk, with the right first and second derivatives also outside the span."""
-        task = scene.task
+        task = problem.task
 
         def risk(parameters: PyTree) -> Array:
-            weights, head = scene.white(parameters)
+            weights, head = problem.white(parameters)
             if self.risk is not None:
-                exact = risk_of(self.risk, task, scene.instance)
-                exact = eqx.tree_at(lambda r: r.teacher.basis, exact, scene.basis, is_leaf=_is_none)
-                return (
-                    exact(task.build(scene.instance.fixed, weights, head)) + task.data.noise**2 / 2
+                exact = risk_of(self.risk, task, problem.instance)
+                exact = eqx.tree_at(
+                    lambda r: r.teacher.basis, exact, problem.basis, is_leaf=_is_none
                 )
-            rows, basis = _in_span(scene, weights)
+                return (
+                    exact(task.build(problem.instance.fixed, weights, head))
+                    + task.data.noise**2 / 2
+                )
+            rows, basis = _in_span(problem, weights)
             # A part `P` of `W` outside the span adds Gaussian noise of covariance `P P^T` to `h`.
             # It is zero here, but to second order adds `tr(E[T] P P^T) / 2`, for the Hessian `T` of
             # a sample's loss in `h`.
             outside = weights - dot(rows, basis)
             still = jax.lax.stop_gradient((rows, head))
-            curvature = jax.hessian(lambda shift: self._mean(scene, held, *still, shift))
+            curvature = jax.hessian(lambda shift: self._mean(problem, held, *still, shift))
             mean_t = curvature(jnp.zeros((len(rows), 1), rows.dtype))[:, 0, :, 0]
             return (
-                self._mean(scene, held, rows, head) + jnp.sum(mean_t * inner(outside, outside)) / 2
+                self._mean(problem, held, rows, head)
+                + jnp.sum(mean_t * inner(outside, outside)) / 2
             )
 
         return risk
 
-    def _batch(self, scene: Scene, held: PyTree, rows: Array) -> tuple[Batch, Array]:
+    def _batch(self, problem: RunProblem, held: PyTree, rows: Array) -> tuple[Batch, Array]:
         (points, shares), span = held, rows.shape[1]
         if self.heavy_tails:
-            points, shares = sample_tails(scene.instance, rows, points)
-        z = to_teacher(scene.instance, points[: scene.task.k])
+            points, shares = sample_tails(problem.instance, rows, points)
+        z = to_teacher(problem.instance, points[: problem.task.k])
         return Batch(dot(rows, points[:span]), z, points[span:]), shares
 
     def _mean(
-        self, scene: Scene, held: PyTree, rows: Array, head: PyTree, shift: Array | float = 0.0
+        self,
+        problem: RunProblem,
+        held: PyTree,
+        rows: Array,
+        head: PyTree,
+        shift: Array | float = 0.0,
     ) -> Array:
-        batch, shares = self._batch(scene, held, rows)
-        return jnp.mean(shares * losses(scene.loss, head, batch._replace(h=batch.h + shift)))
+        batch, shares = self._batch(problem, held, rows)
+        return jnp.mean(shares * losses(problem.loss, head, batch._replace(h=batch.h + shift)))
 
 
 @eqx.filter_custom_jvp
 def _with_curvature(
-    source: Population, scene: Scene, held: PyTree, parameters: PyTree, gradient: PyTree
+    source: Population, problem: RunProblem, held: PyTree, parameters: PyTree, gradient: PyTree
 ) -> PyTree:
     return gradient
 
 
 @_with_curvature.def_jvp
 def _curvature_times_change(primals: tuple, tangents: tuple) -> tuple[PyTree, PyTree]:
-    def gradient(source: Population, scene: Scene, held: PyTree, parameters: PyTree) -> PyTree:
-        return value_and_gradient(source.loss(scene, held, None), parameters)[1]
+    def gradient(
+        source: Population, problem: RunProblem, held: PyTree, parameters: PyTree
+    ) -> PyTree:
+        return value_and_gradient(source.loss(problem, held, None), parameters)[1]
 
     return primals[-1], eqx.filter_jvp(gradient, primals[:-1], tangents[:-1])[1]
 
 
-def _in_span(scene: Scene, weights: Float[Array, "m d"]) -> tuple[Array, Array]:
+def _in_span(problem: RunProblem, weights: Float[Array, "m d"]) -> tuple[Array, Array]:
     """`W` in an orthonormal basis that starts with the teacher's rows, and that basis."""
-    coordinates, basis = row_basis(jnp.vstack([scene.basis, weights]))
-    return coordinates[scene.task.k :], basis
+    coordinates, basis = row_basis(jnp.vstack([problem.basis, weights]))
+    return coordinates[problem.task.k :], basis
 
 
 def _is_none(node: object) -> bool:

@@ -64,7 +64,7 @@ class Snapshot(NamedTuple):
     observed: dict[str, PyTree]
 
 
-class Ending(NamedTuple):
+class FinalState(NamedTuple):
     """A run where it stopped: its parameters, and whatever else its method measures then."""
 
     parameters: PyTree
@@ -102,7 +102,7 @@ class AbstractProcess(eqx.Module):
         """The next state, and a function that describes this one. At `last` the model stays."""
 
     @abc.abstractmethod
-    def end(self, state: PyTree) -> Ending:
+    def end(self, state: PyTree) -> FinalState:
         """What is kept of the last state."""
 
 
@@ -132,5 +132,5 @@ class AbstractMethod(eqx.Module):
         return Status.of()
 
     def kernels(self, request: Request, extras: dict[str, PyTree]) -> PyTree:
-        """The two-time kernels from the `Ending.extras` of all runs, if the method has any."""
+        """The two-time kernels from the `FinalState.extras` of all runs, if the method has any."""
         return None

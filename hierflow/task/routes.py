@@ -21,7 +21,7 @@ from .mixture import Mixture
 from .mixture_source import MixtureSource
 from .population import Population
 from .process import Cost, Request
-from .sources import AbstractSource, Scene
+from .sources import AbstractSource, RunProblem
 from .task import Task
 from .whole_model import WholeModel
 
@@ -139,11 +139,11 @@ def sample_footprint(task: Task) -> float:
     fields = jax.ShapeDtypeStruct((task.reader.width, _TRIAL_SAMPLES), task.dtype)
     noise = jax.ShapeDtypeStruct((task.noisy, _TRIAL_SAMPLES), task.dtype)
     z = jax.ShapeDtypeStruct((task.k or 1, _TRIAL_SAMPLES), task.dtype if task.k else jnp.int32)
-    scene = Scene(task, task.draw(jax.random.key(0))[1], 1)
+    problem = RunProblem(task, task.draw(jax.random.key(0))[1], 1)
 
     def kept(head: PyTree, batch: Batch) -> list:
         def mean(head: PyTree, h: jax.Array) -> jax.Array:
-            return jnp.mean(losses(scene.loss, head, batch._replace(h=h)))
+            return jnp.mean(losses(problem.loss, head, batch._replace(h=h)))
 
         return [batch, jax.tree.leaves(jax.vjp(mean, head, batch.h)[1])]
 
@@ -181,14 +181,16 @@ def _sizes(task: Task) -> _Sizes:
     many = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct((_TRIAL_SAMPLES, *x.shape[1:]), x.dtype), one
     )
-    scene = Scene(task, task.instance(task.rebuild, jax.random.key(0)), 1)
+    problem = RunProblem(task, task.instance(task.rebuild, jax.random.key(0)), 1)
 
     def kept(examples: PyTree) -> list:
-        pullback = jax.vjp(lambda p: scene.losses(p, examples).mean(), task.parameters)[1]
+        pullback = jax.vjp(lambda p: problem.losses(p, examples).mean(), task.parameters)[1]
         return [examples, jax.tree.leaves(pullback)]
 
     def loss_on_white(white: jax.Array, noise: jax.Array) -> jax.Array:
-        return scene.losses(task.parameters, task.data.labelled(task, scene.instance, white, noise))
+        return problem.losses(
+            task.parameters, task.data.labelled(task, problem.instance, white, noise)
+        )
 
     growth = 0.0
     if isinstance(task.data, Gaussian):

@@ -17,7 +17,7 @@ from .process import Observables, Snapshot
 from .task import Instance, Task
 
 
-class Scene(NamedTuple):
+class RunProblem(NamedTuple):
     """One run's problem. In a mean-field limit, `W` holds `copies` blocks of `d` columns."""
 
     task: Task
@@ -100,26 +100,26 @@ class AbstractSource(eqx.Module):
     dense: eqx.AbstractVar[bool]
     reports_moments: eqx.AbstractClassVar[bool]
 
-    def begin(self, scene: Scene, key: PRNGKeyArray) -> PyTree:
+    def begin(self, problem: RunProblem, key: PRNGKeyArray) -> PyTree:
         """The arrays that last from step to step."""
         return None
 
     @abc.abstractmethod
     def gradient(
-        self, scene: Scene, held: PyTree, parameters: PyTree, key: PRNGKeyArray
+        self, problem: RunProblem, held: PyTree, parameters: PyTree, key: PRNGKeyArray
     ) -> tuple[BatchGradient, PyTree]:
         """The gradient of one step, and what `begin` gave, brought up to date."""
 
     @abc.abstractmethod
-    def examples(self, scene: Scene, held: PyTree, key: PRNGKeyArray) -> Examples:
+    def examples(self, problem: RunProblem, held: PyTree, key: PRNGKeyArray) -> Examples:
         """The training samples of one copy, before a minibatch is picked from them."""
 
-    def loss(self, scene: Scene, held: PyTree, key: PRNGKeyArray, *, whole: bool) -> Loss:
+    def loss(self, problem: RunProblem, held: PyTree, key: PRNGKeyArray, *, whole: bool) -> Loss:
         """As a function of any parameters, on all training samples or on the step's minibatch."""
 
         def mean_loss(parameters: PyTree) -> Array:
-            rows = None if whole else scene.task.data.minibatch(key)
-            examples = take_rows(self.examples(scene, held, key), rows)
-            return scene.losses(parameters, examples).mean()
+            rows = None if whole else problem.task.data.minibatch(key)
+            examples = take_rows(self.examples(problem, held, key), rows)
+            return problem.losses(parameters, examples).mean()
 
         return mean_loss

@@ -17,7 +17,7 @@ from ..dynamics.objectives import gaussian_inputs
 from .data import Dataset, Examples, Held
 from .observables import means_over
 from .process import Observables, Snapshot
-from .sources import AbstractSource, BatchGradient, Scene
+from .sources import AbstractSource, BatchGradient, RunProblem
 
 
 class WholeModel(AbstractSource):
@@ -35,9 +35,9 @@ class WholeModel(AbstractSource):
     dense: bool = eqx.field(static=True, default=True, kw_only=True)
     reports_moments: ClassVar[bool] = False
 
-    def begin(self, scene: Scene, key: PRNGKeyArray) -> Held:
-        task = scene.task
-        held = task.data.hold(task, scene.instance, key, self.test_samples)
+    def begin(self, problem: RunProblem, key: PRNGKeyArray) -> Held:
+        task = problem.task
+        held = task.data.hold(task, problem.instance, key, self.test_samples)
         if not self.heavy_tails:
             return held
         # These inputs are stretched and labelled anew at each record, so they stay white.
@@ -46,25 +46,25 @@ class WholeModel(AbstractSource):
             test=Examples(*gaussian_inputs(jax.random.fold_in(key, 2), *sizes, task.dtype))
         )
 
-    def examples(self, scene: Scene, held: Held, key: PRNGKeyArray) -> Examples:
-        return scene.task.data.training(scene.task, scene.instance, held, key)
+    def examples(self, problem: RunProblem, held: Held, key: PRNGKeyArray) -> Examples:
+        return problem.task.data.training(problem.task, problem.instance, held, key)
 
     def gradient(
-        self, scene: Scene, held: Held, parameters: PyTree, key: PRNGKeyArray
+        self, problem: RunProblem, held: Held, parameters: PyTree, key: PRNGKeyArray
     ) -> tuple[BatchGradient, Held]:
-        data, examples = scene.task.data, self.examples(scene, held, key)
+        data, examples = problem.task.data, self.examples(problem, held, key)
         batch = take_rows(examples, data.minibatch(key))
         size = leading_size("the batch", batch)
 
         def share(chunk: Examples) -> tuple[Array, PyTree]:
-            return value_and_gradient(lambda p: scene.losses(p, chunk).sum() / size, parameters)
+            return value_and_gradient(lambda p: problem.losses(p, chunk).sum() / size, parameters)
 
         loss, gradient = chunked_sum(share, batch, self.chunk_size)
 
         def describe(observables: Observables) -> Snapshot:
             def each(function: Callable, examples: Examples) -> PyTree:
                 def on_chunk(chunk: Examples) -> PyTree:
-                    return scene.apply(function, parameters, chunk)
+                    return problem.apply(function, parameters, chunk)
 
                 values = chunked_map(on_chunk, examples, self.chunk_size)
                 return jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1).astype(loss.dtype), values)
@@ -72,7 +72,7 @@ class WholeModel(AbstractSource):
             # A user's data set may be far too large to score at every record.
             is_on_batch = isinstance(data, Dataset) or data.batch_size is None
             scored = batch if is_on_batch else examples
-            train_loss = loss if is_on_batch else each(scene.task.score, scored).mean()
+            train_loss = loss if is_on_batch else each(problem.task.score, scored).mean()
             found = {
                 name: weighted_mean(each(mean.function, scored), None)
                 for name, mean in means_over(observables, "training").items()
@@ -80,8 +80,8 @@ class WholeModel(AbstractSource):
             if (test := data.test(held)) is not None:
                 weights = None
                 if self.heavy_tails:
-                    test, weights = _in_the_tails(scene, parameters, *test)
-                found["test_loss"] = weighted_mean(each(scene.task.score, test), weights)
+                    test, weights = _in_the_tails(problem, parameters, *test)
+                found["test_loss"] = weighted_mean(each(problem.task.score, test), weights)
                 for name, mean in means_over(observables, "test").items():
                     found[name] = weighted_mean(each(mean.function, test), weights)
             return Snapshot(None, None, None, train_loss, jnp.full_like(loss, jnp.inf), found)
@@ -90,13 +90,13 @@ class WholeModel(AbstractSource):
 
 
 def _in_the_tails(
-    scene: Scene, parameters: PyTree, white: Float[Array, "n d"], noise: Array
+    problem: RunProblem, parameters: PyTree, white: Float[Array, "n d"], noise: Array
 ) -> tuple[Examples, Float[Array, " n"]]:
     """Weighted Gaussian examples that reach far out along whatever may read the input.
 
     That is the teacher's rows, and every row or column of the model that is as long as an input.
     """
-    task, instance, d = scene.task, scene.instance, scene.task.dimension
+    task, instance, d = problem.task, problem.instance, problem.task.dimension
     rows = [instance.frame]
     for leaf in jax.tree.leaves((parameters, instance.fixed)):
         if jnp.issubdtype(leaf.dtype, jnp.floating):

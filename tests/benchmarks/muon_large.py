@@ -18,7 +18,7 @@ import numpy as np
 import optax
 
 import hierflow as hf
-from hierflow._core.linalg import one_lapack_thread
+from hierflow._core.jaxlib import one_lapack_thread
 from tests.benchmarks import muon_peers as peers
 from tests.optim.helpers import distance, unit_rms, with_values
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import optax
 
 import hierflow as hf
-from hierflow._core.linalg import one_lapack_thread
+from hierflow._core.jaxlib import one_lapack_thread
 
 SIDE, STEPS = 512, 20
 OPTIMIZERS = {

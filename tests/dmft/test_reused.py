@@ -208,11 +208,11 @@ def test_four_devices_give_the_same_solution():
 
 
 def test_pages_do_not_change_products():
-    from hierflow._core.ledger import Ledger
+    from hierflow._core.paged_rows import PagedRows
 
     rng = np.random.default_rng(0)
     blocks, vectors, mix = rng.random((7, 2, 2**18)), rng.random((1, 2**18)), rng.random((1, 14))
-    empty = Ledger.empty(7, 2, 2**18, jnp.float64)
+    empty = PagedRows.empty(7, 2, 2**18, jnp.float64)
     assert len(empty.pages) == 3
 
     def advance(ledger, block):

@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 
 import hierflow as hf
-from hierflow._core.linalg import factorising_in_turn
+from hierflow._core.jaxlib import factorising_in_turn
 
 TOKENS = np.array([0, 1, 2, 3])
 

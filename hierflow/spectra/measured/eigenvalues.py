@@ -11,7 +11,8 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
 from ..._core.checks import MAX_BYTES, check_choice, check_count, check_positive
-from ..._core.linalg import dot, in_turn, norm, symmetric
+from ..._core.jaxlib import in_turn
+from ..._core.linalg import dot, norm, symmetric
 from ..._core.results import AbstractResult, Evidence, Status
 from .krylov import (
     FlatOperator,

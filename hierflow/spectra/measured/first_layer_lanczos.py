@@ -81,7 +81,7 @@ class Ritz(NamedTuple):
 
 def lanczos_bytes(run: Run, steps: int) -> int:
     """The memory of the run's inputs after that many products, and of the basis, each twice."""
-    (width, columns), rows = run.weights.shape, run.scene.samples
+    (width, columns), rows = run.weights.shape, run.problem.samples
     held = sum(leaf.size for leaf in jax.tree.leaves(run.data))
     revealed = min(2 * (rows + columns) * width * steps, rows * columns) if run.has_history() else 0
     basis = steps * (run.weights.size + len(run.flat_head))

@@ -24,7 +24,8 @@ import optax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PyTree
 
-from ..._core.linalg import dot, in_turn, norm, normalise
+from ..._core.jaxlib import in_turn
+from ..._core.linalg import dot, norm, normalise
 from ..._core.parameters import as_real, from_real, split_parameters
 from ..._core.patterns import Selection
 from ..._core.stepping import Slope, TrainingPoint, WithSlowWeights

@@ -81,7 +81,7 @@ class RunPrediction:
             return []
         fixed = self.samples.without_signal()
         h, labels = np.asarray(fixed.h), np.asarray(fixed.labels)
-        unbounded = unbounded_sides(fixed.loss, h, labels, self.run.scene.task.k)
+        unbounded = unbounded_sides(fixed.loss, h, labels, self.run.problem.task.k)
         return list(itertools.compress(SIDES, unbounded))
 
     @functools.cached_property
@@ -124,7 +124,7 @@ class RunPrediction:
         """The eigenvalues of single samples, and the outliers that stand clear of them."""
         found, law = self._without_largest(side, 1)
         usual = self._end(law, find_edge(law, side, self._own_size), self._make_finder(found))
-        samples, blocks, task = self.samples, self.found.blocks, self.run.scene.task
+        samples, blocks, task = self.samples, self.found.blocks, self.run.problem.task
         chances = np.full(len(blocks), 1 / len(blocks))
         if self.run.data is None:  # Wider nodes reach the tails that a larger dimension would show.
             nodes, chances = gaussian_nodes(self.run.fresh_axes(), _TAIL_NODES, self._tail_key)
@@ -140,12 +140,12 @@ class RunPrediction:
     @property
     def _own_samples(self) -> int:
         """The task's `n`, without the copies."""
-        return self.run.scene.samples // self.run.scene.copies
+        return self.run.problem.samples // self.run.problem.copies
 
     @property
     def _own_size(self) -> int:
         """The task's `m d`."""
-        return self.run.weights.size // self.run.scene.copies
+        return self.run.weights.size // self.run.problem.copies
 
     @functools.cached_property
     def _finder(self) -> OutlierEquation | LanczosSearch:
@@ -259,7 +259,7 @@ class RunPrediction:
             return None
         if obstacle:
             raise ValueError(f"The determinant cannot be used: {obstacle}.")
-        count = run.scene.samples if run.data else (route or Determinant()).nodes
+        count = run.problem.samples if run.data else (route or Determinant()).nodes
         numbers = 4 * count * (run.directions() + len(run.weights) * len(run.flat_head))
         remedy = "use fewer copies or nodes, or route=hf.spectra.Lanczos()"
         check_memory(numbers * run.weights.itemsize, self.options.max_bytes, remedy)

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from ..._core.checks import check_choice
-from ..._core.linalg import one_lapack_thread
+from ..._core.jaxlib import one_lapack_thread
 from ..._core.results import AbstractResult, Estimate, Evidence, Status
 
 _PRECISION = 2e-3

@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from ..._core.checks import MAX_BYTES, check_positive
-from ..._core.linalg import one_lapack_thread
+from ..._core.jaxlib import one_lapack_thread
 from ..._core.results import Estimate, Evidence, Status
 from ...task import Evolution, Gaussian, evolve
 from ..along_training import Which, as_options, as_step, depends_on_samples, replayed, status_by

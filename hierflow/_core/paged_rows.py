@@ -12,7 +12,7 @@ _MOST_PAGES = 8
 _PAGE_ENTRIES = 2**20
 
 
-class Ledger(eqx.Module):
+class PagedRows(eqx.Module):
     """Blocks of rows over the samples, zero until they are written, in order.
 
     Reading the matrix is what a solve spends its time on, and on average half of it is still
@@ -25,7 +25,7 @@ class Ledger(eqx.Module):
     written: Array
 
     @classmethod
-    def empty(cls, blocks: int, height: int, samples: int, dtype: DTypeLike) -> "Ledger":
+    def empty(cls, blocks: int, height: int, samples: int, dtype: DTypeLike) -> "PagedRows":
         """Room for `blocks` blocks of `height` rows, and for at least one."""
         blocks = max(blocks, 1)
         count = max(1, min(_MOST_PAGES, blocks, blocks * height * samples // _PAGE_ENTRIES))
@@ -43,17 +43,19 @@ class Ledger(eqx.Module):
         """All rows as one array."""
         return jnp.concatenate(self.pages)
 
-    def grown(self, blocks: int, height: int) -> "Ledger":
+    def grown(self, blocks: int, height: int) -> "PagedRows":
         """The same rows, all counted as written, and room for `blocks` more of `height` rows."""
-        first, *rest = Ledger.empty(blocks, height, self.pages[0].shape[1], self.dtype).pages
-        return Ledger((jnp.concatenate([*self.pages, first]), *rest), jnp.int32(self.rows))
+        first, *rest = PagedRows.empty(blocks, height, self.pages[0].shape[1], self.dtype).pages
+        return PagedRows((jnp.concatenate([*self.pages, first]), *rest), jnp.int32(self.rows))
 
     @property
     def dtype(self) -> DTypeLike:
         """The type of the entries."""
         return self.pages[0].dtype
 
-    def append(self, block: Float[Array, "height samples"], where: Array | bool = True) -> "Ledger":
+    def append(
+        self, block: Float[Array, "height samples"], where: Array | bool = True
+    ) -> "PagedRows":
         """Write the next block, if `where` holds and there is room."""
         pages = []
         for start, page in self._numbered():
@@ -61,7 +63,7 @@ class Ledger(eqx.Module):
             old = jax.lax.dynamic_slice_in_dim(page, row, len(block))
             new = jnp.where(where & (row >= 0) & (row < len(page)), block, old)
             pages.append(jax.lax.dynamic_update_slice_in_dim(page, new, row, 0))
-        return Ledger(tuple(pages), self.written + len(block) * jnp.asarray(where, jnp.int32))
+        return PagedRows(tuple(pages), self.written + len(block) * jnp.asarray(where, jnp.int32))
 
     def combine(self, coefficients: Float[Array, "a rows"]) -> Float[Array, "a samples"]:
         """`coefficients @ matrix`."""
