@@ -151,7 +151,7 @@ def when(found: dict, rung: str, options: Options) -> str:
         return f"not clearly within {options.steps} steps"
     # A twin is fitted to finitely many examples, and so in the end falls behind Gaussian data too.
     if rung == BEYOND and each.against(parting(found["null"], rung, options.margin)) < 1:
-        return "no sooner than on data that are Gaussian"
+        return "not clearly sooner than on data that are Gaussian"
     return f"from step {each.step:.0f}, at a loss of {each.loss:.2f}"
 
 
