@@ -47,6 +47,12 @@ def exact_expansion(target: ThreeLayer | HermiteTable) -> Expansion:
 def projected_expansion(teacher: Teacher, points: int, variant: int = 0) -> Expansion:
     """The expansion of any teacher, by quadrature in its own `k` coordinates."""
     basis(teacher.k)  # Refuses too many coordinates before any points are made.
+    shape = jax.eval_shape(lambda z: jnp.asarray(teacher.target(z)), jnp.zeros(teacher.k)).shape
+    if shape != ():
+        raise ValueError(
+            f"For a Hermite expansion the teacher must map ({teacher.k},) to a scalar, but it gave "
+            f"shape {shape}."
+        )
     stretched = teacher.k if quadrature.has_heavy_tails(teacher.target, teacher.k) else 0
     return _project(teacher, quadrature.rule(teacher.k, points, variant, stretched))
 

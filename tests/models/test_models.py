@@ -85,7 +85,7 @@ def test_wrong_inputs_and_teachers_are_named():
     with pytest.raises(ValueError, match="how many coordinates"):
         hf.Teacher(jnp.sum)
     with pytest.raises(ValueError, match="to a scalar"):
-        hf.Teacher(jnp.sin, k=2)
+        hf.PopulationRisk(hf.Teacher(jnp.sin, k=2))
     with pytest.raises(ValueError, match="orthonormal"):
         hf.Teacher(jnp.sum, basis=[[1, 1]])
     with pytest.raises(ValueError, match="reads 3 input coordinates"):
