@@ -45,6 +45,8 @@ _MESSAGES = {
     "call hf.evolve outside jit and vmap to see why, or use hf.Limit",
     "unresolved": "the loss has fallen below what the flow resolves; use a smaller tolerance in "
     "float64, or hf.dmft.Closure",
+    "near_edge": "an aligned outlier lies so close to the bulk that its alignment at this "
+    "dimension can differ from the limit's by 0.1 or more; measure it with hf.Simulate",
 }
 _NAMES = tuple(_MESSAGES)
 _SHORT_NAMES = tuple(name.partition("/")[0] for name in _NAMES)

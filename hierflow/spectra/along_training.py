@@ -168,26 +168,32 @@ def _measure(runs: Iterator[tuple[Run, PRNGKeyArray]], options: Options) -> dict
 
 def _predict(runs: Iterator[tuple[Run, PRNGKeyArray]], options: Options) -> dict[str, Any]:
     spectra: list[RunSpectrum] = []
-    laws = []
+    laws, near_edge = [], []
     without_edge: dict[str, list[EndWithSpikes]] = {}
     for run, key in runs:
         prediction = RunPrediction(run, options, key)
         if not spectra:
             without_edge = {name: [] for name in prediction.sides_without_edge()}
         ends = []
+        near_edge.append(False)
         for name, side in SIDES.items():
             if name in without_edge:
                 without_edge[name].append(spiked := prediction.with_spikes(side))
                 ends.append(SpectrumEnd(side * np.inf, np.nan, Eigenvalues(), spiked.extreme))
             else:
                 ends.append(prediction.end(side))
+                near_edge[-1] |= prediction.is_near_edge(side, ends[-1])
         left, right = ends
         in_gaps, leading = prediction.in_gaps(), _leading(right, options.leading)
         fraction = prediction.found.clipped_fraction
         spectra.append(RunSpectrum(left, right, in_gaps, leading, fraction, prediction.converged))
         laws.append(prediction.density_law)
     spikes = {name: _spikes(ends, SIDES[name], run) for name, ends in without_edge.items()}
-    return over_runs(spectra) | {"spikes": spikes, "route": prediction.route, "_bulk": laws}
+    fields = over_runs(spectra) | {"spikes": spikes, "route": prediction.route, "_bulk": laws}
+    fields["status"] = fields["status"].then(
+        Status.of("near_edge", where=np.mean(near_edge) >= 0.5)
+    )
+    return fields
 
 
 def _leading(right: SpectrumEnd, count: int) -> np.ndarray:

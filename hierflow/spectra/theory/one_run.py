@@ -31,6 +31,7 @@ HISTORY_SHARE = 1 / 8
 """The determinant treats the revealed directions as few. At a third of the dimension its outliers
 were 3% of the width too far out, and the error is in proportion."""
 _DENSITY_NODES, _TAIL_NODES = 2048, 2**15
+_ALIGNED = 0.05
 _SPIKES = 8
 """Of the task's `n` samples, this many of the largest are treated as spikes over the rest."""
 
@@ -109,6 +110,20 @@ class RunPrediction:
             return found
         extreme = self.with_spikes(side).extreme
         return found._replace(extreme=side * min(side * extreme, side * found.edge))
+
+    def is_near_edge(self, side: int, end: SpectrumEnd) -> bool:
+        """Whether an aligned outlier is within the edge's shift at the task's own size.
+
+        An outlier's alignment falls steeply to zero as it nears the edge. The task's `n` samples
+        lack the rarest blocks, so their edge lies further in, and it fluctuates. The limit then
+        says little about the alignment of such an outlier, though its position still holds.
+        """
+        aligned = end.outliers.values[end.outliers.alignments > _ALIGNED]
+        if not aligned.size:
+            return False
+        law, usual = self._usual_bulk(side)
+        shift = abs(end.edge - float(law.scale) * usual.edge) + float(law.scale) * usual.fluctuation
+        return bool(np.min(side * (aligned - end.edge)) < shift)
 
     def in_gaps(self) -> Eigenvalues:
         """The outliers between two bands, or between a band and an atom, ascending."""
