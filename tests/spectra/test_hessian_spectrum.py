@@ -31,7 +31,7 @@ def worst_extreme(spectrum, values):
 
 def assert_agrees(spectrum, values, alignments):
     places, width = dense.ranks(spectrum), np.ptp(values.mean(0))
-    assert spectrum.status and places.size
+    assert spectrum.status.name in ("ok", "near_edge") and places.size
     assert worst_extreme(spectrum, values) < TOLERANCE
     assert dense.excess(spectrum.outliers, values[:, places]).max() < TOLERANCE * width
     assert dense.excess(spectrum.alignments, alignments[:, places]).max() < 0.05
@@ -80,7 +80,7 @@ def test_dropping_the_history_term_fails_the_comparison(committee, monkeypatch):
 def test_the_determinant_and_lanczos_agree(three_layer):
     limit, determinant, _ = three_layer
     lanczos = hf.hessian_spectrum(limit, route=hf.spectra.Lanczos(48))
-    assert lanczos.route == "lanczos" and lanczos.status
+    assert lanczos.route == "lanczos" and lanczos.status.name == "near_edge"
     # The routes reveal different parts of the matrix, so a root at an edge may show in one only.
     clear = []
     for spectrum in (lanczos, determinant):
@@ -179,3 +179,7 @@ def test_a_long_history_and_a_diverged_run_are_refused():
         hf.hessian_spectrum(limit, step=60, route=hf.spectra.Determinant())
     with pytest.raises(ValueError, match="training steps or Lanczos steps"):
         hf.hessian_spectrum(limit, step=60, max_bytes=1e6)
+
+
+def test_only_an_aligned_outlier_close_to_the_bulk_is_flagged(committee, three_layer):
+    assert committee[1].status and three_layer[1].status.name == "near_edge"
