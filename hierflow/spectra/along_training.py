@@ -189,7 +189,8 @@ def _predict(runs: Iterator[tuple[Run, PRNGKeyArray]], options: Options) -> dict
         spectra.append(RunSpectrum(left, right, in_gaps, leading, fraction, prediction.converged))
         laws.append(prediction.density_law)
     spikes = {name: _spikes(ends, SIDES[name], run) for name, ends in without_edge.items()}
-    fields = over_runs(spectra) | {"spikes": spikes, "route": prediction.route, "_bulk": laws}
+    fields: dict[str, Any] = over_runs(spectra)
+    fields |= {"spikes": spikes, "route": prediction.route, "_bulk": laws}
     fields["status"] = fields["status"].then(
         Status.of("near_edge", where=np.mean(near_edge) >= 0.5)
     )

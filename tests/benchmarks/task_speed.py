@@ -1,6 +1,6 @@
 """`Simulate` beside plain JAX on a drawn matrix, in float32.
 
-Run `python -m tests.benchmarks.task_speed fresh|reused|memory|million`. The plain program records
+Run `python -m tests.benchmarks.task_speed fresh|reused|million`. The plain program records
 only its training loss, and `evolve` all of its records. Both draw their data in the timed call.
 """
 
@@ -70,7 +70,7 @@ def main(case):
         ours, theirs = seconds(lazy(task, 50), 3), seconds(plain(task, 50), 1)
         print(f"Fifty steps: {ours:.2f} s against {theirs:.1f} s, {theirs / ours:.0f}x")
     else:
-        d, steps = {"memory": (100_000, 30), "million": (1_000_000, 20)}[case]
+        d, steps = 1_000_000, 20
         ours = seconds(lazy(reused(d), steps), 1)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
         print(f"{steps} steps at d = {d:,}: {ours:.1f} s, and {peak:.2f} GB for the whole process")
