@@ -25,6 +25,11 @@ def is_traced(tree: PyTree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def numpy_for(*trees: PyTree) -> Any:
+    """NumPy, which compiles nothing for each new shape, or `jax.numpy` if any leaf is traced."""
+    return jnp if is_traced(trees) else np
+
+
 def as_float(name: str, value: Any, ndim: int | None = None) -> Array:
     """`value` as a real floating JAX array. Integers take the default float type."""
     try:

@@ -19,6 +19,7 @@ from .._core.checks import (
     check_positive,
     is_traced,
     leading_size,
+    numpy_for,
 )
 from .._core.parameters import split_parameters, tied_like
 from .._core.patterns import Selection
@@ -261,14 +262,14 @@ def _finish(end: End, start: Start, plan: Plan, resume: Run | None) -> Run:
         return _host(array)[(slice(None),) * axis + (slice(stop),)]
 
     def join(old: Array, new: Any) -> Any:
-        return _numpy_for(old, new).concatenate([rows(old, -1), new], axis)
+        return numpy_for(old, new).concatenate([rows(old, -1), new], axis)
 
     records = jax.tree.map(lambda buffer: rows(buffer, len(steps)), end.observations)
     records = {"loss": end.losses, **records}
     if resume is not None:
         records = jax.tree.map(join, resume.records, records)
         earlier = _host(resume.record_steps)[:-1]
-        steps = _numpy_for(earlier).concatenate([earlier, steps])
+        steps = numpy_for(earlier).concatenate([earlier, steps])
     records = jax.tree.map(jnp.asarray, records)
     status, state = _status(records["loss"], end), end.optimizer_state
     model = start.rebuild.with_state(end.model_state)(end.scored)
@@ -278,7 +279,7 @@ def _finish(end: End, start: Start, plan: Plan, resume: Run | None) -> Run:
 
 def _status(losses: Array, end: End) -> Status:
     """A run has diverged at the first of the NaN losses that it ends with."""
-    xp = _numpy_for(losses, end.alive)
+    xp = numpy_for(losses, end.alive)
     trailing = xp.cumprod(xp.isnan(_host(losses))[..., ::-1], axis=-1).sum(-1)
     stuck = trailing >= min(_MOST_SKIPPED_AT_END, losses.shape[-1])
     diverged = ~_host(end.alive) | stuck
@@ -290,10 +291,5 @@ def _first_failure(diverged: Array, step: Array, of_optimizer: Status) -> Status
     return Status.of("diverged", where=diverged, step=step).then(of_optimizer)
 
 
-# Outside `jit` the bookkeeping runs in NumPy, because JAX would compile it for each new length.
-def _numpy_for(*arrays: Any) -> Any:
-    return jnp if is_traced(arrays) else np
-
-
 def _host(array: Any) -> Any:
-    return _numpy_for(array).asarray(array)
+    return numpy_for(array).asarray(array)

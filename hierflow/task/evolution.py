@@ -11,7 +11,7 @@ import optax
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree
 
-from .._core.checks import MAX_BYTES, check_count, check_key, check_positive, is_traced
+from .._core.checks import MAX_BYTES, check_count, check_key, check_positive, is_traced, numpy_for
 from .._core.results import AbstractResult, Estimate, Evidence, Status, earliest
 from ..dynamics.calling import check_observables
 from ..models import Teacher, ThreeLayer
@@ -241,7 +241,7 @@ def evolve(
 
 def _lost(request: Request, runs: Records) -> Bool[np.ndarray, "runs time"]:
     """Where a run has diverged. A batch that the optimizer skips spoils only its train loss."""
-    xp, names = jnp if is_traced(runs) else np, {"train_loss", "test_loss"} & set(runs)
+    xp, names = numpy_for(runs), {"train_loss", "test_loss"} & set(runs)
     if "test_loss" in names and request.optimizer_traits.skips_bad_batches:
         names = {"test_loss"}
     return functools.reduce(xp.logical_or, [~xp.isfinite(runs[name]) for name in names])

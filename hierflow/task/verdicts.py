@@ -2,13 +2,11 @@
 
 import functools
 from collections.abc import Iterable
-from types import ModuleType
 
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from .._core.checks import is_traced
+from .._core.checks import numpy_for
 from .._core.results import Status
 from .batches import FEWEST_EFFECTIVE_SAMPLES
 from .process import Records, Request
@@ -32,20 +30,20 @@ _GRAM_SCATTER = 2 * _OVERLAP_SCATTER
 
 def first_failure(name: str, failed: ArrayLike, steps: ArrayLike) -> Status:
     """The status `name` at the first of `steps` where `failed` holds, or "ok"."""
-    xp = _numpy_for(failed)
+    xp = numpy_for(failed)
     failed = xp.asarray(failed)
     return Status.of(name, where=failed.any(), step=xp.asarray(steps)[xp.argmax(failed)])
 
 
 def dominated(runs: Records, steps: Int[np.ndarray, " time"]) -> Status:
     """Whether a few samples carry the gradient, in the median run."""
-    usual = _numpy_for(runs).median(runs["effective_samples"], axis=0)
+    usual = numpy_for(runs).median(runs["effective_samples"], axis=0)
     return first_failure("unreliable", usual < FEWEST_EFFECTIVE_SAMPLES, steps)
 
 
 def has_parted(overlap: Float[Array, "solves time m k"], gram: Array) -> Bool[Array, " time"]:
     """At each time, whether solves of one problem are in different states."""
-    xp = _numpy_for((overlap, gram))
+    xp = numpy_for((overlap, gram))
     overlap_spread, gram_spread = (xp.sqrt(x.var(0).sum((-1, -2))) for x in (overlap, gram))
     # The largest size so far, since weights that decay to zero have not parted.
     size = xp.maximum.accumulate(xp.trace(gram.mean(0), axis1=-2, axis2=-1))
@@ -74,7 +72,7 @@ def scattered_in(
     paired: bool,
 ) -> Status:
     """The status of the first of these quantities in which single runs stray from the limit."""
-    xp, statuses = _numpy_for((limit, single)), [Status.of()]
+    xp, statuses = numpy_for((limit, single)), [Status.of()]
     for name in names:
         theory, real = limit[name], single[name]
         count = min(len(theory), len(real))
@@ -94,7 +92,7 @@ def not_concentrated(quantity: str) -> str:
 
 
 def _allowed_scatter(name: str, task: Task, limit: Records) -> ArrayLike:
-    xp = _numpy_for((limit, task))
+    xp = numpy_for((limit, task))
 
     def largest(values: Array) -> Array:
         return xp.max(values, where=xp.isfinite(values), initial=-np.inf)
@@ -118,8 +116,3 @@ def _teacher_variance(task: Task) -> ArrayLike:
     if task.random_frame:
         return variances.mean()
     return (task.teacher.frame(task.dimension) ** 2 @ variances).max()
-
-
-def _numpy_for(values: PyTree) -> ModuleType:
-    """NumPy, which compiles nothing, unless `evolve` is being traced."""
-    return jnp if is_traced(values) else np
