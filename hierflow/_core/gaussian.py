@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree, UInt32
 
 from .checks import check_count, is_traced
+from .jaxlib import random_bits
 from .linalg import dot
 
 MAX_GRID = 2**24
@@ -18,8 +19,6 @@ _MAX_NODES = 256
 _STRETCH = 3.0
 _LEAST_WEIGHT = 1e-16  # That of a point nine standard deviations out.
 _OVERFLOW_WEIGHT = 1e-3  # About 4.5 out, beyond all plain points.
-_THREEFRY_PARITY = 0x1BD11BDA
-_THREEFRY_ROTATIONS = ((17, 29, 16, 24), (13, 15, 26, 6))
 
 
 def gauss_hermite(k: int, nodes: int) -> tuple[np.ndarray, np.ndarray]:
@@ -122,32 +121,12 @@ def weighted_mean(values: PyTree, weights: Float[Array, " n"] | None) -> PyTree:
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def normals(key: PRNGKeyArray, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-    """Independent normals, drawn in float32 so that both precisions get the same data.
-
-    They are those of `jax.random.normal`. On a CPU, JAX runs the rounds of its Threefry hash as a
-    loop over memory. Written out they fuse, and the draws that dominate a lazy step take a third
-    of the time.
-    """
-    words, size = jax.random.key_data(key), math.prod(shape)
-    if words.shape != (2,) or size >= 2**32:
-        return jax.random.normal(key, shape, jnp.float32).astype(dtype)
-    bits = _threefry(words, jnp.arange(size, dtype=jnp.uint32))
+    """Those of `jax.random.normal` in float32, so that both precisions get the same data."""
+    bits = random_bits(key, math.prod(shape))
     # The top 23 bits fill the fraction of a float32 between 1 and 2.
     uniform = jax.lax.bitcast_convert_type(bits >> 9 | 0x3F800000, jnp.float32) - 1
     centred = 2 * uniform + np.nextafter(np.float32(-1), np.float32(0))
     return (np.float32(2**0.5) * jax.lax.erf_inv(centred)).reshape(shape).astype(dtype)
-
-
-def _threefry(key: UInt32[Array, " 2"], counts: UInt32[Array, " n"]) -> UInt32[Array, " n"]:
-    """Threefry-2x32 with 20 rounds (Salmon, Moraes, Dror and Shaw, 2011), its two words joined."""
-    words = key[0], key[1], key[0] ^ key[1] ^ _THREEFRY_PARITY
-    first, second = words[0], counts + words[1]
-    for group in range(1, 6):
-        for turn in _THREEFRY_ROTATIONS[group % 2]:
-            first += second
-            second = first ^ (second << turn | second >> 32 - turn)
-        first, second = first + words[group % 3], second + words[(group + 1) % 3] + group
-    return first ^ second
 
 
 def check_moments(overlap: Float[ArrayLike, "m k"], gram: Float[ArrayLike, "m m"]) -> None:

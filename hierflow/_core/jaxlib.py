@@ -6,15 +6,18 @@ import importlib
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 import threadpoolctl
 from jax.custom_batching import sequential_vmap
 from jax.extend.core import Jaxpr, jaxprs_in_params
-from jaxtyping import PyTree
+from jaxtyping import Array, PRNGKeyArray, PyTree, UInt32
 
 _LAPACK_PRIMITIVES = {
     *("cholesky", "eig", "eigh", "geqp3", "geqrf", "hessenberg", "householder_product", "lu"),
     *("ormqr", "qr", "schur", "svd", "triangular_solve", "tridiagonal", "tridiagonal_solve"),
 }
+_THREEFRY_PARITY = 0x1BD11BDA
+_THREEFRY_ROTATIONS = ((17, 29, 16, 24), (13, 15, 26, 6))
 
 
 def in_turn(factorisation: Callable[..., PyTree], *arrays: PyTree) -> PyTree:
@@ -57,6 +60,35 @@ def one_lapack_thread() -> contextlib.AbstractContextManager:
     makes a step some thirty times slower when other devices or programs share the cores.
     """
     return _thread_pools().limit(limits=1, user_api="blas")
+
+
+def as_written(array: Array) -> Array:
+    """The same array, which XLA may neither compute while compiling nor merge with its uses.
+
+    XLA takes minutes to fold constants over a large quadrature grid. It turns a product with the
+    tall factor first, which is the faster one on a CPU, back into the other order. And it merges
+    two divisions into one whose divisor can overflow.
+    """
+    return jax.lax.optimization_barrier(array)
+
+
+def random_bits(key: PRNGKeyArray, count: int) -> UInt32[Array, " count"]:
+    """`jax.random.bits` in a third of the time, which matters since draws dominate a lazy step.
+
+    On a CPU, JAX runs the rounds of its hash as a loop over memory. Written out, they fuse. The
+    hash is Threefry-2x32 with 20 rounds (Salmon, Moraes, Dror and Shaw, 2011).
+    """
+    data = jax.random.key_data(key)
+    if data.shape != (2,) or count >= 2**32:
+        return jax.random.bits(key, (count,), jnp.uint32)
+    words = data[0], data[1], data[0] ^ data[1] ^ _THREEFRY_PARITY
+    first, second = words[0], jnp.arange(count, dtype=jnp.uint32) + words[1]
+    for group in range(1, 6):
+        for turn in _THREEFRY_ROTATIONS[group % 2]:
+            first += second
+            second = first ^ (second << turn | second >> 32 - turn)
+        first, second = first + words[group % 3], second + words[(group + 1) % 3] + group
+    return first ^ second
 
 
 @functools.cache

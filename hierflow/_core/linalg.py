@@ -1,10 +1,10 @@
 """Products at full precision, and norms that cannot overflow."""
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .checks import HIGHEST
+from .jaxlib import as_written
 
 
 def dot(left: Array, right: Array) -> Array:
@@ -25,8 +25,7 @@ def symmetric(matrix: Array) -> Array:
 def normalise(vector: Array) -> tuple[Array, Array]:
     """The unit vector and the norm, free of overflow and underflow. Zero stays zero."""
     peak = jnp.max(jnp.abs(vector))
-    # The barrier stops the compiler from merging both divisions into one that can overflow.
-    scaled = jax.lax.optimization_barrier(vector / jnp.where(peak > 0, peak, 1))
+    scaled = as_written(vector / jnp.where(peak > 0, peak, 1))
     size = jnp.linalg.norm(scaled)
     return scaled / jnp.where(size > 0, size, 1), peak * size
 

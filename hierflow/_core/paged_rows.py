@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from .jaxlib import as_written
 from .linalg import dot, inner
 
 _MOST_PAGES = 8
@@ -86,8 +87,7 @@ class PagedRows(eqx.Module):
 
 
 def _against(vectors: Array, page: Array) -> Array:
-    # On a CPU the product is faster with the tall factor first, an order that XLA would undo.
-    return jax.lax.optimization_barrier(inner(page, vectors)).T
+    return as_written(inner(page, vectors)).T
 
 
 def _against_empty(vectors: Array, page: Array) -> Array:

@@ -23,6 +23,14 @@ from .trees import flatten_named, fold_into_keys, is_key, nodes_of, size_in_byte
 
 Loss = Callable[[PyTree], Float[Array, ""]]
 
+_RELYING_STATES = {
+    "SAM": optax.contrib.SAMState,
+    "lookahead": optax.LookaheadState,
+    "a schedule-free optimizer": optax.contrib.ScheduleFreeState,
+    "a zoom line search": optax.ScaleByZoomLinesearchState,
+    "a backtracking line search": optax.ScaleByBacktrackingLinesearchState,
+}
+
 
 class Slope(NamedTuple):
     """What an optimizer is told about a batch.
@@ -83,7 +91,7 @@ class Stepper(eqx.Module):
                 "they would get the mean over the batch. Clip each example's gradient in your "
                 "loss, and chain optax.add_noise."
             )
-        if nodes_of(state, optax.LookaheadState):
+        if has_lookahead(state):
             state = WithSlowWeights(jax.tree.map(jnp.copy, parameters), state)
         if nodes_of(state, optax.MonitorState):
             state = self._with_room_for_measurements(parameters, state)
@@ -115,6 +123,15 @@ class Stepper(eqx.Module):
     def needs_loss(self, parameters: PyTree) -> bool:
         """Whether it evaluates the loss at parameters of its own, as a line search does."""
         return self.traits(parameters).needs_loss
+
+    def cycles(self, parameters: PyTree, state: PyTree) -> bool:
+        """Whether it takes steps of different kinds in turn, so that one says nothing of the next.
+
+        In its opaque mode, SAM takes its ascent within a step, by evaluating the loss itself.
+        """
+        has_sam = bool(nodes_of(state, optax.contrib.SAMState))
+        kinds = WithSlowWeights, optax.MultiStepsState, optax.ApplyEvery
+        return (has_sam and not self.needs_loss(parameters)) or bool(nodes_of(state, kinds))
 
     def check_reseeding(self, parameters: PyTree) -> None:
         """Refuse an optimizer whose noise would be the same in runs that must be independent."""
@@ -217,6 +234,28 @@ def skips_bad_batches(state: PyTree) -> bool:
     """Whether the optimizer is made to survive a batch whose loss is not finite."""
     may_skip = any(part.skip_state for part in nodes_of(state, optax.MultiStepsState))
     return may_skip or bool(nodes_of(state, (optax.ApplyIfFiniteState, optax.ZeroNansState)))
+
+
+def relies_on_its_steps(state: PyTree) -> str | None:
+    """The name of a part that keeps weights of its own, or has tested where its step ends."""
+    return next((name for name, kind in _RELYING_STATES.items() if nodes_of(state, kind)), None)
+
+
+def has_lookahead(state: PyTree) -> bool:
+    """Whether the optimizer takes a pair of fast and slow weights as its parameters."""
+    return bool(nodes_of(state, optax.LookaheadState))
+
+
+def fast_weights(params: PyTree) -> PyTree:
+    """Of such a pair, the weights at which gradients are taken. Other parameters are returned."""
+    return params.fast if isinstance(params, optax.LookaheadParams) else params
+
+
+def on_fast_and_slow(function: Callable[[PyTree], PyTree], tree: PyTree) -> PyTree:
+    """`function` of each half of such a pair, or of any other tree whole."""
+    if isinstance(tree, optax.LookaheadParams):
+        return optax.LookaheadParams(function(tree.fast), function(tree.slow))
+    return function(tree)
 
 
 def as_carry(state: PyTree) -> PyTree:

@@ -16,24 +16,18 @@ from jax.extend.core import Literal
 from jaxtyping import Array, ArrayLike, PyTree
 
 from .._core.signatures import accepted
-from .._core.stepping import Stepper, skips_bad_batches
-from .._core.trees import all_finite, nodes_of, select
+from .._core.stepping import (
+    Stepper,
+    fast_weights,
+    has_lookahead,
+    on_fast_and_slow,
+    relies_on_its_steps,
+    skips_bad_batches,
+)
+from .._core.trees import all_finite, select
 from .factories import Factory
 
 Optimizer: TypeAlias = optax.GradientTransformation
-
-_RELYING_STATES = {
-    "SAM": optax.contrib.SAMState,
-    "lookahead": optax.LookaheadState,
-    "a schedule-free optimizer": optax.contrib.ScheduleFreeState,
-    "a zoom line search": optax.ScaleByZoomLinesearchState,
-    "a backtracking line search": optax.ScaleByBacktrackingLinesearchState,
-}
-
-
-def relies_on_its_steps(state: PyTree) -> str | None:
-    """The name of a part that keeps weights of its own, or has tested where its step ends."""
-    return next((name for name, kind in _RELYING_STATES.items() if nodes_of(state, kind)), None)
 
 
 def clipped(optimizer: Optimizer, norm: float) -> Optimizer:
@@ -92,10 +86,10 @@ def with_own_vectors(
     """
 
     def init(params: PyTree) -> tuple:
-        params = _fast(params)
+        params = fast_weights(params)
         matrices, others = eqx.partition(params, is_matrix(params))
         state, vector_state = optimizer.init(params), vectors.init(others)
-        if nodes_of(vector_state, optax.LookaheadState):
+        if has_lookahead(vector_state):
             raise ValueError("lookahead must step all leaves, and cannot be the rule for vectors.")
         return optimizer.init(matrices) if relies_on_its_steps(state) else state, vector_state
 
@@ -107,12 +101,12 @@ def with_own_vectors(
             steps, state = _update_part(optimizer, matrices, gradient, state, params, extras)
         else:
             steps, state = _update(optimizer, gradient, state, params, extras)
-        moved = _update_part(vectors, others, gradient, vector_state, _fast(params), extras)
+        moved = _update_part(vectors, others, gradient, vector_state, fast_weights(params), extras)
         if skips_bad_batches(state):
             held = optax.tree.zeros_like(moved[0]), vector_state
             moved = select(all_finite(gradient), moved, held)
         vector_steps, vector_state = moved
-        merged = _on_each_copy(lambda steps: eqx.combine(vector_steps, steps), steps)
+        merged = on_fast_and_slow(lambda steps: eqx.combine(vector_steps, steps), steps)
         return merged, (state, vector_state)
 
     return _optimizer(init, update)
@@ -148,7 +142,7 @@ def _update_part(
     def restricted(name: str) -> Callable:
         @functools.wraps(extras[name])  # Line searches read the names of its arguments.
         def of_part(leaves: PyTree, *arguments: Any, **keywords: Any) -> PyTree:
-            result = extras[name](eqx.combine(leaves, _fast(params)), *arguments, **keywords)
+            result = extras[name](eqx.combine(leaves, fast_weights(params)), *arguments, **keywords)
             return only_part(result) if name == "grad_fn" else result
 
         return of_part
@@ -157,19 +151,8 @@ def _update_part(
     if "grad" in extras:
         own["grad"] = only_part(extras["grad"])
     return _update(
-        optimizer, only_part(gradient), state, _on_each_copy(only_part, params), extras | own
+        optimizer, only_part(gradient), state, on_fast_and_slow(only_part, params), extras | own
     )
-
-
-def _fast(params: PyTree) -> PyTree:
-    """Lookahead has fast and slow weights, and takes its gradients at the fast ones."""
-    return params.fast if isinstance(params, optax.LookaheadParams) else params
-
-
-def _on_each_copy(function: Callable[[PyTree], PyTree], tree: PyTree) -> PyTree:
-    if isinstance(tree, optax.LookaheadParams):
-        return optax.LookaheadParams(function(tree.fast), function(tree.slow))
-    return function(tree)
 
 
 def _reads_rate_at_each_step(factory: Factory, rate: ArrayLike, params: PyTree) -> bool:

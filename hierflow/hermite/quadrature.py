@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 from .._core.checks import HIGHEST
 from .._core.chunks import chunked_sum
 from .._core.gaussian import MAX_GRID, gauss_hermite, sobol_normals, with_tails
+from .._core.jaxlib import as_written
 from .._core.polynomials import growth_degree
 from ..models.table import hermite_values
 from .indexing import basis
@@ -65,8 +66,8 @@ def has_heavy_tails(function: Callable[[Array], Array], inputs: int) -> bool:
 
 
 def points_of(on: Rule, dtype: DTypeLike) -> Float[Array, "sets n k"]:
-    """The points, hidden from XLA's constant folding, which would take minutes over them."""
-    return jax.lax.optimization_barrier(jnp.asarray(on.points, dtype))
+    """The points, as an array for compiled code."""
+    return as_written(jnp.asarray(on.points, dtype))
 
 
 def mean(values: Float[Array, "sets n"], on: Rule) -> Float[Array, ""]:

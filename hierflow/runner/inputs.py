@@ -5,6 +5,7 @@ and every file that Python opens for reading while the study runs.
 """
 
 import contextlib
+import functools
 import hashlib
 import os
 import sys
@@ -82,7 +83,7 @@ class Inputs:
             if name not in self._modules:
                 self._modules.add(name)
                 file = getattr(module, "__dict__", {}).get("__file__")
-                if isinstance(file, str) and not is_loaded_by_path(name):
+                if isinstance(file, str) and not (is_loaded_by_path(name) or _is_installed(file)):
                     self.opened(file, writing=False)
         for file, state in list(self._states.items()):
             if state is not None and file not in self._digests and file not in self._written:
@@ -131,12 +132,19 @@ class Inputs:
         cache = jax.config.jax_compilation_cache_dir  # type: ignore[attr-defined]
         path = Path(file)
         return not (
-            file.startswith(_NOT_THE_USERS)
-            or _FOLDERS_OF_LIBRARIES.intersection(path.parent.parts)
+            _is_installed(file)
             or (cache and path.parent == Path(os.path.realpath(cache)))
             or path.parent == self._out / CHECKPOINTS
             or path in (self._out / CONFIG, self._out / SUMMARY)
         )
+
+
+@functools.cache  # A process has thousands of modules, and resolving a path is slow.
+def _is_installed(file: str) -> bool:
+    """Whether the file belongs to Python, a library or the system."""
+    path = os.path.realpath(file)
+    folders = os.path.dirname(path).split(os.sep)
+    return path.startswith(_NOT_THE_USERS) or not _FOLDERS_OF_LIBRARIES.isdisjoint(folders)
 
 
 def _state(file: str) -> tuple[int, int] | None:

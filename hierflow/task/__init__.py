@@ -3,10 +3,10 @@
 from .agreement import Agreement, compare
 from .data import Dataset, Gaussian, Sampler
 from .evolution import Evolution, evolve
-from .matching import FunctionStep, Matched, matched
+from .matching import Matched, matched
 from .methods import Limit, Simulate
 from .mixture import Mixture
-from .observables import SampleMean, TestLoss
+from .observables import FunctionStep, SampleMean, TestLoss
 from .process import AbstractMethod
 from .task import Task
 from .tuning import Pilot, Tuning

@@ -5,11 +5,15 @@ from typing import Literal
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PyTree
 
 from .._core.checks import check_choice
 from .._core.chunks import chunked_map
 from .._core.gaussian import weighted_mean
+from .._core.stepping import TrainingPoint
+from .._core.trees import flatten_named
 from .batches import Batch
 from .process import Observables
 from .task import Task
@@ -66,6 +70,39 @@ class TestLoss(eqx.Module):
         return chunked_map(
             lambda chunk: one(*chunk), self.task.data.held_out, self.chunk_size
         ).mean()
+
+
+class FunctionStep(eqx.Module):
+    """The step in function space, as an observable of `train` and `evolve`.
+
+    For each leaf, it is the root mean square change of the outputs that the leaf's update alone
+    causes, to first order. Each leaf costs one Jacobian-vector product.
+
+    Args:
+        inputs: Examples along axis 0, such as `task.examples(key, 128).x`.
+        by_leaf: Otherwise it is one number, for the whole update.
+    """
+
+    inputs: PyTree
+    by_leaf: bool = eqx.field(static=True, default=True)
+
+    def __call__(self, model: PyTree, *, point: TrainingPoint, update: PyTree) -> PyTree:
+        names, leaves, structure = flatten_named(point.parameters)
+        changes = [x.astype(leaf.dtype) for x, leaf in zip(jax.tree.leaves(update), leaves)]
+
+        def size_of(moving: list[int]) -> Array:
+            def outputs(*moved: Array) -> PyTree:
+                own = dict(enumerate(leaves)) | dict(zip(moving, moved))
+                parameters = structure.unflatten(own.values())
+                return jax.vmap(lambda x: point.rebuild(parameters)(x))(self.inputs)
+
+            change = jax.jvp(outputs, [leaves[i] for i in moving], [changes[i] for i in moving])[1]
+            entries = ravel_pytree(change)[0]
+            return jnp.linalg.norm(entries) / entries.size**0.5
+
+        if self.by_leaf:
+            return {name: size_of([i]) for i, name in enumerate(names)}
+        return size_of(list(range(len(leaves))))
 
 
 def means_over(observables: Observables, samples: str) -> dict[str, SampleMean]:

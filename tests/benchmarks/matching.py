@@ -1,10 +1,11 @@
-"""How well `hf.task.matched` holds on other seeds: `python -m tests.benchmarks.matching`.
+"""How well `hf.task.matched` holds on other seeds: `python -m tests.benchmarks.matching [NAME ...]`.
 
 Each optimizer is matched from width 32 to 512 on the digits. The table gives the change of the
 outputs at width 512 over that at width 32, as the least and greatest ratio over steps 1 to 20.
 """
 
 import functools
+import sys
 
 import equinox as eqx
 import jax
@@ -14,10 +15,14 @@ from sklearn.datasets import load_digits
 
 import hierflow as hf
 from hierflow.dynamics.factories import at_rate
+from hierflow.task.matching import unmatched
 
+# The last rate of each is about the best at width 32, where single runs are already erratic.
 OPTIMIZERS = {
-    "SGD": (optax.sgd, (0.03, 0.3)),
-    "Adam": (optax.adam, (0.001, 0.01)),
+    "SGD": (optax.sgd, (0.03, 0.1, 0.3, 1.0)),
+    "Adam": (optax.adam, (0.001, 0.003, 0.01, 0.03)),
+    "Muon": (hf.muon, (0.001, 0.003, 0.01, 0.03)),
+    "SOAP": (hf.optim.soap, (0.001, 0.003, 0.01, 0.03)),
 }
 X, Y = load_digits(return_X_y=True)
 X = (X - X.mean()) / X.std()
@@ -37,24 +42,22 @@ def outputs(model):
     return jax.vmap(model)(X[:128])
 
 
-def changes(task, factory, rate):
-    """The root mean square change of the outputs since the start, and in each single step."""
-    optimizer, key = at_rate(factory, rate), jax.random.key(1)
-    run = hf.evolve(task, optimizer, 20, key=key, method=hf.Simulate(4), observables={"f": outputs})
-    values = run.runs["f"]
-    moves = values[:, 1:] - values[:, :1], np.diff(values, axis=1)
-    return np.sqrt(np.mean(np.square(moves), axis=(1, 3, 4)))
+def changes(task, factory, rate, seeds):
+    """The root mean square change of the outputs since the start, after each step."""
+    optimizer, key, method = at_rate(factory, rate), jax.random.key(1), hf.Simulate(seeds)
+    run = hf.evolve(task, optimizer, 20, key=key, method=method, observables={"f": outputs})
+    return np.sqrt(np.mean((run.runs["f"][:, 1:] - run.runs["f"][:, :1]) ** 2, axis=(0, 2, 3)))
 
 
 if __name__ == "__main__":
     base, wide = task_of(32), task_of(512)
-    for name, (factory, rates) in OPTIMIZERS.items():
+    for name in sys.argv[1:] or OPTIMIZERS:
+        factory, rates = OPTIMIZERS[name]
         matched = hf.task.matched(factory, base=base, task=wide, key=jax.random.key(0))
+        print(name, matched)
         for rate in rates:
-            for kind, own in (("as it is", factory), ("matched", matched)):
-                total, single = changes(wide, own, rate) / changes(base, factory, rate)
-                print(
-                    f"{name} at {rate}, {kind}: since the start {total.min():.2f} to "
-                    f"{total.max():.2f}, single steps {single.min():.2f} to {single.max():.2f}",
-                    flush=True,
-                )
+            wanted, cells = changes(base, factory, rate, 32), []
+            for own in (unmatched(factory, wide, rate), matched):
+                ratios = changes(wide, own, rate, 4) / wanted
+                cells.append(f"{ratios.min():.2f} to {ratios.max():.2f}")
+            print(f"{name} at {rate}: as it is {cells[0]}, matched {cells[1]}", flush=True)

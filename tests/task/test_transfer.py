@@ -1,3 +1,5 @@
+import dataclasses
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -94,8 +96,33 @@ def test_matching_finds_the_known_factor_and_refuses_what_it_cannot_scale():
     small, large = sum_task(2), sum_task(32)
     factory = hf.task.matched(optax.sgd, base=small, task=large, key=KEY, steps=1)
     assert factory.factors["rows"] == pytest.approx(1 / 16) and "rows: 0.0625" in repr(factory)
+    np.testing.assert_allclose(factory.paces, 1)
     with pytest.raises(ValueError, match="schedule-free optimizer cannot be scaled"):
         hf.task.matched(optax.contrib.schedule_free_sgd, base=small, task=large, key=KEY)
     other = hf.Task(eqx.nn.Linear(3, "scalar", key=KEY), data=small.data)
     with pytest.raises(ValueError, match="must have the same leaves"):
         hf.task.matched(optax.sgd, base=small, task=other, key=KEY)
+
+
+def test_the_pace_follows_the_sum_of_the_rates_so_far():
+    factory = hf.task.Matched(
+        optax.sgd, {"w": np.array(0.5)}, np.array([0.0, 0.2, 0.4]), np.array([1.0, 4.0, 2.0])
+    )
+    rates = jnp.array([0.1, 0.1, 0.3, 0.2, 0.0])
+    run = hf.train({"w": jnp.zeros(())}, lambda m: m["w"], factory(lambda step: rates[step]), 4)
+    np.testing.assert_allclose(
+        -np.diff(run.records["loss"]), 0.5 * rates[:4] * np.array([1, 2, 4, 2])
+    )
+
+
+def test_a_wide_network_keeps_up_with_a_narrow_one_as_that_leaves_its_plateau():
+    pytest.importorskip("sklearn")
+    from tests.benchmarks.matching import changes, task_of
+
+    with jax.enable_x64(False):
+        base, wide = task_of(32), task_of(256)
+        factory = hf.task.matched(optax.sgd, base=base, task=wide, key=KEY, rate=1.0)
+        constant = dataclasses.replace(factory, paces=np.full_like(factory.paces, factory.paces[0]))
+        wanted = changes(base, optax.sgd, 0.3, 16)
+        paced, unpaced = (changes(wide, own, 0.3, 4) / wanted for own in (factory, constant))
+    assert unpaced.min() < 1 / 1.5 < paced.min() and paced.max() < 1.5

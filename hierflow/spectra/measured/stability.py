@@ -20,7 +20,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PyTree
 
@@ -28,8 +27,7 @@ from ..._core.jaxlib import in_turn
 from ..._core.linalg import dot, norm, normalise
 from ..._core.parameters import as_real, from_real, split_parameters
 from ..._core.patterns import Selection
-from ..._core.stepping import Slope, TrainingPoint, WithSlowWeights
-from ..._core.trees import nodes_of
+from ..._core.stepping import Slope, TrainingPoint
 from .arnoldi import arnoldi, outermost_ritz_pairs
 from .eigenvalues import Goal, with_basis
 from .krylov import flatten
@@ -89,7 +87,7 @@ class StabilityMargin(eqx.Module):
     def __call__(self, model: PyTree, *, point: TrainingPoint) -> Float[Array, ""]:
         with jax.default_matmul_precision("highest"):
             step = _linearise(point)
-            if _cycles(point):
+            if point.stepper.cycles(point.parameters, point.optimizer_state):
                 return jnp.full((), jnp.nan, step.dtype)
             return _margin(step)
 
@@ -172,15 +170,6 @@ def _linearise(point: TrainingPoint) -> _LinearStep:
     optimizer = jax.linearize(update, value, gradient, weights, state)[1]
     sizes = [leaf.size for leaf in jax.tree.leaves(as_real(floating)) if leaf.size]
     return _LinearStep(slope, optimizer, weights.size, sizes, dtype)
-
-
-def _cycles(point: TrainingPoint) -> bool:
-    """Whether one step says nothing about the next, so that its linearisation misleads."""
-    state = point.optimizer_state
-    kinds = WithSlowWeights, optax.MultiStepsState, optax.ApplyEvery
-    has_sam = bool(nodes_of(state, optax.contrib.SAMState))
-    alternates = has_sam and not point.stepper.needs_loss(point.parameters)
-    return alternates or bool(nodes_of(state, kinds))
 
 
 def _margin(step: _LinearStep) -> Array:
