@@ -114,9 +114,8 @@ def reused_data(key: jax.Array) -> list[Check]:
     )
     checks = []
     for method in methods:
-        first, second = hf.evolve(task, optax.sgd(0.6), 6, key=key, method=method).overlap.mean[
-            6, 0
-        ]
+        evolution = hf.evolve(task, optax.sgd(0.6), 6, key=key, method=method)
+        first, second = evolution.overlap.mean[-1, 0]
         how = AUTHORS, type(method).__name__
         checks.append(Check("reused batch: overlap with z1", source, 0.2147, first, 0.005, *how))
         checks.append(Check("reused batch: overlap with z2", source, -0.1722, second, 0.007, *how))

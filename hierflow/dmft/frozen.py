@@ -202,20 +202,29 @@ def _renew(source: Array, feedback: Array, lost: Array) -> Float[Array, "time ti
 
 @eqx.filter_jit
 def _predict(setting: _Setting) -> FrozenCurves:
+    """The curves, from the correlations `C` of the errors on new samples and `D` on the own.
+
+    With `*` for causal convolution, the equations of the manual's mathematics page are
+
+        C = sigma^2 + sum_i lambda_i w*_i^2 g_i g_i^T + A * D,      D = R C R^T,
+        A = (eta^2 / n) sum_i lambda_i^2 g_i g_i^T.
+    """
     spectrum, modes = setting.spectrum, setting.modes
     g, response = _propagators(setting)
     # A stable run has |g| <= 1.
     lost = jnp.cumsum(~(jnp.max(jnp.abs(g), axis=1) <= 2)) > 0
     g, response = jnp.where(lost[:, None], 0, g), jnp.where(lost, 0, response)
-    filtered, weights = _toeplitz(response), spectrum.counts * spectrum.variances
+    convolve, weights = _toeplitz(response), spectrum.counts * spectrum.variances
     source = setting.noise**2 + inner(g * weights * spectrum.teacher**2, g)
     # A rate so large that its square overflows is lost at the first step, before it is used.
     gains = jnp.where(lost[1:2].any(), 0, setting.rate**2) * spectrum.variances / setting.samples
-    spread = dot(filtered, g)
+    # Convolutions commute, so `A * D` is `(R A R^T) * C`, which closes the equation for `C`.
+    spread = dot(convolve, g)
     errors = _renew(source, inner(spread * weights * gains, spread), lost)
-    residuals = inner(dot(filtered, errors), filtered)
+    residuals = inner(dot(convolve, errors), convolve)
 
     def variance(propagator: Array) -> Array:
+        """Up to its gain, that of a mode which the samples' noise, of covariance `D`, drives."""
         matrix = _toeplitz(jnp.pad(propagator[:-1], (1, 0)))
         return jnp.sum(dot(matrix, residuals) * matrix, axis=1)
 

@@ -63,8 +63,8 @@ class Responses(NamedTuple):
         """Before the first step of a solve whose iterate has these `rows`."""
         size = (steps + 1) * m
         widths = 2 * size, size, rows.shape[1], shaken, shaken, shaken
-        ledgers = (PagedRows.empty(steps + 1, m, width, rows.dtype) for width in widths)
-        return cls(jnp.zeros((len(rows), 2 * size), rows.dtype), *ledgers)
+        histories = (PagedRows.empty(steps + 1, m, width, rows.dtype) for width in widths)
+        return cls(jnp.zeros((len(rows), 2 * size), rows.dtype), *histories)
 
     def extend(
         self, step: Array, weights: Array, gain: Array, memory: Array, shake: Shake

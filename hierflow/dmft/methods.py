@@ -32,8 +32,8 @@ from .results import Kernels, kernels_of, parted
 from .reused import DEFAULT_PATHS, Plan, ReusedClosure
 from .stepper import CoordinateStepper, no_closure
 
-_LEDGER_PASSES = 6
-"""Over the paths' history in a step: twelve, of ledgers that are half full on average."""
+_HISTORY_PASSES = 6
+"""A step reads the paths' history twelve times, and that is half full on average."""
 
 _BYTES_PER_POINT = 24
 """For each axis, while Sobol points are made on the host."""
@@ -195,7 +195,7 @@ class Closure(_AbstractClosureMethod):
         plan = Plan.of(request.steps, samples, (m, axes), _ratio(task), self.memory)
         plan = plan.with_kernels(m, self.solves) if self.two_time else plan
         history = m * (plan.blocks * samples + plan.steps * plan.shaken)
-        step = cost.step + _LEDGER_PASSES * max(1, m / 8) * history
+        step = cost.step + _HISTORY_PASSES * max(1, m / 8) * history
         process = ReusedClosure(problem, plan, self.two_time and has_kinks(task.unsampled))
         return process, Cost(step, cost.held + plan.numbers(m, self.solves))
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from .._core.checks import as_float, check_positive, is_traced
+from .._core.checks import as_float, check_positive, is_traced, numpy_for
 from ..hermite import PopulationRisk
 from ..models import ThreeLayer
 
@@ -70,7 +70,7 @@ def learning_times(
         thresholds: One for each sector, or one for all.
         steps: The step of each record. If given, the result is a step and not an index.
     """
-    xp = jnp if is_traced((records, thresholds, steps)) else np
+    xp = numpy_for(records, thresholds, steps)
     records, thresholds = xp.asarray(records), xp.asarray(thresholds)
     if records.ndim < 2 or thresholds.shape[-1:] not in ((), (1,), records.shape[-1:]):
         raise ValueError(

@@ -1,4 +1,21 @@
-"""Hessian spectra: the predicted block-Wishart bulk and its outliers, and their measurement."""
+"""Hessian spectra: the predicted block-Wishart bulk and its outliers, and their measurement.
+
+`along_training.hessian_spectrum` replays a run (`samples`), takes the Hessian block `T` of each
+sample (`blocks`), and hands them to one of two folders. Where to find each formula in `theory`:
+
+- `equation`: `K(S) = z I` and its Newton step. `upper_plane` solves it above the real axis, which
+  gives the `density`. `real_axis` solves it outside the bulk, which gives the edges and `gaps`.
+- `schur`: the matrix `M(x)` whose roots are the outliers on fresh samples. `outlier_search` finds
+  them. `determinant`: the same for the samples that were trained on.
+- `single_samples`: the end of a spectrum whose blocks are unbounded.
+- `transitions` and `outlier_ratios`: the ratio or the step at which an outlier detaches.
+- `bulk`, `one_state` and `one_run` put these together for given blocks, a student, and a run.
+
+And in `measured`:
+
+- `operators`: products with the Hessian. `eigenvalues` and `density`: Lanczos on them.
+- `stability`: the sharpness, and the margin of the linearised step.
+"""
 
 from .agreement import Agreement, agreement
 from .along_training import hessian_spectrum

@@ -50,3 +50,8 @@ class Options(NamedTuple):
     clip: float | None
     max_bytes: float
     leading: int = 1
+
+    @property
+    def lanczos_steps(self) -> int:
+        """Those of the route, or the default if Lanczos was not asked for by name."""
+        return (self.route if isinstance(self.route, Lanczos) else Lanczos()).steps

@@ -11,6 +11,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
 from .._core.paged_rows import PagedRows
 from .._core.parameters import as_real, from_real, split_parameters
+from .._core.random import generator_of
 from ..task import Evolution, Task
 from ..task.engine import Training
 from ..task.gaussian_sources import GaussianSamples, Reused
@@ -185,7 +186,7 @@ class Run(NamedTuple):
         left, gradients = _live(self.data.matrix.rows, forget=len(self.weights))
         new = outside(np.vstack([gradients, self.isolated.directions]), right)
         # Along `L` the products with the new directions are known. The rest is new noise.
-        noise = _generator(key).standard_normal((len(new), images.shape[1]), np.float32)
+        noise = generator_of(key).standard_normal((len(new), images.shape[1]), np.float32)
         revealed = noise + (new @ gradients.T - noise @ left.T) @ left
         samples = self._samples(
             (self.weights @ right.T @ images).T, np.vstack([self.data.z, self.data.noise]).T
@@ -217,24 +218,20 @@ class Run(NamedTuple):
 
 
 def as_dense(matrix: Matrix) -> DenseMatrix:
-    """The whole of a lazy matrix: what it has revealed on both sides, and new noise elsewhere."""
+    """`LazyMatrix.whole` in NumPy, which skips the empty rows and compiles nothing."""
     if isinstance(matrix, DenseMatrix):
         return matrix
     (right, on_right), (left, on_left) = _live(matrix.columns), _live(matrix.rows)
     shape = on_right.shape[1], right.shape[1]
-    entries = _generator(matrix.key).standard_normal(shape, np.float32).astype(right.dtype)
+    entries = generator_of(matrix.key).standard_normal(shape, np.float32).astype(right.dtype)
     entries += left.T @ (on_left - left @ entries)
     entries += (on_right.T - entries @ right.T) @ right
     return DenseMatrix(jax.device_put(entries))
 
 
-def _generator(key: PRNGKeyArray) -> np.random.Generator:
-    return np.random.default_rng(np.asarray(jax.random.key_data(key)))
-
-
 def _live(side: Side, forget: int = 0) -> tuple[np.ndarray, np.ndarray]:
     """The rows of a side's basis that are in use, without the last `forget`, and their images."""
-    basis, images = (np.concatenate(jax.device_get(ledger.pages)) for ledger in side)
+    basis, images = (np.concatenate(jax.device_get(part.pages)) for part in side)
     rows = np.flatnonzero(basis[: int(side.basis.written) - forget].any(1))
     return basis[rows], images[rows]
 
@@ -245,9 +242,10 @@ def _without_room(matrix: Matrix) -> Matrix:
     if isinstance(matrix, DenseMatrix):
         return matrix
 
-    def trim(ledger: PagedRows) -> PagedRows:
-        rows = np.concatenate(jax.device_get(ledger.pages))[: 1 << int(ledger.written).bit_length()]
-        return PagedRows((jax.device_put(rows),), ledger.written)
+    def trim(paged: PagedRows) -> PagedRows:
+        kept = 2 ** int(paged.written).bit_length()
+        rows = np.concatenate(jax.device_get(paged.pages))[:kept]
+        return PagedRows((jax.device_put(rows),), paged.written)
 
     columns, rows = (Side(*map(trim, side)) for side in (matrix.columns, matrix.rows))
     return LazyMatrix(columns, rows, matrix.key)

@@ -44,34 +44,40 @@ class Span(NamedTuple):
     stride: Int[Array, ""] | int
 
 
-def stream(key: PRNGKeyArray, run: Array, purpose: str) -> PRNGKeyArray:
-    """One run's key for its "start", "data" or "test". It does not depend on the method."""
-    own = jax.random.fold_in(key, run)
-    return jax.random.fold_in(own, ("start", "data", "test").index(purpose))
+class RunKeys(NamedTuple):
+    """A key for each run and purpose. They do not depend on the method."""
+
+    start: PRNGKeyArray
+    data: PRNGKeyArray
+    test: PRNGKeyArray
+
+
+@jax.jit
+def keys_of(key: PRNGKeyArray, runs: np.ndarray) -> RunKeys:
+    """A program of its own, since a hash is slow to compile and all evolutions can share it."""
+
+    def of_run(run: Array) -> RunKeys:
+        own = jax.random.fold_in(key, run)
+        return RunKeys(*(jax.random.fold_in(own, purpose) for purpose in range(3)))
+
+    return jax.vmap(of_run)(runs)
 
 
 @eqx.filter_jit
-def draw(
-    task: Task, key: PRNGKeyArray, runs: np.ndarray, layout: Layout
-) -> tuple[PyTree, Instance]:
+def draw(task: Task, keys: PRNGKeyArray, layout: Layout) -> tuple[PyTree, Instance]:
     """The start and the instance of each run."""
-    return _over_runs(lambda run: task.draw(stream(key, run, "start")), layout)(runs)
+    return _over_runs(task.draw, layout)(keys)
 
 
 @eqx.filter_jit
-def begin(
-    process: AbstractProcess, drawn: tuple, key: PRNGKeyArray, runs: np.ndarray, layout: Layout
-) -> PyTree:
+def begin(process: AbstractProcess, drawn: tuple, keys: PRNGKeyArray, layout: Layout) -> PyTree:
     """The first state of each run."""
-
-    def one(drawn: tuple[PyTree, Instance], run: Array) -> PyTree:
-        return process.begin(*drawn, stream(key, run, "data"))
 
     def strongly_typed(leaf: Array) -> Array:
         # A weak type would make the second chunk compile again.
         return leaf.astype(leaf.dtype) if getattr(leaf, "weak_type", False) else leaf
 
-    return jax.tree.map(strongly_typed, _over_runs(one, layout)(drawn, runs))
+    return jax.tree.map(strongly_typed, _over_runs(process.begin, layout)(*drawn, keys))
 
 
 @eqx.filter_jit(donate="all-except-first")
@@ -116,18 +122,17 @@ def record(
     measure: Measure | None,
     snapshots: Snapshot,
     instances: Instance,
-    key: PRNGKeyArray,
-    runs: np.ndarray,
+    keys: PRNGKeyArray,
     layout: Layout,
 ) -> Records:
     """The records of a chunk. This program does not depend on the optimizer."""
 
-    def one(snapshots: Snapshot, instance: Instance, run: Array) -> Records:
-        tested = {} if measure is None else measure(snapshots, instance, stream(key, run, "test"))
+    def one(snapshots: Snapshot, instance: Instance, key: PRNGKeyArray) -> Records:
+        tested = {} if measure is None else measure(snapshots, instance, key)
         own = {"train_loss": snapshots.train_loss, "effective_samples": snapshots.effective_samples}
         return tested | own | snapshots.observed
 
-    return gather(_over_runs(one, layout)(snapshots, instances, runs), layout.mesh)
+    return gather(_over_runs(one, layout)(snapshots, instances, keys), layout.mesh)
 
 
 @eqx.filter_jit

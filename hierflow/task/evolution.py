@@ -148,10 +148,8 @@ class Evolution(AbstractResult):
     def _checked(self, run: int, step: int | None) -> tuple[int, int]:
         """Refuse a run or a step that does not exist, or one after the run diverged."""
         runs, last = self.method.runs, self._job.request.steps
-        run, step = (
-            check_count("run", run, 0),
-            last if step is None else check_count("step", step, 0),
-        )
+        run = check_count("run", run, 0)
+        step = last if step is None else check_count("step", step, 0)
         if run >= runs or step > last:
             raise ValueError(
                 f"There are the runs 0 to {runs - 1} and the steps 0 to {last}, but run {run} at "

@@ -81,9 +81,8 @@ class Reused(AbstractSource):
 
         gradient = problem.gradient_of(of_weights / h.shape[1], found.head)
         loss = jnp.mean(found.losses if chosen is None else chosen * found.losses)
-        return BatchGradient(loss, gradient, describe), (
-            held._replace(matrix=matrix) if used is held else held
-        )
+        after = held._replace(matrix=matrix) if used is held else held
+        return BatchGradient(loss, gradient, describe), after
 
 
 class Fresh(AbstractSource):
@@ -99,15 +98,14 @@ class Fresh(AbstractSource):
 
     def examples(self, problem: RunProblem, held: None, key: PRNGKeyArray) -> Examples:
         """Those of a dense step. Otherwise the step had no whole samples, and these are others."""
-        return Reused(True).examples(problem, self._drawn(problem, key), key)
+        return Reused(dense=True).examples(problem, self._drawn(problem, key), key)
 
     def gradient(
         self, problem: RunProblem, held: None, parameters: PyTree, key: PRNGKeyArray
     ) -> tuple[BatchGradient, None]:
         if self.dense:
-            return Reused(True).gradient(problem, self._drawn(problem, key), parameters, key)[
-                0
-            ], None
+            samples = self._drawn(problem, key)
+            return Reused(dense=True).gradient(problem, samples, parameters, key)[0], None
         visible_key, noise_key, hidden_key = jax.random.split(jax.random.split(key)[0], 3)
         weights, head = problem.white(parameters)
         k, n, dtype = problem.task.k, problem.samples, weights.dtype
@@ -129,7 +127,7 @@ class Fresh(AbstractSource):
         return BatchGradient(loss, problem.gradient_of(of_weights, found.head), describe), None
 
     def _drawn(self, problem: RunProblem, key: PRNGKeyArray) -> GaussianSamples:
-        return Reused(True).begin(problem, jax.random.split(key)[0])
+        return Reused(dense=True).begin(problem, jax.random.split(key)[0])
 
 
 def split_moments(weights: Float[Array, "m d"], basis: Float[Array, "k d"]) -> tuple[Array, Array]:

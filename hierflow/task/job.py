@@ -18,7 +18,7 @@ from .._core.programs import digest_of_arrays, digest_of_program, is_being_trace
 from .._core.sharding import device_count
 from .._core.trees import size_in_bytes
 from . import chunks
-from .chunks import Layout, Span
+from .chunks import Layout, RunKeys, Span
 from .measure import Extra, Measure
 from .process import AbstractMethod, FinalState, Records, Request
 from .progress import Identity, SavedProgress, progress_bar
@@ -99,12 +99,12 @@ class Job:
         done = len(saved.groups) * len(spans) + saved.position
         with one_lapack_thread(), progress_bar(label, total, done) as tick:
             while len(saved.groups) < self._groups:
-                runs, instances, states = self._begin(len(saved.groups), saved.states)
+                keys, instances, states = self._begin(len(saved.groups), saved.states)
                 for first, stop, count in spans[saved.position :]:
                     states, snapshots = self._advance(states, first, stop, self.request.steps)
                     if count:
                         found = chunks.record(
-                            self._measure, snapshots, instances, self.key, runs, self._layout
+                            self._measure, snapshots, instances, keys.test, self._layout
                         )
                         saved.pieces.append([x[:, :count] for x in _host_leaves(found)])
                     jax.block_until_ready(snapshots)
@@ -133,7 +133,7 @@ class Job:
     def instance(self, run: int) -> PyTree:
         """What one run drew at its start."""
         group, index = divmod(run, self._size)
-        return jax.tree.map(lambda leaf: leaf[index], self._draw(self._runs(group))[1])
+        return jax.tree.map(lambda leaf: leaf[index], self._draw(self._keys(group))[1])
 
     @functools.cached_property
     def with_all_sectors(self) -> Records:
@@ -161,23 +161,24 @@ class Job:
         names = ["test_loss", "train_loss"] if is_on_risk else ["test_loss"]
         return runs | {name: np.where(is_lost, sampled, runs[name]) for name in names}
 
-    def _runs(self, group: int) -> np.ndarray:
+    def _keys(self, group: int) -> RunKeys:
         """The last group is filled up with runs that are dropped again."""
-        return np.arange(group * self._size, (group + 1) * self._size, dtype=np.int32)
+        runs = np.arange(group * self._size, (group + 1) * self._size, dtype=np.int32)
+        return chunks.keys_of(self.key, runs)
 
-    def _draw(self, runs: np.ndarray) -> tuple[PyTree, PyTree]:
+    def _draw(self, keys: RunKeys) -> tuple[PyTree, PyTree]:
         task = self.request.task if self._measure is None else self._measure.task
-        return chunks.draw(task, self.key, runs, self._layout)
+        return chunks.draw(task, keys.start, self._layout)
 
-    def _begin(self, group: int, stored: list | None) -> tuple[np.ndarray, PyTree, PyTree]:
-        runs = self._runs(group)
-        drawn = self._draw(runs)
-        states = chunks.begin(self.process, drawn, self.key, runs, self._layout)
+    def _begin(self, group: int, stored: list | None) -> tuple[RunKeys, PyTree, PyTree]:
+        keys = self._keys(group)
+        drawn = self._draw(keys)
+        states = chunks.begin(self.process, drawn, keys.data, self._layout)
         if stored is not None:
             leaves, structure = jax.tree.flatten(states)
             placed = map(jax.device_put, stored, [leaf.sharding for leaf in leaves])
             states = jax.tree.unflatten(structure, placed)
-        return runs, drawn[1], states
+        return keys, drawn[1], states
 
     def _advance(self, states: PyTree, first: int, stop: int, last: int) -> tuple[PyTree, PyTree]:
         span = Span._make(np.asarray(x, np.int32) for x in (first, stop, last, self.request.stride))
@@ -198,9 +199,9 @@ class Job:
 
     def _one_chunk(self, span: Span) -> tuple[PyTree, Records, FinalState]:
         """The snapshots, records and endings of the first group of runs after one chunk."""
-        runs, instances, states = self._begin(0, None)
+        keys, instances, states = self._begin(0, None)
         states, snapshots = chunks.advance((self.process, span, self._layout), states)
-        found = chunks.record(self._measure, snapshots, instances, self.key, runs, self._layout)
+        found = chunks.record(self._measure, snapshots, instances, keys.test, self._layout)
         return snapshots, found, chunks.end(self.process, states, self._layout)
 
     def _trace(self) -> tuple[ClosedJaxpr, PyTree]:

@@ -75,8 +75,12 @@ class LazyMatrix(eqx.Module):
         cls, key: PRNGKeyArray, shape: tuple[int, int], queries: int, height: int, dtype: DTypeLike
     ) -> "LazyMatrix":
         """A matrix of `shape`, with room on each side for `queries` blocks of `height` vectors."""
-        (n, d), room = shape, lambda size: PagedRows.empty(queries, height, size, dtype)
-        return cls(Side(room(d), room(n)), Side(room(n), room(d)), key)
+
+        def rows_of(length: int) -> PagedRows:
+            return PagedRows.empty(queries, height, length, dtype)
+
+        n, d = shape
+        return cls(Side(rows_of(d), rows_of(n)), Side(rows_of(n), rows_of(d)), key)
 
     def right(self, vectors: Float[Array, "m d"]) -> tuple[Float[Array, "m n"], "LazyMatrix"]:
         """`vectors @ X.T`, and the matrix."""

@@ -19,7 +19,7 @@ from hierflow.task.matching import unmatched
 
 # The last rate of each is about the best at width 32, where single runs are already erratic.
 OPTIMIZERS = {
-    "SGD": (optax.sgd, (0.03, 0.1, 0.3, 1.0)),
+    "SGD": (optax.sgd, (0.01, 0.03, 0.1, 0.3)),
     "Adam": (optax.adam, (0.001, 0.003, 0.01, 0.03)),
     "Muon": (hf.muon, (0.001, 0.003, 0.01, 0.03)),
     "SOAP": (hf.optim.soap, (0.001, 0.003, 0.01, 0.03)),

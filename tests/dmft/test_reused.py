@@ -215,9 +215,9 @@ def test_pages_do_not_change_products():
     empty = PagedRows.empty(7, 2, 2**18, jnp.float64)
     assert len(empty.pages) == 3
 
-    def advance(ledger, block):
-        ledger = ledger.append(block).append(block, where=False)
-        return ledger, (ledger.combine(mix)[:, :3], ledger.project(vectors))
+    def advance(paged, block):
+        paged = paged.append(block).append(block, where=False)
+        return paged, (paged.combine(mix)[:, :3], paged.project(vectors))
 
     _, (combined, projected) = jax.lax.scan(advance, empty, blocks)
     for count in range(1, 8):

@@ -34,13 +34,13 @@ def evolved(loss, dimension=2, ratio=4, copies=2500):
     return hf.evolve(task, optax.sgd(0.0), 0, key=KEY, method=method)
 
 
-# Recomputed by quadrature for the setting of Bonnaire, Biroli and Cammarota (arXiv 2403.02418).
-@pytest.mark.parametrize(("a", "threshold"), [(0.01, 2.851), (0.1, 2.167), (1.0, 1.135)])
-def test_the_thresholds_of_phase_retrieval(a, threshold):
-    found = hf.spectra.critical_ratio(evolved(PhaseRetrieval(jnp.asarray(a))), (1, 4))
+def test_the_threshold_of_phase_retrieval():
+    # Recomputed by quadrature for the setting of Bonnaire, Biroli and Cammarota (arXiv 2403.02418).
+    # The recipe `published` has two more offsets, and a threshold on the right.
+    found = hf.spectra.critical_ratio(evolved(PhaseRetrieval(jnp.asarray(0.1))), (1, 4))
     assert found.status and found.outcome == "detaches"
-    assert found.value.mean == pytest.approx(threshold, rel=0.02)
-    assert found.value.error < 0.02 * threshold
+    assert found.value.mean == pytest.approx(2.167, rel=0.02)
+    assert found.value.error < 0.02 * 2.167
 
 
 def test_a_search_that_brackets_nothing_says_so():
@@ -58,12 +58,6 @@ def test_a_root_within_the_fluctuation_of_the_edge_is_no_outlier():
     (gap,) = large.edges.mean[0] - large.outliers.mean
     assert large.fluctuation[0] < gap < small.fluctuation[0]
     assert small.margins.mean[0] > 0 and not small.outliers.mean.size
-
-
-def test_the_threshold_of_mondelli_and_montanari():
-    start = evolved(lambda h, y: h * h / 2 * (y - 1) / (y + 1e-3))
-    found = hf.spectra.critical_ratio(start, (0.25, 1), side="right")
-    assert found.value.mean == pytest.approx(0.5, rel=0.02)
 
 
 def test_unbounded_blocks_keep_their_bounded_side():

@@ -11,7 +11,7 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from ..._core.results import Status
 from ...task import Dataset, Evolution, Task
-from ..routes import Lanczos, Options
+from ..routes import Options
 from ..spectrum import Eigenvalues, RunSpectrum, SpectrumEnd, over_runs
 from .density import LanczosDensity, quadrature_rules
 from .eigenvalues import eigenpairs
@@ -29,7 +29,7 @@ def measure_any_task(
     """The fields of a `Spectrum`. Nothing tells a bulk from outliers here, so it has no edges."""
     task, runs = evolution.task, evolution.method.runs
     loss = eqx.Partial(_example_loss, task.loss, task.dtype)
-    steps = (options.route if isinstance(options.route, Lanczos) else Lanczos()).steps
+    steps = options.lanczos_steps
     spectra, rules, status = [], [], Status.of()
     for run in range(runs):
         data_key, start_key, probe_key = jax.random.split(jax.random.fold_in(key, run), 3)

@@ -15,7 +15,7 @@ from jaxtyping import PRNGKeyArray
 from ..._core.checks import check_memory
 from ..._core.results import Status
 from ..blocks import sampled_blocks
-from ..routes import Lanczos, Options
+from ..routes import Options
 from ..samples import Run
 from ..spectrum import SIDES, RunSpectrum, SpectrumEnd
 from .density import LanczosDensity
@@ -47,7 +47,7 @@ class MeasuredRun(NamedTuple):
 
 def measure_run(run: Run, options: Options, key: PRNGKeyArray) -> MeasuredRun:
     """Two runs of Lanczos at the task's own size, refined until all that is reported converges."""
-    steps = (options.route if isinstance(options.route, Lanczos) else Lanczos()).steps
+    steps = options.lanczos_steps
     remedy = "use fewer samples, training steps or Lanczos steps"
     check_memory(lanczos_bytes(run, steps), options.max_bytes, remedy)
     data_key, start_key, control_key = jax.random.split(key, 3)

@@ -1,14 +1,19 @@
 """The limiting spectrum of a block-Wishart matrix."""
 
-from typing import Any
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Complex, Float, Inexact
 
-from ..._core.checks import as_float, check_count, check_finite, check_positive, is_traced
+from ..._core.checks import (
+    as_float,
+    check_count,
+    check_finite,
+    check_positive,
+    is_traced,
+    numpy_for,
+)
 from ..._core.linalg import dot, symmetric
 from ..._core.results import Status
 from ..inputs import as_blocks, as_weights
@@ -183,8 +188,7 @@ class BlockWishart(eqx.Module):
     def _evaluate(self, points: Array, *, logarithm: bool) -> Values:
         check_finite("The points x", points)
         law = self._law()
-        traced = is_traced((law, points))
-        xp: Any = jnp if traced else np
+        xp = numpy_for(law, points)
         scale = xp.asarray(law.scale)
         values = evaluate(law, xp.ravel(xp.asarray(points)) / scale, logarithm=logarithm)
         ok = values.ok

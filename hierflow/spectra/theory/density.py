@@ -1,5 +1,6 @@
 """What the solution gives at each point: density, distribution, log-potential and the atom."""
 
+import operator
 from typing import Any, NamedTuple
 
 import jax
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Complex, Float
 
-from ..._core.checks import HIGHEST, is_traced
+from ..._core.checks import HIGHEST, is_traced, numpy_for
 from ..._core.trees import select
 from .equation import (
     Law,
@@ -81,6 +82,7 @@ def _log_determinant(law: Law, z: Array, inverse: Array, stieltjes: Array) -> Co
 
 
 def _density(law: Law, z: Array, solution: Solution) -> Float[Array, ""]:
+    """The Stieltjes inversion formula, `Im tr (H - z)^(-1) / (pi m d)`."""
     inverse = _differentiable(law, z, solution)[0]
     value = mean_resolvent(law, inverse, z).imag / jnp.pi
     return jnp.where(solution.in_gap() & (z.imag == 0), 0, jnp.maximum(value, 0))
@@ -96,23 +98,35 @@ def _away_from_atom(law: Law, z: Array, solution: Solution) -> Array:
     return jnp.where(drowned, jnp.sign(z.real) * radius, jnp.nan).astype(z.dtype)
 
 
-def _visit(law: Law, asked: Array, last: Solution, logarithm: ArrayLike) -> tuple[Solution, Values]:
-    frozen, wanted = jax.lax.stop_gradient(law), jnp.isfinite(asked)
-    at_zero = (asked.imag == 0) & (jnp.abs(asked) < law.floor)
-    shift = jnp.where(at_zero, jnp.where(asked.real < 0, -law.floor, law.floor) - asked, 0)
-    z = asked + jax.lax.stop_gradient(shift)
+def _solve_with_detour(law: Law, z: Array, last: Solution) -> tuple[Solution, Array, Solution]:
+    """The solution at `z`, the point of `_away_from_atom`, and the solution there or again at `z`.
+
+    The two solves are a loop, so that the solver is compiled once.
+    """
 
     def attempt(carry: tuple, _: None) -> tuple:
         point, neighbour = carry
-        found = select(jnp.isfinite(point), solve_above(frozen, point, neighbour), neighbour)
-        return (_away_from_atom(frozen, point, found), found), (point, found)
+        found = select(jnp.isfinite(point), solve_above(law, point, neighbour), neighbour)
+        return (_away_from_atom(law, point, found), found), (point, found)
 
-    tried: Any = jax.lax.scan(attempt, (jax.lax.stop_gradient(z), last), length=2)
+    tried: Any = jax.lax.scan(attempt, (z, last), length=2)
     points, found = tried[1]
-    solution, beside = (jax.tree.map(lambda leaf, i=i: leaf[i], found) for i in range(2))
+    first, second = (jax.tree.map(operator.itemgetter(index), found) for index in range(2))
+    return first, points[1], second
+
+
+def _visit(law: Law, asked: Array, last: Solution, logarithm: ArrayLike) -> tuple[Solution, Values]:
+    """All values at one point, starting from the solution at the one before."""
+    wanted = jnp.isfinite(asked)
+    # An atom at zero is a pole of `S`, so a point that close is solved at `law.floor` instead.
+    at_zero = (asked.imag == 0) & (jnp.abs(asked) < law.floor)
+    shift = jnp.where(at_zero, jnp.where(asked.real < 0, -law.floor, law.floor) - asked, 0)
+    z = asked + jax.lax.stop_gradient(shift)
+    # Derivatives come from the implicit function, and do not pass through the solver's loop.
+    solution, detour, beside = _solve_with_detour(*jax.lax.stop_gradient((law, z)), last)
     # Padding borrows its neighbour's numbers, so that no NaN reaches a gradient.
     z = jnp.where(wanted, z, last.z)
-    density = _density(law, jnp.where(jnp.isfinite(points[1]), points[1], z), beside)
+    density = _density(law, jnp.where(jnp.isfinite(detour), detour, z), beside)
 
     inverse, lifted = _differentiable(law, z, solution)
     stieltjes, lifted_stieltjes = jnp.linalg.inv(jnp.stack([inverse, lifted]))
@@ -147,14 +161,12 @@ def sweep(
 
 def evaluate(law: Law, points: Complex[Array, " points"], *, logarithm: bool) -> Values:
     """`Values` at any number of points with `Im z >= 0`, visited from left to right."""
-    traced = is_traced((law, points))
     # Outside `jit`, NumPy and a Python loop reuse one compiled sweep for every number of points.
-    xp: Any = jnp if traced else np
-    last = no_solution(law)
+    xp, last = numpy_for(law, points), no_solution(law)
     order = xp.argsort(points.real)
     padding = xp.full(-len(points) % _BATCH if len(points) else _BATCH, np.nan, last.z.dtype)
     batches = xp.concatenate([points[order].astype(last.z.dtype), padding]).reshape(-1, _BATCH)
-    if traced:
+    if is_traced((law, points)):
         parts = jax.lax.scan(lambda last, z: sweep(law, z, last, logarithm), last, batches)[1]
         joined = jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), parts)
     else:
@@ -175,6 +187,7 @@ def atom_mass(law: Law) -> tuple[Float[Array, ""], Bool[Array, ""]]:
 
 @jax.jit
 def _extrapolate_mass(law: Law, heights: Array, values: Values) -> tuple[Array, Array]:
+    """The heights fall geometrically, and so does what the bands add to the mass at each."""
     traces = jnp.trace(values.stieltjes, axis1=1, axis2=2).imag
     masses = heights * law.ratio * traces / law.width
     high, middle, low = masses[:2], masses[1:3], masses[2:]

@@ -151,8 +151,7 @@ class OutlierEquation:
         rungs: list[_Rung] = []
         distance, count = end.fluctuation, 0
         while True:
-            x = end.edge + end.side * distance
-            found = self._equation(law, point_outside(law, end.side, x))
+            found = self._equation(law, point_outside(law, end, distance))
             inward, vectors = np.linalg.eigh(-end.side * found.value)
             count = count or int(np.sum(inward < 0))
             if not count:

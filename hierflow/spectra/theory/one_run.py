@@ -65,7 +65,7 @@ class RunPrediction:
         self.route = "lanczos" if known is None else "determinant"
         self._revealed = None
         if known is None:
-            self._steps = (options.route if isinstance(options.route, Lanczos) else Lanczos()).steps
+            self._steps = options.lanczos_steps
             remedy = "use fewer copies, samples, training steps or Lanczos steps"
             check_memory(lanczos_bytes(run, self._steps), options.max_bytes, remedy)
             self.samples, self._matrix = run.on_matrix(data_key, self._steps)

@@ -12,6 +12,12 @@ from .outlier_search import Stretch, stretches
 from .schur import Signal, probe
 
 SMALLEST_RATIO = 1e-3
+_PRECISION = 1e-4
+"""In the logarithm of the ratio."""
+
+
+class _GapLost(Exception):
+    """At this ratio the gap has closed, or has moved away from where it was looked for."""
 
 
 class _Survey(NamedTuple):
@@ -39,24 +45,29 @@ def critical_ratios(
 
     def margins(log_ratio: float) -> np.ndarray:
         if log_ratio not in surveys:
+            # The gap is looked for between its places at the nearest known ratios.
             logs = sorted(surveys)
             middle = np.interp(log_ratio, logs, [surveys[log].middle for log in logs])
             law = law_at(np.exp(log_ratio))
             found = _continue(law, stretch, middle / float(law.scale))
             if found is None:
-                raise LookupError
+                raise _GapLost
             surveys[log_ratio] = _survey(law, signal, found)
         return surveys[log_ratio].margins
 
+    # Halve the ratio until no root is left, with shorter steps wherever the gap is lost.
     lowest, step = np.log(ratio), np.log(2)
-    while (margins(lowest)[indices] > 0).any() and lowest > np.log(SMALLEST_RATIO) and step > 1e-4:
+    while lowest > np.log(SMALLEST_RATIO) and step > _PRECISION:
+        if not (margins(lowest)[indices] > 0).any():
+            break
         try:
             margins(lowest - step)
             lowest, step = lowest - step, min(2 * step, np.log(2))
-        except LookupError:  # The gap has moved or closed: come closer.
+        except _GapLost:
             step /= 4
 
     def crossing(index: int) -> float:
+        """Where one margin changes sign, between the two ratios that bracket it."""
         logs = sorted(surveys, reverse=True)
         below = next((i for i, log in enumerate(logs) if surveys[log].margins[index] <= 0), None)
         if below is None:
@@ -65,14 +76,15 @@ def critical_ratios(
             return ratio
         try:
             bracket = logs[below], logs[below - 1]
-            return np.exp(brentq(lambda log: margins(log)[index], *bracket, xtol=1e-4))
-        except LookupError:
+            return np.exp(brentq(lambda log: margins(log)[index], *bracket, xtol=_PRECISION))
+        except _GapLost:
             return np.nan
 
     return [crossing(index) for index in indices]
 
 
 def _survey(law: Law, signal: Signal, stretch: Stretch) -> _Survey:
+    """`M` falls with `x`, so a root needs a positive value on the left and a negative one right."""
     margins = []
     for stop, sign in zip(stretch, (1, -1)):
         if stop is not None:

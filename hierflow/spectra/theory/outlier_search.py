@@ -157,9 +157,8 @@ def _interpolate(
     if not low.x < x < high.x:
         x = (low.x + high.x) / 2
     ends = (low.point, high.point)
-    return float(x), cubic([p.inverse for p in ends], [p.slope for p in ends])(
-        unfolding.t(float(x))
-    )
+    solution = cubic([end.inverse for end in ends], [end.slope for end in ends])
+    return float(x), solution(unfolding.t(float(x)))
 
 
 class _Unfolding(NamedTuple):

@@ -116,13 +116,14 @@ def find_edge(law: Law, side: int, size: int) -> BulkEdge:
     assert outer is not None
     edge = float(stop.edge) if outer is stop else 0.0
     least = max(2 * abs(float(outer.point.x) - edge), 4 * law.resolution * (1 + abs(edge)))
-    distance = max(least, size ** (-2 / 3))
+    end = BulkEdge(side, edge, max(least, size ** (-2 / 3)), outer.point)
+    if outer is stop:
+        end = end._replace(nearest=point_outside(law, end, least))
     for _ in range(4):  # At a square-root edge the count grows as the power 3/2 of the distance.
-        point = point_outside(law, side, edge + side * distance)
-        count = size * distance**2 * float(_resolvent_slope(law, point))
-        distance = max(least, distance * (_CROWD / count) ** (2 / 3))
-    nearest = outer.point if outer is not stop else point_outside(law, side, edge + side * least)
-    return BulkEdge(side, edge, distance, nearest)
+        distance = end.fluctuation
+        count = size * distance**2 * float(_resolvent_slope(law, point_outside(law, end, distance)))
+        end = end._replace(fluctuation=max(least, distance * (_CROWD / count) ** (2 / 3)))
+    return end
 
 
 def inner_stretches(law: Law, coarse: Law) -> list[Stretch]:
@@ -146,9 +147,21 @@ def _is_pole(law: Law, point: Point) -> bool:
     return bool(np.abs(point.inverse).max() > _POLE * float(law.ratio) * (1 + abs(point.x)))
 
 
-def point_outside(law: Law, side: int, x: float) -> Point:
-    """The solution at `x`, which lies beyond the bulk on `side`."""
-    start = np.asarray(side * max(float(law.bound), side * x), law.blocks.dtype)
+def point_outside(law: Law, end: BulkEdge, distance: float) -> Point:
+    """The solution at this distance beyond an edge.
+
+    There `P` is about a square root of the distance plus its far form `-ratio x I`. Newton's method
+    starts from that curve through `end.nearest`. If it fails, the solution is followed in from far
+    away, which is sure and takes several times as long.
+    """
+    near, x = end.nearest, end.edge + end.side * distance
+    known = abs(float(near.x) - end.edge)
+    far_slope = -float(law.ratio) * np.eye(law.width)
+    root = 2 * end.side * (np.sqrt(known * distance) - known) * (near.slope - far_slope)
+    point = march_from(law, x, near.inverse + root + (x - near.x) * far_slope, x).point
+    if point.ok and (point.inertia == near.inertia).all():
+        return point
+    start = np.asarray(end.side * max(float(law.bound), end.side * x), law.blocks.dtype)
     return checked(march_from(law, start, _far_solution(law, start), x)).point
 
 

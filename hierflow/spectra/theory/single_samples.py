@@ -80,8 +80,9 @@ def tail_of(
     scale, values = float(law.scale), np.full(len(blocks), np.nan)
     waiting, last_x, last = np.arange(len(blocks)), end.edge, None
     for rung in range(_MOST_RUNGS):
-        x = end.edge + end.side * end.fluctuation * 2.0 ** (rung - 2)
-        shifted = point_outside(law, end.side, x).inverse + blocks[waiting] / scale
+        distance = end.fluctuation * 2.0 ** (rung - 2)
+        x = end.edge + end.side * distance
+        shifted = point_outside(law, end, distance).inverse + blocks[waiting] / scale
         lowest = np.linalg.eigvalsh(-end.side * shifted.astype(np.float64))[:, 0]
         passed = lowest > 0
         if last is not None:

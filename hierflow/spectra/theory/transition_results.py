@@ -61,10 +61,8 @@ class Region(AbstractResult):
     def critical_ratio(self, side: str, step: int) -> Detachment:
         """The first crossing as the ratio grows, at one of the steps."""
         check_choice("step", step, self.steps.tolist())
-        margins, logs = (
-            self._line(side, (slice(None), self.steps.searchsorted(step))),
-            np.log(self.ratios),
-        )
+        margins = self._line(side, (slice(None), self.steps.searchsorted(step)))
+        logs = np.log(self.ratios)
         value, outcome, _, _ = first_crossing(dict(zip(logs, margins)).__getitem__, logs)
         value = exponential(*value)
         return Detachment(
