@@ -98,6 +98,10 @@ def run(options: Options, study: hf.runner.Study) -> None:
         axis.set(title=title, xscale="linear", xlabel="step", ylabel="stability margin")
         axis.legend(fontsize="small")
         axis.label_outer()
+    # Single records lie far outside, and would flatten the rest.
+    margins = np.concatenate([each.runs["margin"] for each in runs.values()], axis=None)
+    low, high = np.percentile(np.append(margins[margins > 0], 1), [1, 99])
+    axes[0].set_ylim(min(low, 1) / 2, 2 * max(high, 1))
     caption = "Medians and quartiles over the seeds. The grey line is the edge of stability."
     study.figure("margins", figure, caption=caption, evidence=hf.Evidence.MEASUREMENT)
     caption = (

@@ -124,7 +124,9 @@ def report(study: hf.runner.Study, found: Transfers) -> None:
         f"{panels[0].first.record_steps[-1]} steps on one data set and one split."
     )
 
-    figure, axes = hf.plot.subplots(2, len(found[PLAIN]), sharey=True, figsize=(11, 5.4))
+    figure, axes = hf.plot.subplots(
+        2, len(found[PLAIN]), sharey=True, squeeze=False, figsize=(11, 5.4)
+    )
     for row, (kind, transfers) in zip(axes, found.items()):
         titled = {f"{name}, {kind}": each for name, each in transfers.items()}
         hf.plot.transfer(titled, size="width", ax=row[: len(titled)])

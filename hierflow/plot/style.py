@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
+
+from .._core.scope import keep_for_the_study
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -34,8 +35,6 @@ _PANEL_INCHES = (3.7, 2.9)
 _DASHES = ("-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1)), (0, (8, 2)), (0, (1, 3)))
 _MARKERS = "osD^vP*Xh<"
 
-_scopes: list[contextlib.ExitStack] = []
-
 
 def subplots(rows: int = 1, columns: int = 1, **keywords: Any) -> tuple["Figure", Any]:
     """A figure and its axes, as from `pyplot.subplots` but with no window and no global figure.
@@ -48,8 +47,7 @@ def subplots(rows: int = 1, columns: int = 1, **keywords: Any) -> tuple["Figure"
         columns: Columns of panels.
         **keywords: `figsize`, and whatever `Figure.subplots` takes, such as `sharey`.
     """
-    if _scopes:
-        _scopes[-1].enter_context(styled())
+    keep_for_the_study(styled())
     width, height = _PANEL_INCHES
     size = keywords.pop("figsize", (max(width * columns, 5.6), max(height * rows, 3.3)))
     with styled():
@@ -67,15 +65,6 @@ def literal(text: object) -> str:
     """Someone's text as a Matplotlib label: `$` opens no formula, and `_` hides no legend entry."""
     escaped = str(text).replace("$", r"\$")
     return "\N{ZERO WIDTH SPACE}" + escaped if escaped.startswith("_") else escaped
-
-
-@contextlib.contextmanager
-def style_scope() -> Iterator[None]:
-    """Within this block, the style stays on from the first `subplots`."""
-    with contextlib.ExitStack() as scope:
-        _scopes.append(scope)
-        scope.callback(_scopes.pop)
-        yield
 
 
 def styled() -> contextlib.AbstractContextManager[None]:

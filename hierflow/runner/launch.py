@@ -13,8 +13,8 @@ from jax.typing import DTypeLike
 
 from .._core import display
 from .._core.checks import check_count
+from .._core.scope import study_scope
 from .._core.sharding import device_mesh
-from ..plot.style import style_scope
 from .checkpoints import Resume
 from .devices import choose_dtype, computing_on, environment, find_devices, from_writer
 from .folder import CHECKPOINTS, RunFolder, locked
@@ -200,7 +200,7 @@ def _opened(
                 "This is a --quick run. Its sizes check the recipe, and are too small to cite."
             )
         try:
-            with style_scope():
+            with study_scope():
                 yield study
             if jax.process_count() == 1:
                 study._finish()

@@ -60,7 +60,7 @@ def keys_of(key: PRNGKeyArray, runs: np.ndarray) -> RunKeys:
         own = jax.random.fold_in(key, run)
         return RunKeys(*(jax.random.fold_in(own, purpose) for purpose in range(3)))
 
-    return jax.vmap(of_run)(runs)
+    return jax.vmap(of_run)(jnp.asarray(runs))
 
 
 @eqx.filter_jit

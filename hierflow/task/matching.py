@@ -28,6 +28,7 @@ from ..dynamics.factories import Factory, at_rate
 from .evolution import evolve
 from .methods import Simulate
 from .observables import FunctionStep
+from .process import Observables
 from .task import Task
 
 _INPUTS, _MOST_OUTPUTS = 128, 2048
@@ -192,7 +193,10 @@ def _trial_runs(
     """Short runs of a factory at a rate. All calls share one compiled program."""
     input_key, run_key = jax.random.split(key)
     inputs = task.examples(input_key, _INPUTS).x
-    observables = {"steps": FunctionStep(inputs), "outputs": eqx.Partial(_some_outputs, inputs)}
+    observables: Observables = {
+        "steps": FunctionStep(inputs),
+        "outputs": eqx.Partial(_some_outputs, inputs),
+    }
 
     def run(factory: Matched, rate: float) -> _Movement:
         optimizer, method = at_rate(factory, rate), Simulate(seeds)

@@ -56,6 +56,7 @@ class Nodes(NamedTuple):
         return points, jnp.ones(points.shape[1], dtype)
 
 
+@eqx.filter_jit  # The answer is static, and this caches it.
 def loss_degree(task: Task) -> int | None:
     """A bound on the degree of the loss in `h`, `z` and the noise, if it is a polynomial."""
     return polynomial_degree(*_loss_and_inputs(task))

@@ -1,7 +1,7 @@
-"""The curvature of distilgpt2 on four examples, against PyTorch, with the peak of memory.
+"""The curvature of distilgpt2 on a few examples, against PyTorch, with the peak of memory.
 
-python -m tests.benchmarks.hessian_language hierflow
-python -m tests.benchmarks.hessian_language torch
+python -m tests.benchmarks.hessian_language hierflow [EXAMPLES]
+python -m tests.benchmarks.hessian_language torch [EXAMPLES]
 
 PyTorch's eigenvalues come from its own model and loss, double backpropagation and plain Lanczos.
 """
@@ -17,7 +17,7 @@ import scipy.linalg
 import hierflow as hf
 
 NAME, COUNT, BLOCKS = "distilbert/distilgpt2", 2, (0,)
-EXAMPLES = hf.language.sample_examples()[:4]
+EXAMPLES = hf.language.sample_examples()[: int(sys.argv[2]) if len(sys.argv) > 2 else 4]
 
 
 def show(label, values):

@@ -1,4 +1,4 @@
-"""How well `hf.task.matched` holds on other seeds: `python -m tests.benchmarks.matching [NAME ...]`.
+"""`hf.task.matched` on other seeds: `python -m tests.benchmarks.matching [NAME ...]`.
 
 Each optimizer is matched from width 32 to 512 on the digits. The table gives the change of the
 outputs at width 512 over that at width 32, as the least and greatest ratio over steps 1 to 20.

@@ -39,7 +39,8 @@ def test_evolve_is_exact_at_the_saddle_or_says_that_it_is_not(own_start):
     parts = model, hf.Teacher(lambda z: he3(z[0]), k=1), hf.Gaussian(None), lambda f, y: -f * y
     task = hf.Task(*parts, lambda m: m.w, init=(lambda key: model) if own_start else None)
     evolve = functools.partial(hf.evolve, task, optax.sgd(0.05), 600, key=KEY, stride=10)
-    assert evolve(method=hf.dmft.Closure(2**14, test_samples=16)).status.name == "parted"
+    samples = 2**11 if own_start else 2**14  # That many do not help needs showing only once.
+    assert evolve(method=hf.dmft.Closure(samples, test_samples=16)).status.name == "parted"
     if not own_start:
         exact = evolve(method=hf.dmft.Closure(None, 1, test_samples=16))
         np.testing.assert_allclose(exact.overlap.mean[:, 0, 0], escape(600)[::10], rtol=1e-9)

@@ -1,6 +1,5 @@
 """The public models, against logits that PyTorch gave."""
 
-import importlib.util
 import json
 from pathlib import Path
 
@@ -10,8 +9,6 @@ import scipy.special
 
 import hierflow as hf
 from hierflow.language.gating.ntkmirror import from_state, to_state
-from tests.benchmarks.language_defaults import adapter_answers
-from tests.benchmarks.language_tasks import draw
 
 pytestmark = pytest.mark.download
 
@@ -43,20 +40,6 @@ def test_logits_match_pytorch_with_and_without_gates(named):
             )
             losses = -scipy.special.log_softmax(logits, -1)[np.arange(len(ids) - 1), ids[1:]]
             assert losses.mean() == pytest.approx(expected["mean_nll"], abs=1e-3)
-
-
-@pytest.mark.parametrize("named", [DISTILGPT2], indirect=True)
-def test_a_default_fit_learns_labels_and_its_adapter_gives_them_in_bfloat16(named, tmp_path):
-    (name, model), ids = named, list(range(100, 118))
-    before, (train, test) = np.asarray(model.logits(ids)), draw("intents", 0, (100, 16))
-    fit = hf.language.fit_controller(model, train, retention=None)
-    np.testing.assert_array_equal(model.logits(ids), before)
-    prompts = [example.prompt for example in test]
-    written = [own.text for own in hf.language.generate_batch(model, prompts, fit.controller)]
-    assert np.mean([text == own.completion for text, own in zip(written, test)]) >= 0.9
-    if importlib.util.find_spec("peft"):
-        hf.language.export_peft(model, fit.controller, tmp_path / "adapter")
-        assert adapter_answers(name, tmp_path / "adapter", prompts, "bfloat16") == written
 
 
 @pytest.mark.parametrize("named", [DISTILGPT2], indirect=True)

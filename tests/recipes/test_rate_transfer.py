@@ -6,9 +6,8 @@ from tests.recipes.made_up import said
 
 
 def test_muons_best_rate_falls_with_the_width_unless_it_is_matched(tmp_path, monkeypatch):
-    # Compiling is nearly all of the cost, so two optimizers stand for the four.
-    few = {name: rate_transfer.RULES[name] for name in ("Adam", "Muon")}
-    monkeypatch.setattr(rate_transfer, "RULES", few)
+    # Compiling is nearly all of the cost. The next test has the comparison with other optimizers.
+    monkeypatch.setattr(rate_transfer, "RULES", {"Muon": rate_transfer.RULES["Muon"]})
     with hf.runner.open_study(tmp_path / "run", "rate-transfer") as study:
         rate_transfer.run(rate_transfer.Options(widths=(8, 64), steps=15, seeds=4), study)
     rows = hf.runner.load_run(tmp_path / "run").tables["exponents"]

@@ -61,7 +61,8 @@ def test_compiled_programs_are_reused_and_a_damaged_one_is_replaced(tmp_path, mo
         assert summary["value"] == 3 and "Error" not in output
         return summary["hit"]
 
-    assert not hits() and hits()
-    for entry in (tmp_path / "cache" / "hierflow" / "compiled").glob("*-cache"):
+    assert not hits()
+    entries = list((tmp_path / "cache" / "hierflow" / "compiled").glob("*-cache"))
+    for entry in entries:
         entry.write_bytes(entry.read_bytes()[:50])
-    assert not hits() and hits()
+    assert entries and not hits() and hits()

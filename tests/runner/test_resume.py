@@ -5,7 +5,7 @@ import jax
 import numpy as np
 import pytest
 
-from hierflow.runner import load_run, open_study
+from hierflow.runner import load_run, open_study, run_recipe
 from tests.runner.helpers import finish, start, write
 
 TRAINING = '''
@@ -37,8 +37,6 @@ TRAINING = '''
 
 
 def test_a_killed_and_an_interrupted_study_resume_bit_for_bit(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setenv("JAX_ENABLE_COMPILATION_CACHE", "true")
     # A shell that starts the tests in the background has its children ignore Ctrl-C.
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     write(tmp_path / "training.py", TRAINING)
@@ -68,7 +66,8 @@ def test_a_killed_and_an_interrupted_study_resume_bit_for_bit(tmp_path, monkeypa
     assert status == 130 and "--resume" in output and "Traceback" not in output
     outputs = finish(launch("broken"))
     assert (tmp_path / "rounds").read_text() == "01" + "123" + "3", outputs
-    finish(launch("whole"))
+    monkeypatch.chdir(tmp_path)
+    run_recipe("training.py", "whole", devices=2)
 
     resumed, whole = (load_run(tmp_path / name) for name in ("broken", "whole"))
     assert whole.arrays["loss"].shape == (3, 401) and np.isfinite(whole.arrays["loss"]).all()

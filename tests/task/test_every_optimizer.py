@@ -146,7 +146,8 @@ def plain(name, optimizer):
     return jax.lax.scan(step, start, length=STEPS + 1)[1]
 
 
-NAMES = sorted(set(exported()) | set(BY_HAND))
+# An alias such as `adam` is its `scale_by_adam` and then the rate, so it stands for both.
+NAMES = sorted((set(exported()) - {f"scale_by_{name}" for name in exported()}) | set(BY_HAND))
 GROUPS = [NAMES[first::6] for first in range(6)]
 
 

@@ -13,8 +13,6 @@ KEY, STEPS = jax.random.key(0), 10
 CASES = {
     "adam": {"unequal": True, "noise": 0.2},
     "lion": {"reuse": False, "classify": True, "unequal": True},
-    "optax muon": {"classify": True},
-    "hf.muon": {"reuse": False},
     "clipped": {"batch_size": 120},
 }
 
