@@ -58,12 +58,15 @@ class Matched(eqx.Module):
         factors: By the path of each leaf.
         progress: Rising values of the sum of the rates of all steps so far.
         paces: The pace at those. It is interpolated between them, and stays at the last.
+        first_pace: That of the first step. With no history yet, it can follow another law of the
+            size than the later ones, as SOAP's does.
     """
 
     factory: Factory = eqx.field(repr=False)
     factors: dict[str, Float[np.ndarray, ""]]
     progress: Float[np.ndarray, " points"]
     paces: Float[np.ndarray, " points"]
+    first_pace: Float[np.ndarray, ""]
 
     def __call__(self, rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
         original = self.factory(rate)
@@ -81,6 +84,7 @@ class Matched(eqx.Module):
             wanted = accepted(original.update, extras, 3)
             steps, inner = original.update(gradient, inner, params, **wanted)
             pace = jnp.exp(jnp.interp(progress, self.progress, jnp.log(self.paces)))
+            pace = jnp.where(count == 0, self.first_pace, pace)
             names, leaves, structure = flatten_named(steps)
             scaled = [(pace * self.factors[n] * x).astype(x.dtype) for n, x in zip(names, leaves)]
             progress += rate(count) if callable(rate) else rate
@@ -90,7 +94,8 @@ class Matched(eqx.Module):
 
     def __repr__(self) -> str:
         lines = [f"{name}: {factor:.3g}" for name, factor in self.factors.items()]
-        lines.append(f"pace: {', '.join(f'{pace:.2f}' for pace in self.paces)}")
+        lines.append(f"pace of the first step: {self.first_pace:.2f}")
+        lines.append(f"then: {', '.join(f'{pace:.2f}' for pace in self.paces)}")
         lines.append(f"at a sum of rates of: {', '.join(f'{x:.2g}' for x in self.progress)}")
         return "Matched(\n" + "".join(f"  {line},\n" for line in lines) + ")"
 
@@ -137,9 +142,12 @@ def matched(
     if not (wanted.is_finite and found.is_finite):
         raise ValueError(f"The runs to match diverge even at the rate {slowest:.2g}.")
     factors = {name: _typical_ratio(wanted.paths[name], found.paths[name]) for name in names}
-    result = Matched(factory, factors, steps * rate * _PROGRESS, original.paces)
+    result = dataclasses.replace(original, factors=factors, progress=steps * rate * _PROGRESS)
     # Paths are mostly the minibatches' noise, so the leaves together may still drift too little.
-    paces = result.paces * _typical_ratio(wanted.change, on_task(result, slowest).change)
+    found = on_task(result, slowest)
+    common = _typical_ratio(wanted.change, found.change)
+    first = common * _typical_ratio(wanted.change[:1], common * found.change[:1])
+    result, paces = dataclasses.replace(result, first_pace=np.asarray(first)), common * result.paces
 
     # Each rate doubles the last, so only the second half of its runs goes further than those did.
     late = slice(steps // 2, None)
@@ -165,7 +173,7 @@ def unmatched(factory: Factory, task: Task, rate: float) -> Factory:
 
 def _with_ones(factory: Factory, task: Task) -> Matched:
     factors = {name: np.ones(()) for name in flatten_named(task.parameters)[0]}
-    return Matched(factory, factors, _PROGRESS, np.ones_like(_PROGRESS))
+    return Matched(factory, factors, _PROGRESS, np.ones_like(_PROGRESS), np.ones(()))
 
 
 class _Movement(NamedTuple):

@@ -105,13 +105,12 @@ def test_matching_finds_the_known_factor_and_refuses_what_it_cannot_scale():
 
 
 def test_the_pace_follows_the_sum_of_the_rates_so_far():
-    factory = hf.task.Matched(
-        optax.sgd, {"w": np.array(0.5)}, np.array([0.0, 0.2, 0.4]), np.array([1.0, 4.0, 2.0])
-    )
+    progress, paces = np.array([0.0, 0.2, 0.4]), np.array([1.0, 4.0, 2.0])
+    factory = hf.task.Matched(optax.sgd, {"w": np.array(0.5)}, progress, paces, np.array(3.0))
     rates = jnp.array([0.1, 0.1, 0.3, 0.2, 0.0])
     run = hf.train({"w": jnp.zeros(())}, lambda m: m["w"], factory(lambda step: rates[step]), 4)
     np.testing.assert_allclose(
-        -np.diff(run.records["loss"]), 0.5 * rates[:4] * np.array([1, 2, 4, 2])
+        -np.diff(run.records["loss"]), 0.5 * rates[:4] * np.array([3, 2, 4, 2])
     )
 
 
