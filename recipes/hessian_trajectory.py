@@ -109,17 +109,16 @@ def run(options: Options, study: hf.runner.Study) -> None:
         def one(kind: Literal["training", "fresh"], t: int) -> hf.spectra.Spectrum:
             by_nodes = hf.spectra.Determinant(options.samples) if kind == "fresh" else None
             route = by_nodes if evolution.method is limit else None
-            found = study.stage(
+            return study.stage(
                 f"{label}, {kind} spectrum at step {t}",
                 lambda: hf.hessian_spectrum(
                     evolution, kind, t, route=route, clip=options.clip, leading=1
                 ),
             )
-            if not found.status:
-                study.note(f"{label}, {kind} Hessian at step {t}: {found.status.message}.")
-            return found
 
-        return {kind: {t: one(kind, t) for t in steps} for kind in ("training", "fresh")}
+        paths = {kind: {t: one(kind, t) for t in steps} for kind in ("training", "fresh")}
+        note_troubles(study, label, paths)
+        return paths
 
     def follow(name: str) -> Course:
         theory, ratios = evolve(name, d, limit), [options.ratio, *options.ratios]
@@ -184,6 +183,17 @@ def build(options: Options, study: hf.runner.Study, d: int) -> tuple[hf.Task, di
         name: optax.chain(optax.clip_by_global_norm(1), rule) for name, rule in rules.items()
     }
     return hf.Task(hf.ThreeLayer.from_parts(W, head.head), teacher, data), clipped
+
+
+def note_troubles(study: hf.runner.Study, label: str, paths: dict) -> None:
+    """One note for each bad status, with the steps at which either kind of samples has it."""
+    steps: dict[str, set[int]] = {}
+    for path in paths.values():
+        for t, found in path.items():
+            if not found.status:
+                steps.setdefault(found.status.message, set()).add(t)
+    for message, at in steps.items():
+        study.note(f"{label}, at the steps {', '.join(map(str, sorted(at)))}: {message}.")
 
 
 def gap_rows(

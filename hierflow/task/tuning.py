@@ -148,7 +148,8 @@ class Tuning(eqx.Module):
         """Search for the number of samples at which each sector is learned.
 
         The search starts in the middle of `sizes`, and tunes anew at each. It goes up until four
-        fifths of the runs learn every sector, and down until at most a fifth learn any.
+        fifths of the runs learn every sector and the intervals have an upper end, and down until
+        at most a fifth learn any.
 
         Args:
             task_of: The task with a given number of samples.
@@ -160,14 +161,18 @@ class Tuning(eqx.Module):
         ordered = _rising(sizes)
         low = high = len(ordered) // 2
         sweeps = {low: self(task_of(ordered[low]), factory)}
-        while high + 1 < len(ordered) and _shares_learned(sweeps[high]).min() < 1 - _STRAGGLERS:
+
+        def found() -> SampleThreshold:
+            tried = sorted(sweeps)
+            return SampleThreshold(np.array(ordered)[tried], tuple(sweeps[i] for i in tried))
+
+        while high + 1 < len(ordered) and not _has_enough_samples(found()):
             high += 1
             sweeps[high] = self(task_of(ordered[high]), factory)
         while low > 0 and _shares_learned(sweeps[low]).max() > _STRAGGLERS:
             low -= 1
             sweeps[low] = self(task_of(ordered[low]), factory)
-        tried = range(low, high + 1)
-        return SampleThreshold(np.array(ordered)[tried], tuple(sweeps[i] for i in tried))
+        return found()
 
     def over_sizes(
         self,
@@ -306,6 +311,13 @@ def _rising(sizes: Sequence[int]) -> list[int]:
 def _ranking(sweep: Sweep) -> Int[np.ndarray, " rates"]:
     """The indices of the rates, the best first."""
     return np.argsort(sweep.scores.mean(1), kind="stable")
+
+
+def _has_enough_samples(found: SampleThreshold) -> bool:
+    """Whether a larger size would add nothing."""
+    largest = found.sweeps[-1]
+    is_bounded = np.isfinite(found.samples.high[np.isfinite(largest.thresholds)]).all()
+    return bool(is_bounded and _shares_learned(largest).min() >= 1 - _STRAGGLERS)
 
 
 def _shares_learned(sweep: Sweep) -> np.ndarray:
