@@ -269,7 +269,10 @@ def answer_agreement(study: hf.runner.Study, gaps: list[dict], courses: dict[str
 def draw(study: hf.runner.Study, options: Options, courses: dict[str, Course]) -> None:
     rows = {name: (course.predicted, course.measured) for name, course in courses.items()}
     regions = {name: course.region for name, course in courses.items()}
-    caption = f"At ratio {options.ratio:g}. Points are means over {options.seeds} runs."
+    caption = (
+        f"At ratio {options.ratio:g}. Points are means over {options.seeds} runs. Those inside the "
+        "shading are outliers in a gap between two bands."
+    )
     study.figure("trajectory", hf.plot.trajectories(rows), caption=caption, evidence=LEVELS)
     if len(next(iter(regions.values())).ratios) > 1:
         caption = "The Hessian of the training samples. Dots mark the points that were solved."

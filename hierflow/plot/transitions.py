@@ -36,7 +36,8 @@ def branches(
 
     Outliers are joined by their rank from the outside, and a branch is bold where its alignment
     with the teacher is at least 0.1. If a prediction has critical ratios, each branch
-    starts at its own. The axis of eigenvalues is linear near zero and logarithmic beyond.
+    starts at its own. The bulk is shaded from edge to edge, so a point inside it is an outlier in a
+    gap between bands. The axis of eigenvalues is linear near zero and logarithmic beyond.
 
     Args:
         predicted: By step or by ratio.
