@@ -116,3 +116,19 @@ def test_an_optimizers_own_status_reaches_the_sweep():
         return optax.chain(keeping, optax.sgd(rate))
 
     assert tuning([0.5])(TASK, troubled).trouble.name == "not_converged"
+
+
+def test_the_sample_search_goes_on_while_an_interval_has_no_upper_end(monkeypatch):
+    # Two rates each fail on other seeds at 40 samples, so some resamples have no threshold there.
+    errors = {size: np.full((2, 10, 1, 1), 5.0 if size < 40 else 0.1) for size in (10, 20, 40, 80)}
+    errors[160] = errors[80]
+    errors[40][0, :2] = errors[40][1, 2:] = 5.0
+
+    def tuned(self, size, factory):
+        return hf.dynamics.Sweep.of([0.1, 0.2], errors[size], 1.0, [9], goal="risk")
+
+    monkeypatch.setattr(hf.task.Tuning, "__call__", tuned)
+    at_40 = hf.dynamics.SampleThreshold(np.array([20, 40]), (tuned(0, 20, 0), tuned(0, 40, 0)))
+    assert at_40.sweeps[1].learned[0] >= 8 and np.isinf(at_40.samples.high[0])
+    found = hf.task.Tuning(9, [0.1, 0.2], [1.0], key=KEY).over_samples(int, optax.sgd, list(errors))
+    assert found.sizes.tolist() == [20, 40, 80] and found.samples.high[0] < 80
