@@ -202,7 +202,7 @@ def _renew(source: Array, feedback: Array, lost: Array) -> Float[Array, "time ti
 
 @eqx.filter_jit
 def _predict(setting: _Setting) -> FrozenCurves:
-    """The curves, from the correlations `C` of the errors on new samples and `D` on the own.
+    """The curves, from the correlations `C` of the errors on new and `D` on training samples.
 
     With `*` for causal convolution, the equations of the manual's mathematics page are
 
