@@ -21,7 +21,6 @@ import pytest
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_traceback_in_locations_limit", 0)
-compiling.patch_jax()
 gc.set_threshold(200_000, 20, 50)  # Tracing makes millions of objects.
 
 

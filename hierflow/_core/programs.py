@@ -63,13 +63,15 @@ def digest_of_program(program: ClosedJaxpr) -> str:
 
 
 def _describe(value: object) -> bytes:
-    if isinstance(value, ClosedJaxpr):
-        constants = [np.asarray(x) if not is_key(x) else x for x in value.consts]
-        return _describe(value.jaxpr) + digest_of_arrays(constants).encode()
-    if isinstance(value, Jaxpr):
-        if value not in _DIGESTS:
-            _DIGESTS[value] = _digest_of_equations(value)
-        return _DIGESTS[value]
+    if isinstance(value, ClosedJaxpr | Jaxpr):
+        # From JAX 0.11 the two are one class, and `.jaxpr` is the program itself.
+        program = getattr(value, "jaxpr", value)
+        if program not in _DIGESTS:
+            _DIGESTS[program] = _digest_of_equations(program)
+        if not isinstance(value, ClosedJaxpr):
+            return _DIGESTS[program]
+        constants = [x if is_key(x) else np.asarray(x) for x in value.consts]
+        return _DIGESTS[program] + digest_of_arrays(constants).encode()
     if isinstance(value, tuple | list):
         return b",".join(map(_describe, value))
     # What is left of functions has been traced already, and their text names a place in memory.

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 from jax.ad_checkpoint import checkpoint_name
-from jax.extend.core import ClosedJaxpr, Jaxpr
+from jax.extend.core import Jaxpr, jaxprs_in_params
 from jaxtyping import Array, ArrayLike, PyTree
 
 from .._core.checks import check_choice, check_count
@@ -269,10 +269,7 @@ def _count_calls(program: Jaxpr) -> Counter[str]:
         if equation.primitive.name == "name" and str(name).startswith(_MARK):
             calls[str(name).removeprefix(_MARK)] += 1
         repeats = equation.params["length"] if equation.primitive.name == "scan" else 1
-        for inner in jax.tree.leaves(list(equation.params.values())):
-            if isinstance(inner, Jaxpr | ClosedJaxpr):
-                for path, count in _count_calls(
-                    inner if isinstance(inner, Jaxpr) else inner.jaxpr
-                ).items():
-                    calls[path] += repeats * count
+        for inner in jaxprs_in_params(equation.params):
+            for path, count in _count_calls(inner).items():
+                calls[path] += repeats * count
     return calls

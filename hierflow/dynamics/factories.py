@@ -6,8 +6,7 @@ import equinox as eqx
 import jax
 import numpy as np
 import optax
-from jaxtyping import PyTree
-from numpy.typing import ArrayLike
+from jaxtyping import ArrayLike, PyTree
 
 from .._core.signatures import accepted
 

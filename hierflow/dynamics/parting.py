@@ -1,8 +1,7 @@
 """When one learning curve leaves another behind."""
 
 import numpy as np
-from jaxtyping import Float, Int
-from numpy.typing import ArrayLike
+from jaxtyping import ArrayLike, Float, Int
 
 from .._core.checks import check_positive
 from .._core.results import AbstractResult, Evidence, Status

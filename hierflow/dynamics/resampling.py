@@ -7,8 +7,7 @@ after it. Equal numbers of seeds get the same resamples, so arithmetic on draws 
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
-from numpy.typing import ArrayLike
+from jaxtyping import ArrayLike, Float, Int
 from scipy import special
 
 _RESAMPLES = 4000

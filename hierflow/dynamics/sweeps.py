@@ -6,8 +6,7 @@ from typing import Literal
 
 import equinox as eqx
 import numpy as np
-from jaxtyping import Bool, Float, Int
-from numpy.typing import ArrayLike
+from jaxtyping import ArrayLike, Bool, Float, Int
 
 from .._core.checks import check_choice
 from .._core.results import AbstractResult, Evidence, Status

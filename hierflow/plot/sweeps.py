@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
-from jaxtyping import Float
-from numpy.typing import ArrayLike
+from jaxtyping import ArrayLike, Float
 
 from ..dynamics import Interval, Panel, Sweep, Transfer, fit_exponent
 from .lines import band, legend, panels, quartiles

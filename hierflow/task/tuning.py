@@ -9,8 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Float, Int, PRNGKeyArray, PyTree
-from numpy.typing import ArrayLike
+from jaxtyping import ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
 from .._core.checks import MAX_BYTES, check_choice, check_count, check_key, check_positive
 from .._core.results import Status

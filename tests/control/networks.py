@@ -8,7 +8,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import linen, nnx
+from flax import linen
+
+from tests.frameworks import nnx
 
 WIDTH, DEPTH, CLASSES = 3, 2, 5
 _random = np.random.default_rng(0)

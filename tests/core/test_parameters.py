@@ -5,11 +5,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 from hierflow._core.indexing import check_indices
 from hierflow._core.parameters import split_parameters, tied_like
 from hierflow._core.trees import named_leaves
+from tests.frameworks import nnx
 
 
 class Tied(nnx.Module):

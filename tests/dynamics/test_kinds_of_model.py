@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import hierflow as hf
 from hierflow._core.jaxlib import factorising_in_turn
+from tests.frameworks import nnx
 
 TOKENS = np.array([0, 1, 2, 3])
 

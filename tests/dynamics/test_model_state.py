@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import hierflow as hf
+from tests.frameworks import nnx
 
 X = np.random.default_rng(0).normal(2.0, 3.0, (16, 3))
 SGD, KEY = optax.sgd(0.1), jax.random.key(0)

@@ -4,10 +4,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import linen, nnx
+from flax import linen
 
 import hierflow as hf
 from hierflow.dynamics import FixedData
+from tests.frameworks import nnx
 from tests.hermite.helpers import assert_trees_close, random_model
 
 CURVATURE = np.array([1.0, 4.0])

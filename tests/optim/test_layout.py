@@ -6,10 +6,10 @@ import jax
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import hierflow as hf
 from hierflow.optim import Axes
+from tests.frameworks import nnx
 from tests.optim.helpers import distance, normal, reference, with_values
 
 KEY = jax.random.key(0)

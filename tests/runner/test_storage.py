@@ -16,6 +16,7 @@ import hierflow as hf
 from hierflow.runner import load_link, load_run, open_study
 from hierflow.runner.storage import Packed
 from tests.dynamics.test_kinds_of_model import Tied
+from tests.frameworks import nnx
 from tests.runner.helpers import write
 
 VERSION_1 = Path(__file__).parents[1] / "data" / "run_v1"
@@ -99,7 +100,6 @@ def test_a_lambda_comes_only_from_a_template_that_has_one(tmp_path):
 
 
 def test_other_libraries_trees(tmp_path):
-    nnx = pytest.importorskip("flax.nnx")
 
     class Local(eqx.Module):
         weight: Any

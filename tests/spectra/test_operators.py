@@ -4,9 +4,11 @@ import jax.numpy as jnp
 import lineax as lx
 import numpy as np
 import pytest
+from flax import linen
 from jax.flatten_util import ravel_pytree
 
 import hierflow as hf
+from tests.frameworks import nnx
 from tests.spectra.helpers import kronecker_sum, lower, rotated
 
 RANDOM = np.random.default_rng(0)
@@ -105,7 +107,6 @@ def test_every_curvature_takes_a_custom_vjp(dense):
 
 
 def test_no_example_is_normalised_by_itself():
-    nnx, linen = pytest.importorskip("flax.nnx"), pytest.importorskip("flax.linen")
     loss = lambda model, x: jnp.sum(model(x[None]) ** 2) / 2
     layer = nnx.BatchNorm(3, use_bias=False, epsilon=0.0, rngs=nnx.Rngs(0))
     layer = jax.tree.map(lambda leaf: leaf.astype(float), layer)

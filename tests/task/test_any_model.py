@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import linen, nnx
+from flax import linen
 
 import hierflow as hf
 from hierflow._core.random import minibatch_rows
 from hierflow.task import routes
+from tests.frameworks import nnx
 from tests.task.plain import excess, smooth
 
 KEY, ADAM = jax.random.key(0), optax.adam(0.02)
