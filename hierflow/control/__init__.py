@@ -1,27 +1,27 @@
 """Log-gate controllers, and the test of whether they can imitate a weight step."""
 
-from .adapters import Attached, Site, attach, list_submodules
-from .budget import GateBudget, gate_budget
-from .chart import outputs
-from .checked_cg import CheckedCG
-from .composition import Composition, compose
-from .controller import Controller
-from .diagnosis import Diagnosis, diagnose_step
-from .field import TargetField, step_field
-from .fitting import GateFit, fit_gates
-from .identity import fingerprint
-from .kernels import Kernel, alignment, gate_kernel, ntk, ntk_operator
-from .locked import Following, LockedFit, follow_field
-from .probe import Probe
-from .projection import Projection, project
-from .secant import Secant, secant
-from .selection import saliency, select_gates
-from .solvers import AutoSolver, DirectSolver, DualCG, PrimalCG
-from .step import WeightStep
-from .summaries import concordance, summarise
-from .taps import list_sites
-from .verdict import Thresholds, Verdict
-from .worked import worked_examples
+from .duality.budget import GateBudget, gate_budget
+from .duality.chart import outputs
+from .duality.checked_cg import CheckedCG
+from .duality.diagnosis import Diagnosis, diagnose_step
+from .duality.field import TargetField, step_field
+from .duality.kernels import Kernel, alignment, gate_kernel, ntk, ntk_operator
+from .duality.locked import Following, LockedFit, follow_field
+from .duality.probe import Probe
+from .duality.projection import Projection, project
+from .duality.secant import Secant, secant
+from .duality.solvers import AutoSolver, DirectSolver, DualCG, PrimalCG
+from .duality.step import WeightStep
+from .duality.summaries import concordance, summarise
+from .duality.verdict import Thresholds, Verdict
+from .duality.worked import worked_examples
+from .gates.adapters import Attached, Site, attach, list_submodules
+from .gates.composition import Composition, compose
+from .gates.controller import Controller
+from .gates.fitting import GateFit, fit_gates
+from .gates.identity import fingerprint
+from .gates.selection import saliency, select_gates
+from .gates.taps import list_sites
 
 __all__ = [
     "Attached",

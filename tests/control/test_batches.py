@@ -8,8 +8,8 @@ from numpy.testing import assert_allclose
 
 import hierflow as hf
 from hierflow import control
-from hierflow.control.chart import Chart
-from hierflow.control.ladder import Settings, measure_ladder, observed_space
+from hierflow.control.duality.chart import Chart
+from hierflow.control.duality.ladder import Settings, measure_ladder, observed_space
 from tests.control.helpers import CLASSES, HIDDEN, loss, problem, ridge_solve
 
 PARAMS, SUPPORT, (INPUTS, _) = problem(examples=11)

@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import hierflow as hf
-from hierflow.control.budget import _folds, nested_residuals
+from hierflow.control.duality.budget import _folds, nested_residuals
 from tests.control.helpers import by_hand, hidden_gates, logits, loss, problem
 
 PARAMS, SUPPORT, CALIBRATION = problem(examples=3)

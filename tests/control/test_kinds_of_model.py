@@ -9,7 +9,7 @@ import pytest
 
 import hierflow as hf
 from hierflow.control import Probe, WeightStep
-from hierflow.control.selection import gate_gradient
+from hierflow.control.gates.selection import gate_gradient
 from tests.dynamics.test_kinds_of_model import TABLE, TOKENS, Tied
 
 X = np.array([[1.0, 2], [0, 1], [-1, 1]])

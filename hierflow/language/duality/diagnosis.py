@@ -14,7 +14,7 @@ from jaxtyping import PRNGKeyArray
 from ... import control
 from ..._core.checks import check_count
 from ..._core.results import AbstractResult, Evidence, Status
-from ...control.solvers import AbstractSolver
+from ...control.duality.solvers import AbstractSolver
 from ..gating.fitting import Fit
 from ..gating.losses import completion_loss
 from ..gating.options import Gates

@@ -16,8 +16,8 @@ from jaxtyping import PRNGKeyArray, PyTree
 from ... import control, optim
 from ..._core.checks import check_choice, check_count
 from ..._core.patterns import Selection
-from ...control.solvers import AbstractSolver, checked_solver
-from ...control.weights import Blocks
+from ...control.duality.solvers import AbstractSolver, checked_solver
+from ...control.gates.weights import Blocks
 from ..gating.losses import completion_loss
 from ..network.model import LanguageModel
 from ..text.batches import Batch, Packing, Usage

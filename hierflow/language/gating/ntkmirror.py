@@ -13,7 +13,7 @@ import numpy as np
 
 from ..._core.checks import check_choice, check_count, check_finite
 from ...control import Controller
-from ...control.controller import Origin
+from ...control.gates.controller import Origin
 from ..network.hub import import_extra
 from ..network.model import LanguageModel, check_controller
 from .export import new_path

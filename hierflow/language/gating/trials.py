@@ -16,7 +16,7 @@ from ..._core.programs import digest_of_program
 from ..._core.stepping import Slope, Stepper
 from ..._core.trees import fold_into_keys
 from ...control import Controller
-from ...control.fitting import step_in_box
+from ...control.gates.fitting import step_in_box
 from ..network.model import LanguageModel
 from ..text.batches import Batch
 from ..text.splits import epochs

@@ -16,7 +16,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from ..._core.checks import is_traced
 from ...control import Controller, fingerprint
-from ...control.controller import Origin
+from ...control.gates.controller import Origin
 from .architectures import translate
 from .config import DecoderConfig
 from .decoder import Decoder, Tap

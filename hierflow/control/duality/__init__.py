@@ -1,0 +1,1 @@
+"""Fields, their projection on the gates' tangent, and verdicts."""

@@ -1,0 +1,96 @@
+"""The compiled core of a diagnosis: project a field, then take the steps and see what they do."""
+
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PyTree
+
+from ..gates.composition import clipping_statistics
+from ..gates.controller import Controller
+from .chart import Chart
+from .inputs import Inputs
+from .projection import Projection, project_on
+from .solvers import AbstractSolver
+from .tangent import Tangent, relative_error
+
+
+class Ladder(NamedTuple):
+    """A projection with its realized residuals and clipping statistics."""
+
+    projection: Projection
+    metric: Array
+    realized_residual: Array
+    clipped_residual: Array
+    bounded_realized_residual: Array
+    clipped_fraction: Array
+    boundary_fraction: Array
+    clipped_norm: Array
+
+
+class Settings(NamedTuple):
+    """How a field is projected. The last two are arrays, so that a new value does not compile."""
+
+    solver: AbstractSolver
+    identity_metric: np.ndarray
+    probe_tolerance: np.ndarray
+
+
+@eqx.filter_jit
+def measure_ladder(
+    model: PyTree,
+    chart: Chart,
+    gates: Controller,
+    field: Array,
+    other_fields: np.ndarray,
+    settings: Settings,
+    box: np.ndarray,
+) -> Ladder:
+    """The ladder of `field` for steps of `gates`, whose values say where each starts in its box.
+
+    The chart holds the attached controller. `gates` is that one, or a random control beside it.
+    An infinite `box` skips the box-constrained solve without another compilation.
+    """
+    start = gates.values.astype(field.dtype)
+    zero = jnp.zeros_like(start)
+    observe = chart.of_values(model, gates)
+    weights = chart.metric(model, gates.with_values(zero), settings.identity_metric)
+    bounds = (-box.astype(field.dtype) - start, box.astype(field.dtype) - start)
+    inputs = Inputs(field.ravel(), weights, bounds, jnp.asarray(other_fields))
+    tangent = Tangent.of_function(observe, zero)[1]
+    projection = project_on(tangent, inputs, settings.solver, settings.probe_tolerance)
+
+    update, wanted = projection.update, start + projection.update
+    values = jnp.clip(wanted, -gates.box, gates.box)
+    assert projection.bounded_update is not None
+    steps = jnp.stack([zero, update, jnp.clip(update, *bounds), projection.bounded_update])
+    observed = jax.lax.map(observe, steps)
+    displacements = observed[1:] - observed[0]
+    free, clipped, bounded = jax.vmap(relative_error, (0, None))(displacements, inputs.field)
+    statistics = clipping_statistics(wanted, values, update, gates.box)
+    return Ladder(projection, weights, free, clipped, bounded, *statistics)
+
+
+def observed_space(
+    baseline: Array, field: Array, generator: np.random.Generator
+) -> tuple[int, np.ndarray]:
+    """The dimension in which the observable can move, and a Gaussian field inside that space.
+
+    An entry that is zero in both arrays is padding. If every row along the last axis sums to zero
+    in both, the observable is centred, and each row has one dimension less. So it has if the rows
+    are probabilities.
+    """
+    both = np.stack([np.atleast_1d(baseline), np.atleast_1d(field)])
+    live = (both != 0).any(axis=0)
+    counts = live.sum(axis=-1, keepdims=True)
+    slack = np.sqrt(np.finfo(both.dtype).eps) * np.abs(both).sum(axis=-1).max(-1, keepdims=True)
+    sums = both.sum(axis=-1)
+    if (both[0][live] > 0).all():
+        sums[0] -= live.any(axis=-1)
+    centred = bool((np.abs(sums) <= slack).all())
+    noise = generator.standard_normal(live.shape) * live
+    if centred:
+        noise -= live * noise.sum(axis=-1, keepdims=True) / np.maximum(counts, 1)
+    return int(counts.sum() - centred * (counts > 0).sum()), noise.astype(both.dtype).ravel()

@@ -1,0 +1,256 @@
+"""The metric ridge projection of a field on the range of a tangent."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+from ..._core.checks import as_float, check_finite, check_positive
+from ..._core.linalg import norm, normalise
+from ..._core.results import AbstractResult, Evidence, Status
+from ..._core.trees import all_finite
+from .inputs import Inputs
+from .ridge import TRUSTED_SHARE, solve_in_box
+from .solvers import AbstractSolver, Solved, checked_solver
+from .tangent import Tangent, whitening
+
+
+class Projection(AbstractResult):
+    """The update `u` that minimises `|B u - d|^2 + ridge u^T M u`, with the checks on it.
+
+    Residuals are relative to `|d|`, and zero for a zero field.
+
+    Attributes:
+        update: `u`. Gates of zero metric stay at zero.
+        range_residual: `|d - B u| / |d|`, recomputed from `u`. It includes the ridge bias and any
+            solver error, so it bounds the distance to the range from above.
+        converged: Whether `optimality` met the tolerance, the probes were clean, and
+            `update_error` is below 0.2.
+        remainder: `d - B u`.
+        optimality: `|B^T (d - B u) - ridge M u| / |B^T d|` in the norm of `M^-1`, recomputed.
+            Columns below a hundredth of the largest are first scaled up to that.
+        steps: CG steps of this solve; zero on the direct route.
+        adjoint_gap: The relative gap between `<B v, y>` and `<v, B^T y>` on random probes.
+        symmetry_gap: The same between `a^T K b` and `b^T K a`, with `K = B M^-1 B^T`.
+        distance: The residual without ridge. The direct route gives it exactly; CG gives an upper
+            bound from a second solve at a far smaller ridge.
+        distance_converged: Whether `distance` is exact or that second solve converged.
+        ridge_bias: `sqrt(range_residual^2 - distance^2)`.
+        ridges: The ridges of the sweep.
+        ridge_residuals: The range residual at each, or NaN where its solve did not converge.
+        other_residuals: The same for each of the `other_fields`.
+        active: The number of gates with a positive metric.
+        rank: The numerical rank of `B`; `None` on a matrix-free route.
+        singular_values: Those of `B M^-1/2`; `None` on a matrix-free route.
+        bounded_update: The minimiser inside `bounds`, if they were given.
+        bounded_residual: Its range residual.
+        bounded_converged: Whether that solve met the tolerance.
+        field_norm: `|d|`.
+        ridge: The ridge.
+        tolerance: The tolerance on `optimality`.
+        method: The route taken: "direct", "primal" or "dual".
+        update_error: How far rounding could move `u`, relative to its size in the norm of `M`.
+            It is estimated in float32, and taken as zero in float64.
+        least_residual: The lowest that an exact solve could make `range_residual`, given that
+            rounding. It is zero if `optimality` missed the tolerance.
+    """
+
+    update: Float[Array, " gates"]
+    range_residual: Float[Array, ""]
+    converged: Bool[Array, ""]
+    remainder: Float[Array, " dimension"]
+    optimality: Float[Array, ""]
+    steps: Int[Array, ""]
+    adjoint_gap: Float[Array, ""]
+    symmetry_gap: Float[Array, ""]
+    distance: Float[Array, ""]
+    distance_converged: Bool[Array, ""]
+    ridge_bias: Float[Array, ""]
+    ridges: Float[Array, " ridges"]
+    ridge_residuals: Float[Array, " ridges"]
+    other_residuals: Float[Array, " others"]
+    active: Int[Array, ""]
+    rank: Int[Array, ""] | None
+    singular_values: Float[Array, " values"] | None
+    bounded_update: Float[Array, " gates"] | None
+    bounded_residual: Float[Array, ""] | None
+    bounded_converged: Bool[Array, ""] | None
+    field_norm: Float[Array, ""]
+    ridge: Float[Array, ""]
+    tolerance: Float[Array, ""]
+    status: Status
+    method: str = eqx.field(static=True)
+    evidence: Evidence = eqx.field(static=True, default=Evidence.MEASUREMENT)
+    update_error: Float[Array, ""] | None = None
+    least_residual: Float[Array, ""] | None = None
+
+
+def project(
+    observable: Callable[[Array], Array],
+    gates: ArrayLike | Sequence[float],
+    field: ArrayLike | Sequence[float],
+    metric: ArrayLike | Sequence[float] | None = None,
+    *,
+    solver: AbstractSolver | None = None,
+    bounds: tuple[ArrayLike, ArrayLike] | None = None,
+    other_fields: ArrayLike | None = None,
+    probe_tolerance: float = 1e-3,
+) -> Projection:
+    """Minimise `|B u - field|^2 + ridge u^T diag(metric) u`, with `B` the observable's Jacobian.
+
+    Whatever the solver, `B` is probed for adjointness, and the update is judged by the recomputed
+    primal optimality residual. It works under `jit`.
+
+    Args:
+        observable: A map from `k` gates to `D` numbers. A plain function is compiled on every
+            call; an `equinox.Module` or `equinox.Partial` is compiled once for its shapes.
+        gates: Where to linearise it.
+        field: The displacement `d` to imitate.
+        metric: The diagonal of `M`, by default ones. A gate with a zero entry is left out.
+        solver: The ridge and the way to solve; by default `AutoSolver()`.
+        bounds: Lower and upper bounds on `u`, for a box-constrained solve beside the free one.
+        other_fields: Further fields, one a row, to project on the same tangent.
+        probe_tolerance: The largest adjoint or symmetry gap that passes.
+
+    Returns:
+        The update, its residual and the checks. An unconverged solve returns its last iterate.
+    """
+    check_positive("probe_tolerance", probe_tolerance)
+    settings = checked_solver(solver), as_float("probe_tolerance", probe_tolerance, 0)
+    point = as_float("gates", gates, ndim=1)
+    point = point.astype(jnp.promote_types(point.dtype, jnp.float32))
+    check_finite("gates", point)
+    if not isinstance(observable, eqx.Module):
+        # Trace the observable again, so that the arrays it captures become arguments. A cached
+        # trace would keep the old values of arrays that the caller has since replaced.
+        function = observable
+        observable = eqx.filter_closure_convert(lambda values: function(values), point)
+    inputs = Inputs.checked(field, metric, bounds, other_fields)
+    return _project_function(observable, point, inputs, *settings)
+
+
+@eqx.filter_jit
+def _project_function(
+    observable: Callable,
+    gates: Array,
+    inputs: Inputs,
+    solver: AbstractSolver,
+    probe_tolerance: Array,
+) -> Projection:
+    with jax.default_matmul_precision("highest"):
+        # The coarser of the two types sets the precision that the products really have.
+        output = jax.eval_shape(lambda values: jnp.asarray(observable(values)), gates).dtype
+        if output not in (np.float32, np.float64):
+            raise TypeError(f"The observable must return float32 or float64, not {output}.")
+        dtype = min(output, gates.dtype, key=lambda dtype: dtype.itemsize)
+
+        def flat(values: Array) -> Array:
+            return jnp.ravel(observable(values.astype(gates.dtype))).astype(dtype)
+
+        tangent = Tangent.of_function(flat, gates.astype(dtype))[1]
+        return project_on(tangent, inputs, solver, probe_tolerance)
+
+
+def project_on(
+    tangent: Tangent, inputs: Inputs, solver: AbstractSolver, probe_tolerance: ArrayLike
+) -> Projection:
+    """`project` on a pair of products. Call it under `jit`."""
+    route, dtype = solver.route(tangent), tangent.dtype
+    inputs.check_shapes(tangent)
+    cast = functools.partial(jnp.asarray, dtype=dtype)
+    metric = jnp.ones(tangent.columns, dtype) if inputs.metric is None else cast(inputs.metric)
+    scales = whitening(metric)
+    field, field_norm = map(cast, normalise(inputs.field.ravel()))
+    others = jnp.zeros((0, tangent.rows)) if inputs.other_fields is None else inputs.other_fields
+    others = cast(jax.vmap(normalise)(others)[0])
+    ridge = cast(route.ridge)
+    default_tolerance = 1e-10 if dtype == np.float64 else 1e-5
+    tolerance = cast(default_tolerance if route.tolerance is None else route.tolerance)
+    decades = 10.0 ** np.array(route.decades)
+    ridges = ridge * cast(decades) if route.ridges is None else cast(route.ridges)
+    # One batch of solves: the field, the sweep, then the other fields.
+    fields = jnp.concatenate([jnp.tile(field, (1 + len(ridges), 1)), others])
+    all_ridges = jnp.concatenate([ridge[None], ridges, jnp.full(len(others), ridge)])
+
+    solved = route.solve(tangent.scaled(scales), fields, all_ridges, tolerance)
+    solves, distance, singular_values = solved.solves, solved.distance, solved.singular_values
+    adjoint_gap, symmetry_gap = solved.probed.probe()
+
+    solve = solves.pick(0)
+    update_error, least_residual = _rounding_errors(solved, ridge)
+    is_solved = solve.converged & (update_error <= TRUSTED_SHARE)
+    residual = jnp.linalg.norm(solve.remainder)
+    distance = jnp.minimum(distance, residual)
+    # What hides a part of the step's field from the solver could hide a part of any other.
+    is_known = solves.converged & (is_solved | ~solve.converged | (least_residual > 0.9 * residual))
+    residuals = jnp.where(is_known, jnp.linalg.norm(solves.remainder, axis=1), jnp.nan)
+    gap = jnp.maximum(adjoint_gap, symmetry_gap)
+    status = (
+        Status.of("non_finite", where=~all_finite((field, metric, gap, solve.remainder)))
+        .then(Status.of("failed_probe", where=gap > cast(probe_tolerance)))
+        .then(Status.of("not_converged", where=~is_solved, step=solve.steps))
+    )
+
+    to_gates = scales * field_norm
+    bounded_update = bounded_residual = bounded_converged = None
+    if inputs.bounds is not None:
+        lower, upper = map(cast, inputs.bounds)
+        moves = to_gates > 0
+        box = [
+            jnp.where(moves, bound / jnp.where(moves, to_gates, 1), 0) for bound in (lower, upper)
+        ]
+        bounded = solve_in_box(solved.problem, field, ridge, solve, *box)
+        bounded_update = jnp.clip(bounded.update * to_gates, lower, upper)
+        bounded_residual, bounded_converged = jnp.linalg.norm(bounded.remainder), bounded.converged
+
+    return Projection(
+        update=solve.update * to_gates,
+        range_residual=residual,
+        converged=status.ok,
+        remainder=solve.remainder * field_norm,
+        optimality=solve.optimality,
+        steps=solve.steps,
+        adjoint_gap=adjoint_gap,
+        symmetry_gap=symmetry_gap,
+        distance=distance,
+        distance_converged=solved.distance_converged,
+        ridge_bias=jnp.sqrt((residual - distance) * (residual + distance)),
+        ridges=ridges,
+        ridge_residuals=residuals[1 : 1 + len(ridges)],
+        other_residuals=residuals[1 + len(ridges) :],
+        active=jnp.sum(metric > 0),
+        rank=None if singular_values is None else jnp.sum(singular_values > 0),
+        singular_values=singular_values,
+        bounded_update=bounded_update,
+        bounded_residual=bounded_residual,
+        bounded_converged=bounded_converged,
+        field_norm=field_norm,
+        ridge=ridge,
+        tolerance=tolerance,
+        status=status,
+        method=route.name,
+        update_error=update_error,
+        least_residual=jnp.where(solve.converged, least_residual, 0),
+    )
+
+
+def _rounding_errors(solved: Solved, ridge: Array) -> tuple[Array, Array]:
+    """The relative error of the first update, and the least that its residual could be."""
+    problem, solve = solved.problem, solved.solves.pick(0)
+    residual = norm(solve.remainder)
+    if solved.doubt is None:
+        return jnp.zeros_like(residual), residual
+    error, unseen = solved.doubt
+    # An update is never wrong by more than it takes to fit all of the remainder at this ridge.
+    error = jnp.fmin(error, residual / (2 * jnp.sqrt(ridge)))
+    share = error / problem.size_of(solve.update)
+    # An overlooked gradient lowers the objective by at most its size times the distance to the
+    # minimum, and the squared residual by twice that. If some direction is unresolved, only the
+    # ridge bounds that distance.
+    distance = jnp.where(share <= TRUSTED_SHARE, error, unseen / ridge)
+    least = jnp.sqrt(jnp.fmax(residual**2 - 2 * unseen * distance, 0))
+    return share, jnp.maximum(least - problem.eps * norm(problem.norms * solve.update), 0)

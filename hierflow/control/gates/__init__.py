@@ -1,0 +1,1 @@
+"""Making gates on any model, and fitting them."""
