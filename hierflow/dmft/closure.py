@@ -19,10 +19,10 @@ from .._core.results import Status, status_within
 from .._core.trees import as_floats
 from ..dynamics.calling import observe
 from ..optim import spectral_power
-from ..task.batches import Batch, Gradients, effective_samples, gradients
+from ..task.gaussian.batches import Batch, Gradients, effective_samples, gradients
+from ..task.gaussian.population import Nodes
+from ..task.method import AbstractProcess, FinalState, Observables, Snapshot
 from ..task.observables import means_over, of_model
-from ..task.population import Nodes
-from ..task.process import AbstractProcess, FinalState, Observables, Snapshot
 from ..task.task import Instance, Task, to_teacher
 from .kick import Kick
 from .stepper import CoordinateStepper, Iterate

@@ -19,7 +19,7 @@ from .._core.linalg import inner
 from .._core.matrices import gram_factor
 from .._core.results import Status
 from .._core.trees import blank, select
-from ..task.process import FinalState, Snapshot
+from ..task.method import FinalState, Snapshot
 from ..task.task import Instance
 from .closure import LimitProblem, SolveState
 from .fresh import AbstractFreshClosure

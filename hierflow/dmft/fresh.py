@@ -17,8 +17,8 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 from .._core.linalg import dot, inner
 from .._core.matrices import gram_factor, row_basis
 from .._core.trees import select
-from ..task.population import MOST_NODES, Nodes, sample_tails
-from ..task.process import Snapshot
+from ..task.gaussian.population import MOST_NODES, Nodes, sample_tails
+from ..task.method import Snapshot
 from ..task.task import Instance
 from .closure import (
     AbstractClosure,

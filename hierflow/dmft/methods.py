@@ -15,13 +15,14 @@ from .._core.programs import is_being_traced
 from .._core.results import Evidence, Status, earliest
 from .._core.signatures import required
 from .._core.trees import flatten_named
-from ..task import Gaussian, verdicts
-from ..task.kinks import has_kinks
-from ..task.methods import Simulate
+from ..task import Gaussian
+from ..task.gaussian import verdicts
+from ..task.gaussian.kinks import has_kinks
+from ..task.gaussian.population import Nodes, has_heavy_tails, loss_degree
+from ..task.gaussian.routes import sample_footprint
+from ..task.method import AbstractMethod, AbstractProcess, Cost, Records, Request
 from ..task.observables import of_model
-from ..task.population import Nodes, has_heavy_tails, loss_degree
-from ..task.process import AbstractMethod, AbstractProcess, Cost, Records, Request
-from ..task.routes import sample_footprint
+from ..task.simulate import Simulate
 from ..task.task import Task
 from .closure import LimitProblem
 from .flow import FlowClosure

@@ -13,8 +13,8 @@ from .._core.checks import MAX_BYTES, check_positive
 from .._core.results import AbstractResult, Estimate, Evidence, Status
 from .._core.stepping import Stepper
 from ..task import Evolution, Gaussian, Task, evolve
-from ..task.kinks import has_kinks
-from ..task.process import AbstractMethod
+from ..task.gaussian.kinks import has_kinks
+from ..task.method import AbstractMethod
 from .kick import Kick
 from .methods import Closure, ClosureFlow
 

@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 from .._core.checks import as_float, check_choice
 from .._core.linalg import inner
 from .._core.results import AbstractResult, Evidence
-from ..task.verdicts import has_parted
+from ..task.gaussian.verdicts import has_parted
 
 Kernel = Float[Array, "time time rows columns"]
 Layers = tuple[tuple[str, int], ...]

@@ -33,7 +33,7 @@ from .._core.gaussian import normals
 from .._core.linalg import dot, inner
 from .._core.paged_rows import PagedRows
 from .._core.trees import select
-from ..task.process import FinalState, Snapshot
+from ..task.method import FinalState, Snapshot
 from ..task.task import Instance
 from .closure import (
     AbstractClosure,

@@ -21,7 +21,7 @@ from .._core.matrices import row_basis
 from .._core.results import Status
 from .._core.stepping import Slope, Stepper
 from .._core.trees import path_name
-from ..task.reader import Reader
+from ..task.gaussian.reader import Reader
 
 _COUNTERS = ("count", "step")
 """The names under which optimizers keep the step that their schedules read."""

@@ -1,18 +1,18 @@
 """Training in discrete steps and in continuous time, for one model or an ensemble."""
 
-from .aids import Aids
+from .comparison.aids import Aids
+from .comparison.panel import Panel
+from .comparison.parting import Parting
+from .comparison.resampling import Interval, fit_exponent, resample
+from .comparison.sweeps import Contrast, Sweep
+from .comparison.thresholds import SampleThreshold
+from .comparison.transfer import Transfer
 from .crossings import SectorCrossings, learning_times
 from .fields import GradientFlow, MuonFlow
 from .flows import Trajectory, flow
 from .objectives import FixedData, FreshBatches, sample, squared_error
 from .observables import EffectiveRank, HeldOutLoss, Norms, SingularValues
-from .panel import Panel
-from .parting import Parting
-from .resampling import Interval, fit_exponent, resample
-from .sweeps import Contrast, Sweep
-from .thresholds import SampleThreshold
 from .training import Run, train, train_ensemble
-from .transfer import Transfer
 
 __all__ = [
     "Aids",

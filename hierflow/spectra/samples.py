@@ -13,11 +13,11 @@ from .._core.paged_rows import PagedRows
 from .._core.parameters import as_real, from_real, split_parameters
 from .._core.random import generator_of
 from ..task import Evolution, Task
-from ..task.engine import Training
-from ..task.gaussian_sources import GaussianSamples, Reused
-from ..task.matrix import DenseMatrix, LazyMatrix, Side
+from ..task.gaussian.matrix import DenseMatrix, LazyMatrix, Side
+from ..task.gaussian.samples import GaussianSamples, Reused
 from ..task.sources import RunProblem
 from ..task.task import Instance
+from ..task.training import Training
 from .blocks import Loss, WithHead
 from .inputs import outside
 from .theory.determinant import Revealed

@@ -14,15 +14,15 @@ Where to find each formula:
 """
 
 from .agreement import Agreement, compare
-from .data import Dataset, Gaussian, Sampler
+from .data.base import Dataset, Gaussian, Sampler
 from .evolution import Evolution, evolve
-from .matching import Matched, matched
-from .methods import Limit, Simulate
-from .mixture import Mixture
+from .gaussian.mixture import Mixture
+from .method import AbstractMethod
 from .observables import FunctionStep, SampleMean, TestLoss
-from .process import AbstractMethod
+from .simulate import Limit, Simulate
 from .task import Task
-from .tuning import Pilot, Tuning
+from .tuning.matching import Matched, matched
+from .tuning.tuning import Pilot, Tuning
 
 __all__ = [
     "AbstractMethod",

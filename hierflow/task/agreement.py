@@ -11,9 +11,9 @@ from scipy import special
 
 from .._core.checks import check_positive
 from .._core.results import AbstractResult, Estimate, Evidence, Status
-from . import verdicts
 from .evolution import Evolution
-from .process import Records
+from .gaussian import verdicts
+from .method import Records
 
 _FALSE_DISAGREE = 0.005
 """The nominal chance of "disagree" for two evolutions of one law, over all entries together."""

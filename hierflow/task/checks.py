@@ -12,8 +12,8 @@ from .._core.checks import is_traced
 from .._core.indexing import check_indices
 from .._core.parameters import Rebuild
 from .._core.trees import nodes_of
-from .data import AbstractData, Dataset, Examples, Gaussian
-from .mixture import Mixture
+from .data.base import AbstractData, Dataset, Examples, Gaussian
+from .gaussian.mixture import Mixture
 
 if TYPE_CHECKING:
     from .task import Task

@@ -12,8 +12,8 @@ from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
 from .._core.sharding import AXIS, device_mesh, gather
-from .measure import Measure
-from .process import AbstractProcess, FinalState, Records, Snapshot
+from .gaussian.measure import Measure
+from .method import AbstractProcess, FinalState, Records, Snapshot
 from .task import Instance, Task
 
 

@@ -15,16 +15,16 @@ from .._core.checks import MAX_BYTES, check_count, check_key, check_positive, is
 from .._core.results import AbstractResult, Estimate, Evidence, Status, earliest
 from ..dynamics.calling import check_observables
 from ..models import Teacher, ThreeLayer
-from . import verdicts
-from .data import Dataset, Examples
-from .engine import Training
+from .data.base import Dataset, Examples
+from .gaussian import verdicts
+from .gaussian.kinks import without_derivative_at_kinks
+from .gaussian.measure import NAMES
 from .job import Job
-from .kinks import without_derivative_at_kinks
-from .measure import NAMES
-from .methods import Simulate
+from .method import AbstractMethod, AbstractProcess, Observables, Records, Request
 from .observables import means_over
-from .process import AbstractMethod, AbstractProcess, Observables, Records, Request
+from .simulate import Simulate
 from .task import Task
+from .training import Training
 
 _OPTIONAL_CURVES = ("test_loss", "overlap", "gram")
 

@@ -17,11 +17,11 @@ from .._core.jaxlib import one_lapack_thread
 from .._core.programs import digest_of_arrays, digest_of_program, is_being_traced
 from .._core.sharding import device_count
 from .._core.trees import size_in_bytes
+from ..dynamics.engine.progress import Identity, SavedProgress, progress_bar
 from . import chunks
 from .chunks import Layout, RunKeys, Span
-from .measure import Extra, Measure
-from .process import AbstractMethod, FinalState, Records, Request
-from .progress import Identity, SavedProgress, progress_bar
+from .gaussian.measure import Extra, Measure
+from .method import AbstractMethod, FinalState, Records, Request
 
 # In the units of `Cost.step`, of which a CPU core does a few billion a second.
 _STEP_OVERHEAD = 5e4

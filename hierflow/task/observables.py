@@ -14,8 +14,8 @@ from .._core.chunks import chunked_map
 from .._core.gaussian import weighted_mean
 from .._core.stepping import TrainingPoint
 from .._core.trees import flatten_named
-from .batches import Batch
-from .process import Observables
+from .gaussian.batches import Batch
+from .method import Observables
 from .task import Task
 
 

@@ -12,8 +12,8 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 from .._core.gaussian import normals
 from .._core.random import take_rows
 from .._core.stepping import Loss
-from .data import Examples
-from .process import Observables, Snapshot
+from .data.base import Examples
+from .method import Observables, Snapshot
 from .task import Instance, Task
 
 

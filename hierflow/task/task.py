@@ -19,9 +19,9 @@ from ..models import HermiteTable, Teacher, ThreeLayer
 from ..models.losses import half_squared_error
 from ..models.teachers import Target, as_teacher
 from . import checks
-from .data import AbstractData, Dataset, Examples, Gaussian
-from .mixture import Mixture, twin_of
-from .reader import FirstLayer, Reader, find_reader, input_sizes, named_places
+from .data.base import AbstractData, Dataset, Examples, Gaussian
+from .gaussian.mixture import Mixture, twin_of
+from .gaussian.reader import FirstLayer, Reader, find_reader, input_sizes, named_places
 
 Loss = Callable[[PyTree, PyTree], Array]
 

@@ -14,9 +14,9 @@ from .._core.gaussian import weighted_mean, with_tails
 from .._core.parameters import value_and_gradient
 from .._core.random import take_rows
 from ..dynamics.objectives import gaussian_inputs
-from .data import Dataset, Examples, Held
+from .data.base import Dataset, Examples, Held
+from .method import Observables, Snapshot
 from .observables import means_over
-from .process import Observables, Snapshot
 from .sources import AbstractSource, BatchGradient, RunProblem
 
 

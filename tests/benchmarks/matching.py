@@ -14,8 +14,8 @@ import optax
 from sklearn.datasets import load_digits
 
 import hierflow as hf
-from hierflow.dynamics.factories import at_rate
-from hierflow.task.matching import unmatched
+from hierflow.dynamics.comparison.factories import at_rate
+from hierflow.task.tuning.matching import unmatched
 
 # The last rate of each is about the best at width 32, where single runs are already erratic.
 OPTIMIZERS = {

@@ -8,8 +8,8 @@ import pytest
 from scipy import stats
 
 import hierflow as hf
-from hierflow.task import verdicts
 from hierflow.task.agreement import Pair, judge
+from hierflow.task.gaussian import verdicts
 
 
 def verdict_on(theory, simulation, name="test_loss", paired=False, margin=0.2, tolerance=0.02):

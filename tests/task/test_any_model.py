@@ -12,7 +12,7 @@ from flax import linen
 
 import hierflow as hf
 from hierflow._core.random import minibatch_rows
-from hierflow.task import routes
+from hierflow.task.gaussian import routes
 from tests.frameworks import nnx
 from tests.task.plain import excess, smooth
 

@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from hierflow._core.gaussian import normals
-from hierflow.task.matrix import LazyMatrix
+from hierflow.task.gaussian.matrix import LazyMatrix
 
 N, D, HEIGHT, QUERIES = 9, 7, 2, 24
 right, left = jax.jit(LazyMatrix.right), jax.jit(LazyMatrix.left)

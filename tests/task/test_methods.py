@@ -6,7 +6,7 @@ import optax
 import pytest
 
 import hierflow as hf
-from hierflow.task.process import Request
+from hierflow.task.method import Request
 from tests.task.plain import OPTIMIZERS, excess, make_task, train_plainly
 
 KEY, STEPS = jax.random.key(0), 10

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, PyTree
 
-from .. import optim
-from .._core.checks import check_count, check_positive
-from ..optim.layout import Layout, MatrixView
-from ..optim.leaves import flatten, is_absent
-from ..optim.plan import plan_leaves
+from ... import optim
+from ..._core.checks import check_count, check_positive
+from ...optim.layout import Layout, MatrixView
+from ...optim.leaves import flatten, is_absent
+from ...optim.plan import plan_leaves
 from .factories import Factory
 from .wrappers import Optimizer, clipped, with_decaying_rate, with_decaying_steps, with_own_vectors
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import equinox as eqx
 import numpy as np
 
-from .._core.checks import check_choice
+from ..._core.checks import check_choice
 from .resampling import Interval, telling_format
 from .sweeps import Contrast, Sweep
 

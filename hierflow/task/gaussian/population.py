@@ -10,20 +10,20 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from .._core.gaussian import gauss_hermite, shifted_normals, sobol_grid, with_tails
-from .._core.linalg import dot, inner
-from .._core.matrices import psd_power, row_basis
-from .._core.parameters import value_and_gradient
-from .._core.polynomials import growth_degree, polynomial_degree
-from .._core.stepping import Loss
-from ..hermite import PopulationRisk
+from ..._core.gaussian import gauss_hermite, shifted_normals, sobol_grid, with_tails
+from ..._core.linalg import dot, inner
+from ..._core.matrices import psd_power, row_basis
+from ..._core.parameters import value_and_gradient
+from ..._core.polynomials import growth_degree, polynomial_degree
+from ..._core.stepping import Loss
+from ...hermite import PopulationRisk
+from ..data.base import Examples
+from ..method import Observables, Snapshot
+from ..observables import means_over
+from ..sources import AbstractSource, BatchGradient, RunProblem
+from ..task import Instance, Task, to_teacher
 from .batches import Batch, losses
-from .data import Examples
-from .observables import means_over
-from .process import Observables, Snapshot
 from .sectors import risk_of, sector_risk
-from .sources import AbstractSource, BatchGradient, RunProblem
-from .task import Instance, Task, to_teacher
 
 _STAND_IN_SAMPLES = 1024
 

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from .._core import display, journal
+from ..._core import display, journal
 
 _QUIET_SECONDS = 10.0
 

@@ -13,11 +13,11 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from .._core.gaussian import normals
-from .._core.jaxlib import in_turn
-from .._core.linalg import dot, inner
-from .._core.matrices import row_basis
-from .._core.paged_rows import PagedRows
+from ..._core.gaussian import normals
+from ..._core.jaxlib import in_turn
+from ..._core.linalg import dot, inner
+from ..._core.matrices import row_basis
+from ..._core.paged_rows import PagedRows
 
 _LEAST_NEW_SHARE = 0.9
 """A candidate direction counts as new if this share of its squared norm lies outside the basis.

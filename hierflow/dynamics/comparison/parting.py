@@ -3,8 +3,8 @@
 import numpy as np
 from jaxtyping import ArrayLike, Float, Int
 
-from .._core.checks import check_positive
-from .._core.results import AbstractResult, Evidence, Status
+from ..._core.checks import check_positive
+from ..._core.results import AbstractResult, Evidence, Status
 from .resampling import Interval, resample
 
 

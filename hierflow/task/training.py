@@ -15,10 +15,10 @@ from .._core.results import status_within
 from .._core.stepping import Slope, Stepper, TrainingPoint, averages, skips_bad_batches
 from .._core.trees import all_finite, as_floats, blank, select
 from ..dynamics.calling import asked_for, observe
-from .copies import Copies
-from .data import Examples
+from .data.base import Examples
+from .gaussian.copies import Copies
+from .method import AbstractProcess, FinalState, Observables, Snapshot
 from .observables import of_model
-from .process import AbstractProcess, FinalState, Observables, Snapshot
 from .sources import AbstractSource, RunProblem
 from .task import Instance, Task
 

@@ -20,16 +20,16 @@ import optax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from .._core.checks import check_count, check_key, check_positive
-from .._core.signatures import accepted
-from .._core.stepping import Stepper, relies_on_its_steps
-from .._core.trees import flatten_named
-from ..dynamics.factories import Factory, at_rate
-from .evolution import evolve
-from .methods import Simulate
-from .observables import FunctionStep
-from .process import Observables
-from .task import Task
+from ..._core.checks import check_count, check_key, check_positive
+from ..._core.signatures import accepted
+from ..._core.stepping import Stepper, relies_on_its_steps
+from ..._core.trees import flatten_named
+from ...dynamics.comparison.factories import Factory, at_rate
+from ..evolution import evolve
+from ..method import Observables
+from ..observables import FunctionStep
+from ..simulate import Simulate
+from ..task import Task
 
 _INPUTS, _MOST_OUTPUTS = 128, 2048
 

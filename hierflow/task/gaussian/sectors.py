@@ -3,10 +3,10 @@
 import equinox as eqx
 from jaxtyping import Array
 
-from .._core.linalg import dot
-from ..hermite import PopulationRisk
-from ..models import Teacher, ThreeLayer
-from .task import Instance, Task
+from ..._core.linalg import dot
+from ...hermite import PopulationRisk
+from ...models import Teacher, ThreeLayer
+from ..task import Instance, Task
 
 
 def sector_risk(task: Task, weights: Array | None = None) -> PopulationRisk:

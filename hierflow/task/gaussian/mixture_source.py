@@ -16,15 +16,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
-from .._core.gaussian import normals, shifted_normals, weighted_mean
-from .._core.linalg import dot, inner
-from .._core.matrices import row_basis, symmetric_factor
+from ..._core.gaussian import normals, shifted_normals, weighted_mean
+from ..._core.linalg import dot, inner
+from ..._core.matrices import row_basis, symmetric_factor
+from ..data.base import Examples
+from ..method import Observables, Snapshot
+from ..observables import means_over
+from ..sources import AbstractSource, BatchGradient, RunProblem
 from .batches import Batch, effective_samples, gradients, losses
-from .data import Examples
 from .matrix import DenseMatrix, LazyMatrix
-from .observables import means_over
-from .process import Observables, Snapshot
-from .sources import AbstractSource, BatchGradient, RunProblem
 
 
 class ClassSamples(NamedTuple):

@@ -10,16 +10,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from .._core.gaussian import normals
-from .._core.linalg import dot, inner
-from .._core.matrices import row_basis, turning_row_basis
+from ..._core.gaussian import normals
+from ..._core.linalg import dot, inner
+from ..._core.matrices import row_basis, turning_row_basis
+from ..data.base import Examples
+from ..method import Observables, Snapshot
+from ..observables import means_over
+from ..sources import AbstractSource, BatchGradient, RunProblem
+from ..task import to_teacher
 from .batches import Batch, Gradients, effective_samples, gradients, losses
-from .data import Examples
 from .matrix import DenseMatrix, LazyMatrix
-from .observables import means_over
-from .process import Observables, Snapshot
-from .sources import AbstractSource, BatchGradient, RunProblem
-from .task import to_teacher
 
 
 class GaussianSamples(NamedTuple):

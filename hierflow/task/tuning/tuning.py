@@ -11,18 +11,18 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
-from .._core.checks import MAX_BYTES, check_choice, check_count, check_key, check_positive
-from .._core.results import Status
-from ..dynamics import SampleThreshold, Sweep, Transfer
-from ..dynamics.factories import Factory, at_rate
-from ..dynamics.sweeps import Goal
-from ..dynamics.transfer import best_rate_draws
+from ..._core.checks import MAX_BYTES, check_choice, check_count, check_key, check_positive
+from ..._core.results import Status
+from ...dynamics import SampleThreshold, Sweep, Transfer
+from ...dynamics.comparison.factories import Factory, at_rate
+from ...dynamics.comparison.sweeps import Goal
+from ...dynamics.comparison.transfer import best_rate_draws
+from ..evolution import Evolution, evolve
+from ..method import AbstractMethod, AbstractProcess, Observables, Request
+from ..simulate import Simulate
+from ..task import Task
 from .errors import Curves, Errors, check_errors, observables_for, read_curves
-from .evolution import Evolution, evolve
 from .matching import matched, unmatched
-from .methods import Simulate
-from .process import AbstractMethod, AbstractProcess, Observables, Request
-from .task import Task
 
 _STRAGGLERS = 0.2
 """With a smaller share of runs on the other side of a threshold, their median hardly crosses it."""

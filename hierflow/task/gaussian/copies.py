@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from .._core.jaxlib import factorising_in_turn
-from .._core.stepping import Slope, Stepper, is_noisy
+from ..._core.jaxlib import factorising_in_turn
+from ..._core.stepping import Slope, Stepper, is_noisy
 from .reader import Reader
 
 

@@ -12,13 +12,13 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
-from .._core.checks import as_examples, as_float, check_count, check_positive, leading_size
-from .._core.linalg import inner
-from .._core.random import minibatch_rows, take_rows
-from ..dynamics.objectives import gaussian_inputs
+from ..._core.checks import as_examples, as_float, check_count, check_positive, leading_size
+from ..._core.linalg import inner
+from ..._core.random import minibatch_rows, take_rows
+from ...dynamics.objectives import gaussian_inputs
 
 if TYPE_CHECKING:
-    from .task import Instance, Task
+    from ..task import Instance, Task
 
 
 class Examples(NamedTuple):

@@ -6,7 +6,7 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Float, Int
 
-from .._core.results import AbstractResult, Evidence, Status
+from ..._core.results import AbstractResult, Evidence, Status
 from .resampling import Interval, fit_exponent, picks
 from .sweeps import Sweep
 

@@ -11,19 +11,19 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
-from .._core.gaussian import sobol_grid
-from .._core.polynomials import growth_degree
-from ..models import ThreeLayer
+from ..._core.gaussian import sobol_grid
+from ..._core.polynomials import growth_degree
+from ...models import ThreeLayer
+from ..data.base import Dataset, Gaussian
+from ..method import Cost, Request
+from ..sources import AbstractSource, RunProblem
+from ..task import Task
+from ..whole_model import WholeModel
 from .batches import Batch, losses
-from .data import Dataset, Gaussian
-from .gaussian_sources import Fresh, Reused
 from .mixture import Mixture
 from .mixture_source import MixtureSource
 from .population import Population
-from .process import Cost, Request
-from .sources import AbstractSource, RunProblem
-from .task import Task
-from .whole_model import WholeModel
+from .samples import Fresh, Reused
 
 Matrix = Literal["auto", "lazy", "dense"]
 

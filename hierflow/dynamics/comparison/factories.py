@@ -8,7 +8,7 @@ import numpy as np
 import optax
 from jaxtyping import ArrayLike, PyTree
 
-from .._core.signatures import accepted
+from ..._core.signatures import accepted
 
 Factory = Callable[..., optax.GradientTransformation]
 """Maps a rate to an optimizer, as `optax.adam` does."""

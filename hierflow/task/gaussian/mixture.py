@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from .._core.checks import (
+from ..._core.checks import (
     HIGHEST,
     MAX_BYTES,
     Numbers,
@@ -19,11 +19,11 @@ from .._core.checks import (
     check_finite,
     check_positive,
 )
-from .._core.gaussian import normals
-from .data import AbstractData, Dataset, Examples, checked_batch_size
+from ..._core.gaussian import normals
+from ..data.base import AbstractData, Dataset, Examples, checked_batch_size
 
 if TYPE_CHECKING:
-    from .task import Instance, Task
+    from ..task import Instance, Task
 
 _SPARE_DEVIATIONS = 7
 """A class has room for this many standard deviations more than its expected count of samples.

@@ -10,13 +10,13 @@ from .._core.checks import check_choice, check_count
 from .._core.results import Evidence, Status
 from .._core.stepping import Stepper
 from ..dynamics.calling import asked_for
-from . import routes, verdicts
-from .engine import SAMPLE_KEYWORDS, Training
-from .mixture import Mixture
+from .gaussian import routes, verdicts
+from .gaussian.mixture import Mixture
+from .gaussian.routes import Matrix, Route
+from .method import AbstractMethod, Cost, Records, Request
 from .observables import of_model
-from .process import AbstractMethod, Cost, Records, Request
-from .routes import Matrix, Route
 from .task import Task
+from .training import SAMPLE_KEYWORDS, Training
 
 _LIMIT_COLUMNS, _LIMIT_SAMPLES = 10_000, 20_000
 """By default, the copies together have this many columns and samples."""

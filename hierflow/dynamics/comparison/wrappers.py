@@ -15,8 +15,8 @@ import optax
 from jax.extend.core import Literal
 from jaxtyping import Array, ArrayLike, PyTree
 
-from .._core.signatures import accepted
-from .._core.stepping import (
+from ..._core.signatures import accepted
+from ..._core.stepping import (
     Stepper,
     fast_weights,
     has_lookahead,
@@ -24,7 +24,7 @@ from .._core.stepping import (
     relies_on_its_steps,
     skips_bad_batches,
 )
-from .._core.trees import all_finite, select
+from ..._core.trees import all_finite, select
 from .factories import Factory
 
 Optimizer: TypeAlias = optax.GradientTransformation

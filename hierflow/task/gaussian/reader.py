@@ -17,11 +17,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from .._core.checks import is_traced
-from .._core.linalg import dot
-from .._core.parameters import Rebuild
-from .._core.polynomials import only_multiplied
-from ..models import ThreeLayer
+from ..._core.checks import is_traced
+from ..._core.linalg import dot
+from ..._core.parameters import Rebuild
+from ..._core.polynomials import only_multiplied
+from ...models import ThreeLayer
 
 FirstLayer = Callable[[PyTree], Array | tuple[Array, ...]]
 

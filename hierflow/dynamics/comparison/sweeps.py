@@ -8,9 +8,9 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import ArrayLike, Bool, Float, Int
 
-from .._core.checks import check_choice
-from .._core.results import AbstractResult, Evidence, Status
-from .crossings import learning_times
+from ..._core.checks import check_choice
+from ..._core.results import AbstractResult, Evidence, Status
+from ..crossings import learning_times
 from .resampling import Interval, picks
 
 Goal = Literal["time", "risk"]

@@ -8,18 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from .._core.gaussian import shifted_normals, sobol_grid
-from .._core.linalg import dot, inner
-from .._core.matrices import symmetric_factor
-from .._core.trees import blank
-from ..hermite import PopulationRisk
-from ..models import ThreeLayer
+from ..._core.gaussian import shifted_normals, sobol_grid
+from ..._core.linalg import dot, inner
+from ..._core.matrices import symmetric_factor
+from ..._core.trees import blank
+from ...hermite import PopulationRisk
+from ...models import ThreeLayer
+from ..method import AbstractMethod, Records, Request, Snapshot
+from ..observables import SampleMean, means_over
+from ..task import Instance, Task, to_teacher
 from .batches import Batch
-from .observables import SampleMean, means_over
 from .population import has_heavy_tails, sample_tails
-from .process import AbstractMethod, Records, Request, Snapshot
 from .sectors import risk_of, sector_risk
-from .task import Instance, Task, to_teacher
 
 NAMES = ("train_loss", "test_loss", "overlap", "gram", "sector_errors", "effective_samples")
 

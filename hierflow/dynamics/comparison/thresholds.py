@@ -6,8 +6,8 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Float, Int
 
-from .._core.results import AbstractResult, Evidence, Status
-from .crossings import learning_times
+from ..._core.results import AbstractResult, Evidence, Status
+from ..crossings import learning_times
 from .resampling import Interval
 from .sweeps import Sweep
 

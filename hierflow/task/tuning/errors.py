@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, PyTree
 
-from .._core.trees import flatten_named
-from .evolution import Evolution
-from .process import Observables
+from ..._core.trees import flatten_named
+from ..evolution import Evolution
+from ..method import Observables
 
 Errors = str | Sequence[str] | Callable[..., PyTree] | Mapping[str, Callable[..., PyTree]] | None
 

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, PyTree
 
-from .._core.checks import is_traced
+from ..._core.checks import is_traced
+from ..task import Task
 from .batches import Batch, gradients
-from .task import Task
 
 # Over this shift of `h`, a smooth `g` departs from its tangent by far less than this share.
 _KINK_SHIFT, _KINK_MISMATCH = 3e-3, 0.02

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from .._core.checks import numpy_for
-from .._core.results import Status
+from ..._core.checks import numpy_for
+from ..._core.results import Status
+from ..method import Records, Request
+from ..task import Task
 from .batches import FEWEST_EFFECTIVE_SAMPLES
-from .process import Records, Request
-from .task import Task
 
 JUDGED = ("test_loss", "train_loss", "overlap", "gram")
 """The quantities whose concentration is judged. A status names the first that fails."""

@@ -1,0 +1,1 @@
+"""Aids, sweeps, panels and intervals: what makes a comparison of optimizers fair."""
