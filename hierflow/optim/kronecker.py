@@ -5,17 +5,19 @@ few steps, and in between use what the last decomposition gave.
 """
 
 import abc
+from collections.abc import Callable
 from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from equinox.internal import unvmap_any
+from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
 from .._core.jaxlib import in_turn
 from .._core.linalg import dot, symmetric
-from .._core.matrices import divided_differences
+from .._core.matrices import divided_differences, turning_row_basis
+from .._core.trees import select
 from .batching import symmetric_product
 
 Matrix = Float[Array, "rows columns"]
@@ -24,33 +26,46 @@ Sides = tuple[Square | None, Square | None]
 """One matrix for the rows and one for the columns. A side that is too long has `None`."""
 
 _ROUNDINGS = 8
-"""A product or a decomposition errs by about this many `eps` of its largest entry."""
+"""A decomposition errs by about this many `eps` of the largest eigenvalue."""
 
 
 class MatrixState(NamedTuple):
-    """What is kept for one matrix. In an optimizer's state, each array has a leading stack axis.
+    """What is kept for one matrix, or in an optimizer's state for all leaves.
 
     Attributes:
         momentum: The moving average of `G`.
         squares: The moving average of the squared entries of `G`; for SOAP, in the eigenbases.
         factors: The moving averages of `G G^T` and `G^T G`.
-        held: From the last refresh: the inverse roots for Shampoo, the eigenbases for SOAP.
+        held: From the last refresh: the inverse roots for Shampoo, and the eigenvectors as rows for
+            SOAP. They are zero until there has been a gradient that is not.
     """
 
-    momentum: Matrix
-    squares: Matrix
-    factors: Sides
-    held: Sides
+    momentum: PyTree
+    squares: PyTree
+    factors: PyTree
+    held: PyTree
 
 
 class AbstractKroneckerRule(eqx.Module):
-    """The moving averages that both rules keep. `steps` counts the gradients in them."""
+    """The moving averages that both rules keep. `steps` counts the gradients, this one included."""
 
     momentum: ArrayLike
     b2: ArrayLike
     eps: ArrayLike
 
-    def absorb(self, state: MatrixState, gradient: Matrix) -> MatrixState:
+    @abc.abstractmethod
+    def direction(
+        self, state: MatrixState, gradient: Matrix, steps: Array, is_due: Bool[Array, ""]
+    ) -> tuple[Matrix, MatrixState]:
+        """The step per unit of rate, and the next state. `is_due` asks for a refresh."""
+
+    def adam(self, state: MatrixState, gradient: Array, steps: Array) -> tuple[Array, MatrixState]:
+        """As `direction`, for a leaf that has no factors."""
+        state = self._absorb(state, gradient)
+        state = state._replace(squares=self._with_square(state.squares, gradient))
+        return self._quotient(state.momentum, state.squares, steps), state
+
+    def _absorb(self, state: MatrixState, gradient: Matrix) -> MatrixState:
         """Add a gradient to the momentum and to the factors."""
         left, right = (
             None if factor is None else _average(factor, symmetric_product(side, side), self.b2)
@@ -59,18 +74,11 @@ class AbstractKroneckerRule(eqx.Module):
         momentum = _average(state.momentum, gradient, self.momentum)
         return state._replace(momentum=momentum, factors=(left, right))
 
-    @abc.abstractmethod
-    def decompose(self, factors: Sides, steps: Array, stored: np.dtype) -> Sides:
-        """What is held until the next refresh. The gradients were rounded to the dtype `stored`."""
+    def _with_square(self, squares: Array, gradient: Array) -> Array:
+        return _average(squares, gradient * gradient.conj(), self.b2)
 
-    @abc.abstractmethod
-    def direction(
-        self, state: MatrixState, gradient: Matrix, steps: Array, stored: np.dtype
-    ) -> tuple[Matrix, MatrixState]:
-        """The step per unit of learning rate, and the state with `gradient` in its squares."""
-
-    def _adam(self, momentum: Matrix, squares: Matrix, steps: Array) -> Matrix:
-        """Adam's direction."""
+    def _quotient(self, momentum: Array, squares: Array, steps: Array) -> Array:
+        """Adam's direction, from its two moments."""
         size = _safe_sqrt(_unbiased(squares, self.b2, steps)) + jnp.asarray(self.eps, squares.dtype)
         return _unbiased(momentum, self.momentum, steps) / size
 
@@ -81,53 +89,86 @@ class ShampooRule(AbstractKroneckerRule):
     damping: ArrayLike
     graft: bool = eqx.field(static=True)
 
-    def decompose(self, factors: Sides, steps: Array, stored: np.dtype) -> Sides:
-        present = [factor for factor in factors if factor is not None]
-        if not present:
-            return factors
-        # The powers add up to -1/2, as in full-matrix AdaGrad, also if only one side has a factor.
-        dtype = present[0].dtype
-        power = jnp.asarray(-0.5 / len(present), dtype)
-        rounding = max(_ROUNDINGS * float(jnp.finfo(dtype).eps), float(jnp.finfo(stored).eps) ** 2)
-        floor = jnp.maximum(jnp.asarray(self.damping, dtype), rounding)
+    def direction(
+        self, state: MatrixState, gradient: Matrix, steps: Array, is_due: Bool[Array, ""]
+    ) -> tuple[Matrix, MatrixState]:
+        state = self._absorb(state, gradient)
+        is_due |= _is_first(state.held, gradient)
+        held = _if_due(is_due, lambda: self._roots(state.factors, steps), state.held)
+        step = _sandwich(held, _unbiased(state.momentum, self.momentum, steps))
+        if not self.graft:
+            return step, state._replace(held=held)
+        squares = self._with_square(state.squares, gradient)
+        wanted = _safe_sqrt(jnp.sum(self._quotient(state.momentum, squares, steps) ** 2))
+        length = _safe_sqrt(jnp.sum(step**2))
+        step *= wanted / jnp.where(length == 0, 1, length)
+        return step, state._replace(squares=squares, held=held)
 
+    def _roots(self, factors: Sides, steps: Array) -> Sides:
         def root(factor: Square) -> Square:
+            # The powers add up to -1/2, as in full-matrix AdaGrad, also if only one side has one.
+            power = jnp.asarray(-0.5 / len(jax.tree.leaves(factors)), factor.dtype)
+            rounding = _ROUNDINGS * jnp.finfo(factor.dtype).eps
+            floor = jnp.maximum(jnp.asarray(self.damping, factor.dtype), rounding)
             return _floored_power(_unbiased(factor, self.b2, steps), power, floor)
 
         return jax.tree.map(root, factors)
 
-    def direction(
-        self, state: MatrixState, gradient: Matrix, steps: Array, stored: np.dtype
-    ) -> tuple[Matrix, MatrixState]:
-        step = _sandwich(state.held, _unbiased(state.momentum, self.momentum, steps))
-        if not self.graft:
-            return step, state
-        squares = _average(state.squares, gradient**2, self.b2)
-        wanted = _safe_sqrt(jnp.sum(self._adam(state.momentum, squares, steps) ** 2))
-        length = _safe_sqrt(jnp.sum(step**2))
-        return step * (wanted / jnp.where(length == 0, 1, length)), state._replace(squares=squares)
-
 
 class SoapRule(AbstractKroneckerRule):
-    """Adam in the eigenbases of the two factors."""
-
-    def decompose(self, factors: Sides, steps: Array, stored: np.dtype) -> Sides:
-        return jax.tree.map(_eigenbasis, factors)
+    """Adam in the eigenbases of the two factors: Algorithms 3 and 4 of Vyas et al."""
 
     def direction(
-        self, state: MatrixState, gradient: Matrix, steps: Array, stored: np.dtype
+        self, state: MatrixState, gradient: Matrix, steps: Array, is_due: Bool[Array, ""]
     ) -> tuple[Matrix, MatrixState]:
-        # The eigenvalues are sorted, so an entry of `squares` keeps its rank through a refresh.
-        inverses = jax.tree.map(jnp.transpose, state.held)
-        squares = _average(state.squares, _sandwich(inverses, gradient) ** 2, self.b2)
-        momentum = _sandwich(inverses, state.momentum)
-        # A gradient of low rank has zeros in most of its eigenbasis, and Adam would raise their
-        # rounding to full steps. They are set to zero, but keep their slope.
-        rounding = _rounding(_unbiased(squares, self.b2, steps), stored)
-        negligible = jnp.abs(_unbiased(momentum, self.momentum, steps)) <= rounding
-        momentum -= jax.lax.stop_gradient(jnp.where(negligible, momentum, 0))
-        step = _sandwich(state.held, self._adam(momentum, squares, steps))
-        return step, state._replace(squares=squares)
+        # The paper refreshes at the end of a step. The start of the next one is the same thing.
+        is_due &= ~_is_unset(state.held)
+        bases, squares = _if_due(is_due, lambda: _refreshed(state), (state.held, state.squares))
+        state, is_first = self._absorb(state, gradient), _is_first(bases, gradient)
+        bases = _if_due(is_first, lambda: jax.tree.map(_eigenbasis, state.factors), bases)
+        rotated, momentum = _sandwich(bases, gradient), _sandwich(bases, state.momentum)
+        if bases[1] is not None:
+            # Both bases of the first step are this gradient's singular vectors, so each row has one
+            # entry. The others are rounding, which in float32 Adam would raise to full steps.
+            sizes = jnp.abs(rotated)
+            momentum = jnp.where(is_first & (sizes < sizes.max(1, keepdims=True)), 0, momentum)
+        squares = self._with_square(squares, rotated)
+        inverses = jax.tree.map(jnp.transpose, bases)
+        step = _sandwich(inverses, self._quotient(momentum, squares, steps))
+        return step, state._replace(squares=squares, held=bases)
+
+
+def _refreshed(state: MatrixState) -> tuple[Sides, Matrix]:
+    """SOAP's bases after one step of the power method, and its second moments in their order."""
+    bases, squares = list(state.held), state.squares
+    for axis, (factor, basis) in enumerate(zip(state.factors, state.held)):
+        if factor is not None:
+            images = dot(basis, factor)
+            # QR lets each vector turn only away from those before it, so the largest must lead.
+            order = jnp.argsort(jnp.sum(images * basis, axis=1), descending=True)
+            bases[axis] = turning_row_basis(images[order])[1]
+            squares = jnp.take(squares, order, axis)
+    return (bases[0], bases[1]), squares
+
+
+def _if_due(is_due: Bool[Array, ""], compute: Callable[[], PyTree], otherwise: PyTree) -> PyTree:
+    """Under `vmap`, a branch on each matrix's own flag would compute both sides at every step.
+
+    "Some matrix is due" is one value for the whole batch, so this branch is really skipped.
+    """
+    return jax.lax.cond(
+        unvmap_any(is_due), lambda: select(is_due, compute(), otherwise), lambda: otherwise
+    )
+
+
+def _is_unset(held: Sides) -> Bool[Array, ""]:
+    """A root or a basis that has been computed has no row of zeros, so one row tells."""
+    return jnp.asarray(False) if held[0] is None else ~jnp.any(held[0][0])
+
+
+def _is_first(held: Sides, gradient: Matrix) -> Bool[Array, ""]:
+    """Whether this is the first gradient that is not zero. Behind a zero layer it comes late."""
+    return _is_unset(held) & jnp.any(gradient)
 
 
 def _average(old: Array, new: Array, decay: ArrayLike) -> Array:
@@ -152,24 +193,13 @@ def _safe_sqrt(value: Array) -> Array:
     return jnp.where(value == 0, 0, jnp.sqrt(jnp.where(value == 0, 1, value)))
 
 
-def _rounding(squares: Matrix, stored: np.dtype) -> Float[Array, ""]:
-    """The error of an entry of a rotated gradient, from the mean squares of those entries.
-
-    The rotation errs relative to the largest entry, and the storage of a half-precision gradient
-    relative to a typical one.
-    """
-    squares = jax.lax.stop_gradient(squares)
-    of_rotation = _ROUNDINGS * jnp.finfo(squares.dtype).eps * jnp.sqrt(squares.max())
-    return jnp.maximum(of_rotation, float(jnp.finfo(stored).eps) * jnp.sqrt(squares.mean()))
-
-
 def _floored_spectrum(factor: Square, power: Array, floor: Array) -> tuple[Array, ...]:
     """The eigenvalues and vectors, the power of each floored value, and which exceed the floor."""
     values, vectors = in_turn(jnp.linalg.eigh, factor)
-    # A factor that is zero has seen no gradient yet, and becomes the identity.
-    lowest = jnp.where(values[-1] <= 0, 1, floor * values[-1])
-    lowest = jnp.maximum(lowest, jnp.finfo(factor.dtype).tiny)
-    return values, vectors, jnp.maximum(values, lowest) ** power, values > lowest
+    lowest = jnp.maximum(floor * values[-1], jnp.finfo(factor.dtype).tiny)
+    # A factor that is zero has seen no gradient, and its root stays unset.
+    mapped = jnp.where(values[-1] <= 0, 0, jnp.maximum(values, lowest) ** power)
+    return values, vectors, mapped, values > lowest
 
 
 @jax.custom_jvp
@@ -194,8 +224,8 @@ def _floored_power_jvp(primals: tuple, tangents: tuple) -> tuple[Square, Square]
 
 @jax.custom_jvp
 def _eigenbasis(factor: Square) -> Square:
-    """The eigenvectors as columns, by rising eigenvalue."""
-    return in_turn(jnp.linalg.eigh, factor)[1]
+    """The eigenvectors as rows, by falling eigenvalue."""
+    return in_turn(jnp.linalg.eigh, factor)[1].T[::-1]
 
 
 @_eigenbasis.defjvp
@@ -206,4 +236,4 @@ def _eigenbasis_jvp(primals: tuple, tangents: tuple) -> tuple[Square, Square]:
     distinct = jnp.abs(gaps) > _ROUNDINGS * jnp.finfo(values.dtype).eps * values[-1]
     inverse_gaps = jnp.where(distinct, 1 / jnp.where(distinct, gaps, 1), 0)
     rotated = dot(vectors.T, dot(symmetric(tangents[0]), vectors))
-    return vectors, dot(vectors, inverse_gaps * rotated)
+    return vectors.T[::-1], dot(vectors, inverse_gaps * rotated).T[::-1]

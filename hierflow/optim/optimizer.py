@@ -6,9 +6,8 @@ from typing import NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
-from jaxtyping import Array, ArrayLike, Int, PyTree
+from jaxtyping import Array, Int, PyTree
 
 from .._core.checks import check_positive, is_traced
 from .._core.patterns import best_match, check_patterns
@@ -75,7 +74,8 @@ class Muon(eqx.Module):
     def plan(self, tree: PyTree) -> list[Leaf]:
         """The treatment of each leaf."""
         plan = self.spectral.plan(tree)
-        check_patterns("clocks", self.clocks, [leaf.label for leaf in plan], "label")
+        if plan:
+            check_patterns("clocks", self.clocks, [leaf.label for leaf in plan], "label")
         return plan
 
     def clock_of(self, leaf: Leaf) -> tuple[str, Setting]:
@@ -88,8 +88,8 @@ class Muon(eqx.Module):
         plan = self.plan(params)
         velocity = vectors = None
         if self.momentum is not None:
-            stepped = keep(params, [self._steps(leaf) for leaf in plan])
-            velocity = jax.tree.map(lambda leaf: jnp.zeros_like(leaf, _working(leaf)), stepped)
+            stepped = keep(params, [leaf.is_own(self.vector_optimizer) for leaf in plan])
+            velocity = jax.tree.map(lambda leaf: jnp.zeros_like(leaf, working_dtype(leaf)), stepped)
         if self.vector_optimizer is not None:
             vectors = self.vector_optimizer.init(vectors_of(plan, params))
         return MuonState(*self.spectral.init(params), velocity, vectors)
@@ -105,8 +105,8 @@ class Muon(eqx.Module):
         def now(name: str, like: Array) -> Array:
             return evaluate(name, getattr(self, name), moment, like.dtype)
 
-        stepped = [index for index, leaf in enumerate(plan) if self._steps(leaf)]
-        own = {i: jnp.asarray(gradients[i], _working(gradients[i])) for i in stepped}
+        stepped = [index for index, leaf in enumerate(plan) if leaf.is_own(self.vector_optimizer)]
+        own = {i: jnp.asarray(gradients[i], working_dtype(gradients[i])) for i in stepped}
 
         # Optax's transformations run leaf by leaf, so that each number takes its leaf's dtype.
         # Their states are kept in ours, under the names that stored checkpoints use.
@@ -138,16 +138,12 @@ class Muon(eqx.Module):
         def finish(index: int, gradient: Array) -> Array:
             if not plan[index].trained:
                 return no_update(gradient)
-            clock = evaluate(*self.clock_of(plan[index]), moment, _working(gradient), gradient)
+            clock = evaluate(*self.clock_of(plan[index]), moment, working_dtype(gradient), gradient)
             step = clock * jnp.asarray(steps[index], clock.dtype)
             return step.astype(jnp.result_type(gradient))
 
         finished = structure.unflatten(finish(*pair) for pair in enumerate(gradients))
         return finished, MuonState(*progress, velocity, vectors)
-
-    def _steps(self, leaf: Leaf) -> bool:
-        """Whether Muon itself steps this leaf, rather than the vector optimizer."""
-        return leaf.trained and (leaf.view is not None or self.vector_optimizer is None)
 
     def _decays(self, params: PyTree) -> bool:
         """Whether weight decay applies. Only a decay of zero can do without the parameters."""
@@ -160,10 +156,6 @@ class Muon(eqx.Module):
 
 def _is_known(setting: Scheduled | None) -> bool:
     return not (setting is None or callable(setting) or is_traced(setting))
-
-
-def _working(leaf: ArrayLike) -> np.dtype:
-    return working_dtype(jnp.result_type(leaf))
 
 
 def muon(

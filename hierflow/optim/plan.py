@@ -31,10 +31,16 @@ class Leaf:
         """Whether it is trained, but not as a matrix."""
         return self.trained and self.view is None
 
+    def is_own(self, vector_optimizer: optax.GradientTransformation | None) -> bool:
+        """Whether an optimizer of matrices steps it itself, rather than its `vector_optimizer`."""
+        return self.trained and (self.view is not None or vector_optimizer is None)
+
 
 def plan_leaves(tree: PyTree, layout: Layout, labels: PyTree, exclude: PyTree) -> list[Leaf]:
     """The treatment of each leaf, in the order of `flatten`. It depends on shapes only."""
     paths, leaves, _ = flatten(tree)
+    if not paths:  # `optax.tree_map_params` starts an optimizer on such a tree, to learn its state.
+        return []
     given = paths if labels is None else spread("labels", labels, tree, str)
     names = [path if label is None else label for path, label in zip(paths, given)]
     trained = [_is_floating(leaf) for leaf in leaves]

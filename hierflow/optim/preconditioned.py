@@ -1,5 +1,6 @@
 """Shampoo and SOAP as Optax optimizers on any pytree. `kronecker` has their formulas."""
 
+import copy
 import functools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,18 +9,17 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
-from equinox.internal import unvmap_any
 from jaxtyping import Array, ArrayLike, Int, PyTree
 
 from .._core.checks import check_count, check_positive, is_traced
-from .._core.trees import select
-from .kronecker import AbstractKroneckerRule, MatrixState, ShampooRule, Sides, SoapRule
+from .kronecker import AbstractKroneckerRule, MatrixState, ShampooRule, SoapRule
 from .layout import Layout, MatrixView, check_layout
 from .leaves import flatten
 from .plan import (
     Leaf,
     check_shapes,
     check_vector_optimizer,
+    keep,
     no_update,
     plan_leaves,
     step_vectors,
@@ -34,10 +34,14 @@ _MAX_SIDE = 4096
 
 
 class PreconditionedState(NamedTuple):
-    """The step count, the state of each matrix leaf by its path, and the vector optimizer's."""
+    """The step count, the moving averages, and the state of the vector optimizer if there is one.
+
+    The two moments are shaped like the parameters, which is how `optax.tree_map_params` finds them.
+    Factors, roots and bases are not: they are stacks in a dict, by their leaf's path.
+    """
 
     count: Int[Array, ""]  # type: ignore[assignment]  # Optax's name hides `tuple.count`.
-    matrices: dict[str, MatrixState]
+    matrices: MatrixState
     vectors: optax.OptState
 
 
@@ -78,12 +82,23 @@ class Preconditioned(eqx.Module):
     def init(self, params: PyTree) -> PreconditionedState:
         """Check the options against `params`, and start at rest."""
         plan = self.plan(params)
-        matrices = {
-            leaf.path: self._at_rest(leaf.view, weights)
-            for leaf, weights in zip(plan, flatten(params)[1])
-            if leaf.view
-        }
-        vectors = self._for_vectors().init(vectors_of(plan, params))
+        own = keep(params, [leaf.is_own(self.vector_optimizer) for leaf in plan])
+
+        # Each call makes new arrays, since a driver may donate each of them.
+        def moments() -> PyTree:
+            return jax.tree.map(lambda x: jnp.zeros_like(x, working_dtype(x)), own)
+
+        def factors() -> PyTree:
+            leaves = zip(plan, flatten(params)[1])
+            by_path = {leaf.path: self._zero_sides(leaf.view, x) for leaf, x in leaves if leaf.view}
+            # `tree_map_params` calls `init` on an empty tree. An empty dict would not match the
+            # real one, but a leaf matches anything.
+            return by_path or jnp.zeros(0)
+
+        vectors = None
+        if self.vector_optimizer is not None:
+            vectors = self.vector_optimizer.init(vectors_of(plan, params))
+        matrices = MatrixState(moments(), moments(), factors(), factors())
         return PreconditionedState(jnp.zeros((), jnp.int32), matrices, vectors)
 
     def update(
@@ -91,80 +106,62 @@ class Preconditioned(eqx.Module):
     ) -> tuple[PyTree, PreconditionedState]:
         """One step. The result has the structure and the dtypes of `updates`."""
         plan, (_, gradients, structure) = self.plan(updates), flatten(updates)
-        check_shapes(updates, params)
+        check_shapes(updates, state.matrices.momentum, params)
         if self.weight_decay is not None and params is None:
             raise ValueError(
                 "weight_decay needs the parameters: call update(gradient, state, params)."
             )
-        of_vectors, vectors = step_vectors(
-            self._for_vectors(), plan, updates, state.vectors, params, extra
-        )
-        steps, matrices = structure.flatten_up_to(of_vectors), {}
-        moment = Moment(state.count, updates, params)
-        for index, (leaf, gradient) in enumerate(zip(plan, gradients)):
-            if not leaf.trained:
-                steps[index] = no_update(gradient)
-                continue
-            if leaf.view:
-                own = state.matrices[leaf.path]
-                step, matrices[leaf.path] = self._direction(leaf.view, gradient, own, state.count)
-                if self.weight_decay is not None:
-                    decay = evaluate("weight_decay", self.weight_decay, moment, step.dtype)
-                    step += decay * structure.flatten_up_to(params)[index]
-                rate = evaluate("learning_rate", self.learning_rate, moment, step.dtype)
-                steps[index] = -rate * step
-            steps[index] = jnp.asarray(steps[index], jnp.result_type(gradient))
-        count = jnp.asarray(optax.safe_increment(state.count))
-        return structure.unflatten(steps), PreconditionedState(count, matrices, vectors)
-
-    def _for_vectors(self) -> optax.GradientTransformation:
-        """As in Muon, the default is a gradient step with the matrices' rate and momentum."""
+        steps, vectors = [no_update(gradient) for gradient in gradients], None
         if self.vector_optimizer is not None:
-            return self.vector_optimizer
-        descent = optax.sgd(self.learning_rate, self.matrix_rule.momentum)  # type: ignore[arg-type]
-
-        def init(vectors: PyTree) -> optax.OptState:
-            wide = jax.tree.map(
-                lambda x: jnp.asarray(x, working_dtype(jnp.result_type(x))), vectors
+            of_vectors, vectors = step_vectors(
+                self.vector_optimizer, plan, updates, state.vectors, params, extra
             )
-            return descent.init(wide)
+            of_vectors = structure.flatten_up_to(of_vectors)
+        momenta, squares = map(structure.flatten_up_to, state.matrices[:2])
+        factors, held = map(copy.copy, state.matrices[2:])
+        moment = Moment(state.count, updates, params)
+        for i, (leaf, gradient) in enumerate(zip(plan, gradients)):
+            if not leaf.trained:
+                continue
+            if not leaf.is_own(self.vector_optimizer):
+                steps[i] = jnp.asarray(of_vectors[i], jnp.result_type(gradient))
+                continue
+            sides = (factors[leaf.path], held[leaf.path]) if leaf.view else 2 * ((None, None),)
+            before = MatrixState(momenta[i], squares[i], *sides)
+            step, after = self._direction(leaf.view, gradient, before, state.count)
+            momenta[i], squares[i] = after.momentum, after.squares
+            if leaf.view:
+                factors[leaf.path], held[leaf.path] = after.factors, after.held
+            if leaf.view and self.weight_decay is not None:
+                decay = evaluate("weight_decay", self.weight_decay, moment, step.dtype)
+                step += decay * structure.flatten_up_to(params)[i]
+            rate = evaluate("learning_rate", self.learning_rate, moment, step.dtype)
+            steps[i] = jnp.asarray(-rate * step, jnp.result_type(gradient))
+        moments = structure.unflatten(momenta), structure.unflatten(squares)
+        count = jnp.asarray(optax.safe_increment(state.count))
+        state = PreconditionedState(count, MatrixState(*moments, factors, held), vectors)
+        return structure.unflatten(steps), state
 
-        def update(gradient: PyTree, state: PyTree, params: PyTree = None) -> tuple:
-            steps, after = descent.update(gradient, state)
-            return steps, optax.tree.cast_like(after, state)
-
-        return optax.GradientTransformation(init, update)
-
-    def _at_rest(self, view: MatrixView, weights: Array) -> MatrixState:
-        dtype = working_dtype(weights.dtype)
-        zeros = functools.partial(jnp.zeros, dtype=dtype)
-        # Separate arrays, since a driver may donate each of them.
-        factors, held = (
-            tuple(zeros((view.count, n, n)) if n <= self.max_side else None for n in view.sides)
-            for _ in range(2)
-        )
-        shape = view.count, *view.sides
-        return MatrixState(zeros(shape), zeros(shape), factors, held)  # type: ignore[arg-type]
+    def _zero_sides(self, view: MatrixView, weights: Array) -> tuple[Array | None, ...]:
+        zeros = functools.partial(jnp.zeros, dtype=working_dtype(weights))
+        return tuple(zeros((view.count, n, n)) if n <= self.max_side else None for n in view.sides)
 
     def _direction(
-        self, view: MatrixView, gradient: Array, state: MatrixState, count: Array
+        self, view: MatrixView | None, gradient: Array, before: MatrixState, count: Array
     ) -> tuple[Array, MatrixState]:
         """The step of one leaf per unit of rate, and its next state."""
-        rule, stored, steps = self.matrix_rule, gradient.dtype, count + 1
-        stack = view.to_stack(jnp.asarray(gradient, state.momentum.dtype))
-        state = jax.vmap(rule.absorb)(state, stack)
-        due = count % self.refresh_every == 0
-
-        def refresh() -> Sides:
-            held = jax.vmap(lambda factors: rule.decompose(factors, steps, stored))(state.factors)
-            return select(due, held, state.held)
-
-        # Under `vmap` a branch on each run's own count would compute both sides at every step.
-        # "Some run is due" is one value for the batch, so this branch is really skipped.
-        state = state._replace(held=jax.lax.cond(unvmap_any(due), refresh, lambda: state.held))
-        direction = functools.partial(rule.direction, steps=steps, stored=stored)
-        step, state = jax.vmap(direction)(state, stack)
-        return view.from_stack(step), state
+        # The user may keep the moments in a narrower dtype, and gets them back in it.
+        dtype = jnp.promote_types(working_dtype(gradient), before.momentum.dtype)
+        gradient, state = jax.tree.map(lambda x: jnp.asarray(x, dtype), (gradient, before))
+        if view is None:
+            step, state = self.matrix_rule.adam(state, gradient, count + 1)
+            return step, optax.tree.cast_like(state, before)
+        is_due = count % self.refresh_every == 0
+        direction = functools.partial(self.matrix_rule.direction, steps=count + 1, is_due=is_due)
+        stacked = MatrixState(*map(view.to_stack, state[:2]), *state[2:])
+        step, stacked = jax.vmap(direction)(stacked, view.to_stack(gradient))
+        state = MatrixState(*map(view.from_stack, stacked[:2]), *stacked[2:])
+        return view.from_stack(step), optax.tree.cast_like(state, before)
 
 
 def shampoo(
@@ -194,13 +191,14 @@ def shampoo(
         b2: The decay of the factors, and of Adam's second moment.
         eps: Adam's.
         damping: Eigenvalues of a factor are raised to this share of its largest, or to their own
-            rounding if that is larger: 9.5e-7 in float32, and 6.1e-5 for bfloat16 gradients.
+            rounding if that is larger: 9.5e-7 in float32.
         graft: Whether the step takes Adam's length. Otherwise it keeps its own.
-        refresh_every: The roots are computed at the first step, and then at this interval.
+        refresh_every: The roots are computed at this interval, and at a matrix's first gradient
+            that is not zero.
         max_side: A longer side of a matrix has no factor, and the other side takes the power -1/2.
         weight_decay: Decoupled decay of the matrices.
-        vector_optimizer: Takes over the leaves that are not matrices. As in `muon`, they otherwise
-            take gradient steps with this rate and momentum.
+        vector_optimizer: Takes over the leaves that are not matrices. They otherwise take Adam's
+            steps, with this rate, `momentum`, `b2` and `eps`.
         layout: As in `muon`, like `exclude`.
     """
     check_positive("damping", damping, allow_zero=True)
@@ -224,8 +222,9 @@ def soap(
 ) -> Transformation:
     """SOAP: Adam in the eigenbases of Shampoo's factors (Vyas et al., arXiv 2409.11321).
 
-    The bases come from a full eigendecomposition of factors that include the present gradient, so
-    the first step already moves. A side longer than `max_side` keeps the coordinate basis. The
+    The first bases are the eigenvectors of the first gradient that is not zero. After every
+    `refresh_every` steps they take one step of the power method, and Adam's second moments follow
+    them if their order changes. A side longer than `max_side` keeps the coordinate basis. The
     arguments are those of `shampoo`, and Adam's rates suit it too.
     """
     rule = SoapRule(momentum, b2, eps)

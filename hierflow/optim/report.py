@@ -5,6 +5,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from .._core.checks import is_traced
+from .._core.parameters import split_parameters
 from .leaves import flatten
 from .optimizer import Muon
 from .plan import Leaf
@@ -19,14 +20,15 @@ def describe(optimizer: Transformation, params: PyTree) -> None:
     Args:
         optimizer: The result of `muon`, `shampoo`, `soap` or `scale_by_spectral_power`, before any
             `optax.chain`.
-        params: The model or its parameters.
+        params: The model or its parameters. What `train` does not step is left out, such as a
+            dropout rate or batch statistics.
     """
     if not isinstance(optimizer, Transformation):
         raise TypeError(
             "describe needs the result of hf.muon or of an optimizer in hf.optim itself, "
             f"before any chain or wrapper, but it got a {type(optimizer).__name__}."
         )
-    rule = optimizer.rule
+    rule, params = optimizer.rule, split_parameters(params)[0]
     pairs = zip(rule.plan(params), flatten(params)[1])
     rows = [_row(rule, leaf, value) for leaf, value in pairs if leaf.trained]
     columns = ["leaf", "label", "array", "rule"]
@@ -46,8 +48,10 @@ def _row(rule: PyTree, leaf: Leaf, value: Array) -> dict[str, str]:
         treatment += f", {view.inputs} in, {view.outputs} out" if view.oriented else ""
     elif not isinstance(rule, Muon | Preconditioned):
         treatment = "unchanged"
+    elif rule.vector_optimizer is not None:
+        treatment = "vector_optimizer"
     else:
-        treatment = "gradient descent" if rule.vector_optimizer is None else "vector_optimizer"
+        treatment = "gradient descent" if isinstance(rule, Muon) else "Adam"
     row = {
         "leaf": leaf.path,
         "label": leaf.label,

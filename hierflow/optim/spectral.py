@@ -96,8 +96,9 @@ def check_power(name: str, power: ArrayLike, method: str) -> None:
             raise ValueError(f"method={method!r} needs {name} in [0, 1], but it is {values}.")
 
 
-def working_dtype(dtype: DTypeLike) -> np.dtype:
+def working_dtype(stored: ArrayLike | DTypeLike) -> np.dtype:
     """Half precision is stored, but computed in float32."""
+    dtype = jnp.result_type(stored)
     return np.dtype(dtype if jnp.finfo(dtype).bits >= 32 else np.float32)
 
 

@@ -87,7 +87,8 @@ class SpectralScaling(eqx.Module):
                     'Pass layout="equinox" for (out, in) weights, or layout="flax" for (in, out).'
                 )
         shaped = [leaf.label for leaf in plan if leaf.view or not leaf.trained]
-        check_patterns("powers", set(self.powers) - {"*"}, shaped, "label of a matrix")
+        if plan:
+            check_patterns("powers", set(self.powers) - {"*"}, shaped, "label of a matrix")
         return plan
 
     def power_of(self, leaf: Leaf) -> tuple[str, Setting]:
