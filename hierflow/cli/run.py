@@ -164,8 +164,8 @@ def _gather_repeats(flags: list[str], cls: type) -> list[str]:
 
 
 def _print_answer(out: Path) -> None:
-    from ..runner.folder import REPORT, SUMMARY
-    from ..runner.values import from_json
+    from ..runner.store.folder import REPORT, SUMMARY
+    from ..runner.store.values import from_json
 
     answer = printable(from_json((out / SUMMARY).read_bytes())["answer"])
     if sys.stdout.isatty():

@@ -6,7 +6,7 @@ from .plugins import load_link as load_link
 from .plugins import load_optimizer as load_optimizer
 from .plugins import load_optimizers as load_optimizers
 from .plugins import load_teacher as load_teacher
-from .saved import SavedRun as SavedRun
-from .saved import load_run as load_run
 from .specs import load_object as load_object
+from .store.saved import SavedRun as SavedRun
+from .store.saved import load_run as load_run
 from .study import Study as Study

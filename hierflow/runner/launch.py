@@ -15,15 +15,15 @@ from .._core import display
 from .._core.checks import check_count
 from .._core.scope import study_scope
 from .._core.sharding import device_mesh
-from .checkpoints import Resume
 from .devices import choose_dtype, computing_on, environment, find_devices, from_writer
-from .folder import CHECKPOINTS, RunFolder, locked
-from .inputs import Inputs
 from .recipe import Recipe, check_finite_options
-from .saved import SavedRun, load_run
 from .specs import SOURCES
+from .store.checkpoints import Resume
+from .store.folder import CHECKPOINTS, RunFolder, locked
+from .store.inputs import Inputs
+from .store.saved import SavedRun, load_run
+from .store.values import plain
 from .study import Study
-from .values import plain
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,7 +8,7 @@ from importlib import resources
 from typing import Any
 
 from .figures import DOTS_PER_INCH
-from .tables import Row, readable
+from .store.tables import Row, readable
 
 _MAX_ROWS = 200
 _SCREEN_DOTS_PER_INCH = 115

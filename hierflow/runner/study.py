@@ -15,14 +15,15 @@ from jaxtyping import PRNGKeyArray, PyTree
 from .._core import display
 from .._core.files import atomic_path, write_bytes
 from .._core.results import Evidence
-from . import figures, tables
-from .checkpoints import Checkpoints, Resume
+from . import figures
 from .devices import to_host
-from .folder import ARRAYS, CONFIG, MODELS, REPORT, SUMMARY, VERSION, RunFolder
-from .inputs import Inputs
 from .report import Report
-from .storage import Packed
-from .values import plain, to_json
+from .store import tables
+from .store.checkpoints import Checkpoints, Resume
+from .store.folder import ARRAYS, CONFIG, MODELS, REPORT, SUMMARY, VERSION, RunFolder
+from .store.inputs import Inputs
+from .store.storage import Packed
+from .store.values import plain, to_json
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -13,7 +13,7 @@ from hierflow import Estimate
 from hierflow._core.display import progress
 from hierflow.plot import literal, subplots
 from hierflow.runner import load_run, open_study
-from hierflow.runner.tables import readable
+from hierflow.runner.store.tables import readable
 
 AWKWARD = ["=1+1", " =1", "+a", "-b", "@c", "'quoted", "007", 'a,"b"\nc', "<b>é</b>", "x" * 200_000]
 MARKUP = '</p><script src="x">"&'

@@ -14,8 +14,7 @@ from safetensors.numpy import load_file
 
 import hierflow as hf
 from hierflow.runner import load_link, load_run, open_study
-from hierflow.runner.storage import Packed
-from tests.dynamics.test_kinds_of_model import Tied
+from hierflow.runner.store.storage import Packed
 from tests.frameworks import nnx
 from tests.runner.helpers import write
 
@@ -158,6 +157,8 @@ def test_a_version_2_checkpoint_opens_and_any_damage_to_it_is_noticed(tmp_path):
 
 
 def test_shared_variables_are_still_shared_after_a_round_of_a_loop(tmp_path):
+    from tests.dynamics.test_kinds_of_model import Tied  # It skips where Flax NNX is missing.
+
     with open_study(tmp_path, "test") as study:
         model = study.iterate("loop", Tied(), lambda model, _: model, 1)
     assert model.head.embedding is model.embed.embedding
@@ -223,3 +224,17 @@ def test_a_stored_model_runs_a_users_file_only_if_it_is_trusted(tmp_path):
     for outside in ("colorsys:rgb_to_hsv", "math:tanh", "hierflow.runner.specs:os.getcwd"):
         with pytest.raises(TypeError, match="trusted=True"):
             restored(model, "jax.numpy:tanh", outside)
+
+
+def test_a_folder_of_release_0_2_opens_whole_and_resumes(tmp_path):
+    run = load_run(VERSION_1.with_name("run_0_2"))
+    soap, hermite = run.model("soap"), run.model("hermite")
+    assert soap["rule"].refresh_every == run.model("shampoo").refresh_every == 10
+    np.testing.assert_allclose(soap["state"].matrices["W"].momentum[0], 0.05 * np.eye(2), 1e-6)
+    assert not any(isinstance(each, dict) for each in hermite.values())
+    np.testing.assert_allclose(hermite["report"].sector_errors.sum(), hermite["report"].risk, 1e-6)
+
+    copy = shutil.copytree(run.path, tmp_path / "run")
+    with open_study(copy, "example", dtype="float32", resume=True) as study:
+        sweep = study.stage("sweep", pytest.fail)
+    np.testing.assert_allclose(sweep.risks[:, 0], [0.53277469, 0.25464717], 1e-6)

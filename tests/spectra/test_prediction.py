@@ -8,7 +8,7 @@ import pytest
 from jax.flatten_util import ravel_pytree
 
 import hierflow as hf
-from hierflow.runner.storage import Packed
+from hierflow.runner.store.storage import Packed
 from tests.spectra.helpers import TEACHER_ROWS, scalar_outlier, small_model, three_states
 
 TEACHER, STUDENTS = three_states()

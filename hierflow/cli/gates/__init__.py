@@ -7,7 +7,7 @@ import sys
 import tyro
 
 from ..._core import display
-from ...runner.values import plain, to_json
+from ...runner.store.values import plain, to_json
 from ..cache import keep_compiled_programs
 from ..errors import interruptible
 from .console import Console

@@ -8,7 +8,7 @@ import pkgutil
 import sys
 from typing import Any
 
-from .specs import load_object, loaded_module
+from ..specs import load_object, loaded_module
 
 _LIBRARIES = {
     *("hierflow", "jax", "jaxlib", "equinox", "optax", "lineax", "diffrax", "optimistix"),

@@ -15,13 +15,13 @@ from typing import Any, NamedTuple
 import jax
 from jaxtyping import PyTree
 
-from .._core import display, journal
-from .._core.checks import check_count
-from .._core.files import load_metadata
-from .devices import from_writer
+from ..._core import display, journal
+from ..._core.checks import check_count
+from ..._core.files import load_metadata
+from ..devices import from_writer
+from ..specs import digest
 from .folder import CHECKPOINTS, RunFolder
 from .inputs import Inputs
-from .specs import digest
 from .storage import Outdated, Packed, TemplateNeeded
 
 _KIND = "checkpoint"

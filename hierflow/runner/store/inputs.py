@@ -16,15 +16,15 @@ from typing import Any
 
 import jax
 
-from .. import __version__
+from ... import __version__
+from ..specs import SOURCES, is_loaded_by_path
 from .folder import CHECKPOINTS, CONFIG, SUMMARY
-from .specs import SOURCES, is_loaded_by_path
 
 _INSTALLED = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "scripts")]
 _SYSTEM = ["/proc", "/sys", "/dev/pts", "/etc"]
 _NOT_THE_USERS = tuple(
     os.path.realpath(folder) + os.sep
-    for folder in (*_INSTALLED, *_SYSTEM, str(Path(__file__).parents[1]))
+    for folder in (*_INSTALLED, *_SYSTEM, str(Path(__file__).parents[2]))
 )
 _FOLDERS_OF_LIBRARIES = {"site-packages", "dist-packages", "__pycache__", "matplotlib", "fonts"}
 _UNKNOWN = "changed while it was in use"

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import PyTree
 
-from .._core.files import check_version
+from ..._core.files import check_version
 from .folder import ARRAYS, MODELS, SUMMARY, VERSION, read_config
 from .tables import from_csv
 from .values import from_json
@@ -57,7 +57,7 @@ class SavedRun:
             like: A tree of the same structure and shapes. Parts with no importable name, such as
                 a lambda, and Flax NNX modules always need it.
         """
-        from .._core.trees import named_leaves
+        from ..._core.trees import named_leaves
         from .storage import Packed, TemplateNeeded
 
         if name not in self.models:

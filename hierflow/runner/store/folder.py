@@ -14,7 +14,7 @@ from typing import Any
 
 import filelock
 
-from .._core.files import check_version, is_own_file, write_bytes
+from ..._core.files import check_version, is_own_file, write_bytes
 from .values import from_json, to_json
 
 VERSION = 1

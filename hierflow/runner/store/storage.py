@@ -22,11 +22,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
-from .._core.files import load_tensors, save_tensors
-from .._core.parameters import tied_like
-from .._core.trees import stored_name
-from .devices import to_host
-from .specs import source_digest, spec_of
+from ..._core.files import load_tensors, save_tensors
+from ..._core.parameters import tied_like
+from ..._core.trees import stored_name
+from ..devices import to_host
+from ..specs import source_digest, spec_of
 from .stored_names import Gone, find
 
 VERSION = 2  # Version 1 had no checksum.
