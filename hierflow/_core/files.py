@@ -89,22 +89,13 @@ def load_tensors(
     return tensors, header["metadata"], header["version"]
 
 
-def load_metadata(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The JSON metadata alone, unchecked and without reading the arrays. Empty if it is damaged."""
+def load_metadata(path: str | os.PathLike[str]) -> dict[str, Any] | None:
+    """The JSON metadata alone, unchecked. It is `None` for a damaged file, or another program's."""
     try:
         with safetensors.safe_open(os.fspath(path), framework="np") as file:
             return json.loads((file.metadata() or {})[_HEADER_KEY])["metadata"]
     except (safetensors.SafetensorError, OSError, ValueError, KeyError):
-        return {}
-
-
-def is_own_file(path: str | os.PathLike[str]) -> bool:
-    """Whether the header of a safetensors file shows that hierflow wrote it."""
-    try:
-        with safetensors.safe_open(os.fspath(path), framework="np") as file:
-            return _HEADER_KEY in (file.metadata() or {})
-    except (safetensors.SafetensorError, OSError):
-        return False
+        return None
 
 
 def _checksum(header: str, arrays: Mapping[str, np.ndarray]) -> str:

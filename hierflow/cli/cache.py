@@ -1,55 +1,50 @@
 """JAX's compilation cache, kept between commands in the user's cache folder."""
 
 import contextlib
-import glob
 import os
-import re
-import warnings
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+
+from .._core.files import write_bytes
 
 _MAX_BYTES = 128 * 2**20  # Some thousands of programs.
-_UNREADABLE = "Error reading persistent compilation cache entry for '(.*?)'"
 
 
-def keep_compiled_programs(wanted: bool = True) -> None:
-    """Turn the cache on or off. Call it before anything is compiled.
+@contextlib.contextmanager
+def keeping_compiled_programs(wanted: bool = True) -> Iterator[None]:
+    """Turn the cache on or off, before anything is compiled. A folder given to JAX itself stands.
 
-    JAX compiles again if it cannot read or write an entry. A folder that the user gave to JAX keeps
-    their settings.
+    JAX writes an entry in place, so a kill can leave half of one, and it never overwrites any. So a
+    command lists the entries with their sizes as it ends, and the next one deletes all others.
     """
     import jax
 
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    folder = Path(home, "hierflow", "compiled")
+    listed = folder / "whole.txt"
     if not wanted:
         jax.config.update("jax_enable_compilation_cache", False)
     elif jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
-        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        folder = Path(home, "hierflow", "compiled")
-        trim(folder, _MAX_BYTES)
-        jax.config.update("jax_compilation_cache_dir", str(folder))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-        warnings.filterwarnings("ignore", "Error writing persistent compilation cache")
-        _replace_damaged_entries(folder)
+        with contextlib.suppress(OSError):  # A folder that cannot be written leaves the cache off.
+            folder.mkdir(parents=True, exist_ok=True)
+            listed.touch()
+            whole = set(listed.read_bytes().splitlines())
+            for line, entry in _entries(folder).items():
+                if line not in whole:
+                    entry.unlink(missing_ok=True)
+            trim(folder, _MAX_BYTES)
+            jax.config.update("jax_compilation_cache_dir", str(folder))
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    try:
+        yield
+    finally:
+        if jax.config.jax_compilation_cache_dir == str(folder):  # type: ignore[attr-defined]
+            with contextlib.suppress(OSError):
+                write_bytes(listed, b"\n".join(_entries(folder)))
 
 
-def _replace_damaged_entries(folder: Path) -> None:
-    """Delete an entry that JAX cannot read, so that the program it then compiles is stored.
-
-    JAX writes entries in place, so a kill can leave half of one, and it never overwrites any. Its
-    warning names only the function, so the other entries of that function go too.
-    """
-    show = warnings.showwarning
-
-    def delete_or_show(message: Warning | str, *details: Any, **named: Any) -> None:
-        unreadable = re.match(_UNREADABLE, str(message))
-        if unreadable is None:
-            return show(message, *details, **named)
-        with contextlib.suppress(OSError):  # The folder is read-only, or another command is at it.
-            for entry in folder.glob(f"{glob.escape(unreadable[1])}-*-cache"):
-                entry.unlink()
-
-    warnings.filterwarnings("always", _UNREADABLE)
-    warnings.showwarning = delete_or_show
+def _entries(folder: Path) -> dict[bytes, Path]:
+    return {f"{path.name} {path.stat().st_size}".encode(): path for path in folder.glob("*-cache")}
 
 
 def trim(folder: Path, size: int) -> None:
@@ -58,7 +53,7 @@ def trim(folder: Path, size: int) -> None:
     JAX's own bound reads the whole folder for each program that it adds, which costs a short run
     about 15 seconds for every thousand programs that are already there.
     """
-    with contextlib.suppress(OSError):  # The folder is read-only, or another command is at it.
+    with contextlib.suppress(OSError):  # Another command is at it.
         entries = [(path.stat(), path) for path in folder.glob("*-cache")]
         for status, path in sorted(entries, key=lambda entry: -entry[0].st_atime):
             size -= status.st_size

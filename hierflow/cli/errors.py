@@ -24,6 +24,8 @@ _GRACE_SECONDS = 5
 def guarded(command: Callable[[], int | None], *, show_traceback: bool) -> int:
     """The exit status of `command`, after reporting whatever it raised."""
     show_traceback |= os.environ.get("HIERFLOW_TRACEBACK", "0") not in ("", "0")
+    if not show_traceback:  # JAX would add a note on the frames of a traceback that is not shown.
+        os.environ.setdefault("JAX_TRACEBACK_FILTERING", "off")
     try:
         return command() or 0
     except SystemExit as stop:
@@ -39,7 +41,7 @@ def guarded(command: Callable[[], int | None], *, show_traceback: bool) -> int:
             traceback.print_exc()
         else:
             lines = [f"hierflow: {_describe(error)}", *getattr(error, "__notes__", ())]
-            print(printable("\n".join(filter(_is_for_users, lines))), file=sys.stderr)
+            print(printable("\n".join(lines)), file=sys.stderr)
         status = _INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
         _leave_at_once(status)
         return status
@@ -59,10 +61,6 @@ def _describe(error: BaseException) -> str:
     own = [f for f in frames if f.filename in SOURCES and os.path.dirname(f.filename) != built_in]
     place = f" [{own[-1].filename}, line {own[-1].lineno}]" if own else ""
     return f"error: {message}{place}"
-
-
-def _is_for_users(note: str) -> bool:
-    return "JAX has removed its internal frames" not in note
 
 
 def _leave_at_once(status: int) -> None:

@@ -8,53 +8,17 @@ import sys
 import textwrap
 import typing
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import tyro
 
 from .._core.display import printable
 from ..runner.recipe import Recipe
-from .cache import keep_compiled_programs
+from ..runner.settings import Flags
+from .cache import keeping_compiled_programs
 from .errors import interruptible
 
-_Switch = tyro.conf.FlagCreatePairsOff[bool]
-_Unset = tyro.conf.DisallowNone
-
-
-@dataclasses.dataclass(frozen=True)
-class Runner:
-    """Options of every recipe."""
-
-    out: Annotated[Path | None, _Unset, tyro.conf.arg(metavar="DIR")] = None
-    """The run folder; by default runs/NAME, or runs/NAME-quick."""
-    quick: _Switch = False
-    """Use small sizes, to check that the recipe works."""
-    seed: int = 0
-    """The seed of all randomness."""
-    resume: _Switch = False
-    """Continue the run in the folder from its checkpoints."""
-    keep_stages: _Switch = False
-    """With --resume: keep finished stages although the recipe or its files were edited."""
-    overwrite: _Switch = False
-    """Replace the run in the folder. Other files there are kept."""
-    dtype: Annotated[Literal["float32", "float64"] | None, _Unset] = None
-    """The precision; by default float64, unless the recipe or a TPU prefers float32."""
-    platform: Annotated[Literal["cpu", "gpu", "tpu"] | None, _Unset] = None
-    """The hardware; by default the best that JAX finds. A missing one is an error."""
-    devices: Annotated[int | None, _Unset] = None
-    """Devices for each process; by default all. On a CPU, each core is a device."""
-    distributed: _Switch = False
-    """Join the other processes of a Slurm, Open MPI or Cloud TPU job."""
-    coordinator: Annotated[str | None, _Unset, tyro.conf.arg(metavar="HOST:PORT")] = None
-    """Without a scheduler: the address of process 0."""
-    processes: Annotated[int | None, _Unset] = None
-    """Without a scheduler: the number of processes."""
-    process_id: Annotated[int | None, _Unset] = None
-    """Without a scheduler: this process's number, from 0."""
-    local_devices: Annotated[tuple[int, ...] | None, _Unset, tyro.conf.arg(metavar="ID")] = None
-    """With several processes: the GPUs of this host that this process takes, such as 0 1."""
-    no_cache: _Switch = False
-    """Do not keep compiled programs in the user's cache folder."""
+_Flags: Any = Annotated[Flags, tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone]
 
 
 @interruptible()
@@ -66,7 +30,7 @@ def main(arguments: list[str]) -> None:
         )
         if {"-h", "--help"} & set(arguments):
             tyro.cli(
-                Runner, args=["--help"], prog="hierflow run NAME|FILE.py", description=description
+                _Flags, args=["--help"], prog="hierflow run NAME|FILE.py", description=description
             )
         raise ValueError("Name a recipe first: hierflow run NAME|FILE.py. See `hierflow list`.")
     name, *flags = arguments
@@ -75,29 +39,25 @@ def main(arguments: list[str]) -> None:
     if {"-h", "--help"} & set(flags):
         _parse_options(recipe, program, ["--help"], quick="--quick" in flags)
     # A recipe's file may create arrays, so JAX is set up before the recipe's own flags are read.
-    runner, _ = tyro.cli(Runner, args=flags, prog=program, return_unknown_args=True)
+    runner, _ = tyro.cli(_Flags, args=flags, prog=program, return_unknown_args=True)
     _set_up_jax(runner)
 
     from ..runner.devices import is_writer
-    from ..runner.launch import Target, launch
+    from ..runner.launch import launch
 
     out = runner.out or Path("runs", recipe.name + ("-quick" if runner.quick else ""))
-    launch(
-        recipe,
-        lambda: _parse_options(recipe, program, flags, quick=runner.quick),
-        Target(out, runner.resume, runner.overwrite, runner.keep_stages),
-        quick=runner.quick,
-        seed=runner.seed,
-        dtype=runner.dtype,
-        platform=runner.platform,
-        devices=runner.devices,
-        command=shlex.join(["hierflow", "run", *arguments]),
-    )
+    with keeping_compiled_programs(not runner.no_cache):
+        launch(
+            recipe,
+            lambda: _parse_options(recipe, program, flags, quick=runner.quick),
+            dataclasses.replace(runner, out=out),
+            command=shlex.join(["hierflow", "run", *arguments]),
+        )
     if is_writer():
         _print_answer(out.expanduser())
 
 
-def _set_up_jax(runner: Runner) -> None:
+def _set_up_jax(runner: Flags) -> None:
     # Importing JAX and tracing make millions of objects, which the default would scan many times.
     gc.set_threshold(200_000, 20, 50)
     import jax
@@ -112,7 +72,6 @@ def _set_up_jax(runner: Runner) -> None:
         join_cluster(*cluster, local_devices=runner.local_devices, devices=runner.devices)
     elif runner.local_devices is not None:
         raise ValueError("--local-devices needs --distributed or --coordinator.")
-    keep_compiled_programs(not runner.no_cache)
 
 
 def _parse_options(recipe: Recipe, program: str, flags: list[str], *, quick: bool) -> Any:
@@ -126,7 +85,7 @@ def _parse_options(recipe: Recipe, program: str, flags: list[str], *, quick: boo
     unchecked = type(cls.__name__, (cls,), inherited | {"__post_init__": lambda self: None})
     fields: list[Any] = [
         ("recipe", unchecked, dataclasses.field(default_factory=lambda: unchecked(**defaults))),
-        ("runner", Runner, Runner()),
+        ("runner", _Flags, Flags()),
     ]
     parsed: Any = tyro.cli(
         dataclasses.make_dataclass("Command", fields),

@@ -1,5 +1,8 @@
 """What `--data` names: labelled examples in a NumPy archive, or the digits in scikit-learn."""
 
+import functools
+import math
+import unicodedata
 import warnings
 import zipfile
 from collections.abc import Callable
@@ -7,11 +10,14 @@ from pathlib import Path
 
 import numpy as np
 
-from .._core.checks import MAX_BYTES, check_count, check_finite
+from .._core.checks import MAX_BYTES, check_count
 from ..task import Dataset
+
+Note = Callable[[str], None]
 
 _NAMES = ("x_train", "y_train", "x_test", "y_test")
 _TEST_DIGITS = 500
+_SAMPLED_IMAGES = 100
 _MOST_SCALE_RATIO = 10  # Beyond it, one set was probably divided by 255 and the other not.
 
 
@@ -21,7 +27,7 @@ def load_data(
     batch_size: int | None = None,
     most_examples: int | None = None,
     most_inputs: int | None = None,
-    note: Callable[[str], None] = warnings.warn,
+    note: Note = warnings.warn,
 ) -> Dataset:
     """A classification data set, ready for a network that takes vectors.
 
@@ -31,16 +37,18 @@ def load_data(
 
     Args:
         path: A `.npz` file of at most 4 GiB with `x_train`, `y_train`, `x_test` and `y_test`, as
-            Keras saves MNIST. Labels may be numbers, names or one-hot rows. By default these are
-            the 1,797 digits of 8 x 8 pixels in scikit-learn (Alpaydin and Kaynak, UCI), of which
-            the same 500 are always held out.
+            Keras saves MNIST. Labels may be numbers, one-hot rows, or names, which are read without
+            the spaces around them. By default these are the 1,797 digits of 8 x 8 pixels in
+            scikit-learn (Alpaydin and Kaynak, UCI), of which the same 500 are always held out.
         batch_size: As in `Dataset`, or all examples if there are fewer.
-        most_examples: A larger training or test set is cut to a fixed random choice of this many.
+        most_examples: A larger training or test set is cut to a fixed random choice of this many,
+            which keeps every class.
         most_inputs: Larger images are averaged over square blocks of pixels, down to this many.
+            Their channels may come first or last, and square ones may be flat.
         note: Is told about anything that was left out or reduced, such as `study.note`.
     """
     x, y, x_test, y_test = _digits() if path is None else _read(Path(path))
-    y, y_test = _classes(y, y_test)
+    y, y_test = _classes(y, y_test, note)
     seen = {row.tobytes() for row in x}
     is_new = np.array([row.tobytes() not in seen for row in x_test])
     if not is_new.any():
@@ -49,10 +57,12 @@ def load_data(
         note(f"{(~is_new).sum():,} test examples also occur in training, and are left out.")
         x_test, y_test = x_test[is_new], y_test[is_new]
     if most_examples is not None:
-        x, y = _choose(x, y, check_count("most_examples", most_examples), "training", note)
+        check_count("most_examples, to keep every class,", most_examples, y.max() + 1)
+        x, y = _choose(x, y, most_examples, "training", note)
         x_test, y_test = _choose(x_test, y_test, most_examples, "test", note)
     if most_inputs is not None and x[0].size > check_count("most_inputs", most_inputs):
-        x, x_test = _pooled(x, most_inputs), _pooled(x_test, most_inputs)
+        as_images = _image_layout(x, most_inputs, note)
+        x, x_test = (_pooled(as_images(each), most_inputs) for each in (x, x_test))
         note(f"The images are averaged down to {' x '.join(map(str, x.shape[1:]))} pixels.")
     x, x_test = (np.reshape(each, (len(each), -1)).astype(float) for each in (x, x_test))
     mean = x.mean(0)
@@ -95,22 +105,29 @@ def _read(path: Path) -> tuple[np.ndarray, ...]:
             raise ValueError(
                 f"x_{name} has {len(inputs)} examples, but y_{name} is {labels.shape}."
             )
-        check_finite(f"x_{name}", inputs)
-        check_finite(f"y_{name}", labels if labels.dtype.kind == "f" else None)
+        for letter, array in (("x", inputs), ("y", labels)):
+            if array.dtype.kind == "f" and not np.isfinite(array).all():
+                raise ValueError(f"{letter}_{name} must be finite, but it holds NaN or infinity.")
     if x.shape[1:] != x_test.shape[1:]:
         raise ValueError(f"Inputs are {x.shape[1:]} in x_train, but {x_test.shape[1:]} in x_test.")
-    if not 1 / _MOST_SCALE_RATIO <= (x_test.std() or 1) / (x.std() or 1) <= _MOST_SCALE_RATIO:
+    spread, test_spread = x.std(dtype=float), x_test.std(dtype=float)  # Sums overflow in float16.
+    if not 1 / _MOST_SCALE_RATIO <= (test_spread or 1) / (spread or 1) <= _MOST_SCALE_RATIO:
         raise ValueError(
-            f"x_train and x_test are scaled differently: their deviations are {x.std():.3g} and "
-            f"{x_test.std():.3g}."
+            f"x_train and x_test are scaled differently: their deviations are {spread:.3g} and "
+            f"{test_spread:.3g}."
         )
     common = np.result_type(x, x_test)
     return x.astype(common, copy=False), y, x_test.astype(common, copy=False), y_test
 
 
-def _classes(y: np.ndarray, y_test: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _classes(y: np.ndarray, y_test: np.ndarray, note: Note) -> tuple[np.ndarray, np.ndarray]:
     """Each label's place among the sorted labels of the training set."""
     y, y_test = _one_label_each(y, "y_train"), _one_label_each(y_test, "y_test")
+    if y.dtype.kind == y_test.dtype.kind == "U":
+        names = np.union1d(y, y_test)
+        folded = np.strings.lower(names)
+        if alike := names[(folded[:, None] == folded).sum(1) > 1].tolist():
+            note(f"The labels {alike} differ only in case, and count as different classes.")
     known, classes, counts = np.unique(y, return_inverse=True, return_counts=True)
     if len(known) < 2 or counts.min() < 2:
         raise ValueError(
@@ -124,6 +141,9 @@ def _classes(y: np.ndarray, y_test: np.ndarray) -> tuple[np.ndarray, np.ndarray]
 
 def _one_label_each(labels: np.ndarray, name: str) -> np.ndarray:
     rows = labels.reshape(len(labels), -1)
+    if rows.shape[1] == 1 and rows.dtype.kind in "SU":
+        names = np.strings.decode(rows[:, 0]) if rows.dtype.kind == "S" else rows[:, 0]
+        return np.array([unicodedata.normalize("NFC", name).strip() for name in names])
     if rows.shape[1] == 1:
         return rows[:, 0]
     if not (np.isin(rows, (0, 1)).all() and (rows.sum(1) == 1).all()):
@@ -132,24 +152,52 @@ def _one_label_each(labels: np.ndarray, name: str) -> np.ndarray:
 
 
 def _choose(
-    x: np.ndarray, y: np.ndarray, most: int, name: str, note: Callable[[str], None]
+    x: np.ndarray, y: np.ndarray, most: int, name: str, note: Note
 ) -> tuple[np.ndarray, np.ndarray]:
     """At random, since files are often sorted by label."""
     if len(x) <= most:
         return x, y
     note(f"Of the {len(x):,} {name} examples, {most:,} are used.")
-    rows = np.random.default_rng(0).permutation(len(x))[:most]
+    shuffled = np.random.default_rng(0).permutation(len(x))
+    # The first example of each class takes the place of the last ones, if it comes too late.
+    is_other = np.ones(len(x), bool)
+    is_other[np.unique(y[shuffled], return_index=True)[1]] = False
+    rows = shuffled[np.sort(np.argsort(is_other, kind="stable")[:most])]
     return x[rows], y[rows]
+
+
+def _image_layout(x: np.ndarray, most: int, note: Note) -> Callable[[np.ndarray], np.ndarray]:
+    """The function that makes such inputs `(examples, height, width, channels)`."""
+    shape = tuple(length for length in x.shape[1:] if length > 1)
+    if len(shape) == 1:
+        grey, colour = math.isqrt(shape[0]), math.isqrt(shape[0] // 3)
+        shapes = [(grey, grey), (colour, colour, 3), (3, colour, colour)]
+    else:
+        shapes = [shape] * (len(shape) == 2 or len(shape) == 3 and min(shape[::2]) <= 4)
+    shapes = [each for each in shapes if math.prod(each) == x[0].size]
+    if not shapes:
+        raise ValueError(
+            f"An input has {x[0].size:,} numbers, above the limit of {most:,}. Raise the "
+            "limit, or save images as (examples, height, width), which are averaged down."
+        )
+
+    def read(shape: tuple[int, ...], inputs: np.ndarray) -> np.ndarray:
+        images = inputs.reshape(-1, *shape)
+        return np.moveaxis(images, 1, -1) if len(shape) == 3 and shape[2] > 4 else images
+
+    def roughness(shape: tuple[int, ...]) -> float:
+        images = read(shape, x[:_SAMPLED_IMAGES]).astype(float)
+        return sum(np.abs(np.diff(images, axis=axis)).mean() for axis in (1, 2))
+
+    # Flat colour images come in both orders. The wrong one makes neighbours of unrelated pixels.
+    found = min(shapes, key=roughness)
+    if len(shape) == 1:
+        note(f"Each row of {shape[0]:,} numbers is read as an image of shape {found}.")
+    return functools.partial(read, found)
 
 
 def _pooled(images: np.ndarray, most: int) -> np.ndarray:
     """Means over the smallest square blocks that leave at most `most` numbers."""
-    is_image = images.ndim == 3 or (images.ndim == 4 and images.shape[3] <= 4)
-    if not is_image:
-        raise ValueError(
-            f"An input has {images[0].size:,} numbers, above the limit of {most:,}. Raise the "
-            "limit, or save images as (examples, height, width), which are averaged down."
-        )
     pooled, side = images, 1
     while pooled[0].size > most and max(pooled.shape[1:3]) > 1:
         side, pooled = side + 1, images.astype(np.float32)

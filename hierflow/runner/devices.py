@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.metadata
+import json
 import math
 import os
 import platform as host
@@ -166,8 +167,13 @@ def to_host(array: Any) -> np.ndarray:
     return np.asarray(array)
 
 
-def from_writer(produce: Callable[[], bytes]) -> bytes:
+def from_writer(produce: Callable[[], Any]) -> Any:
     """Run `produce` on the writing process, and give every process its result or its failure."""
+    return json.loads(bytes_from_writer(lambda: json.dumps(produce()).encode()))
+
+
+def bytes_from_writer(produce: Callable[[], bytes]) -> bytes:
+    """As `from_writer`, for a result that is bytes and no JSON."""
     if jax.process_count() == 1:
         return produce()
     content, failure = b"", None

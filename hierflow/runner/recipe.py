@@ -12,13 +12,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from .settings import Flags, names_of
 from .specs import SOURCES, digest, load_file
-
-RUNNER_OPTIONS = (
-    *("out", "seed", "quick", "dtype", "platform", "devices", "resume", "overwrite"),
-    *("distributed", "coordinator", "processes", "process_id", "traceback", "help"),
-    "keep_stages",
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +81,9 @@ class Recipe:
         cls = getattr(self._module, "Options", _NoOptions)
         if not dataclasses.is_dataclass(cls):
             raise TypeError(f"Options in {self.path} must be a dataclass.")
-        if taken := [f.name for f in dataclasses.fields(cls) if f.name in RUNNER_OPTIONS]:
+        if taken := [
+            name for name in names_of(cls) if name in (*names_of(Flags), "traceback", "help")
+        ]:
             raise ValueError(f"Options in {self.path} must leave {taken} to the runner.")
         return cls
 
@@ -108,7 +105,7 @@ class Recipe:
         return self.options_class(**chosen)
 
     def _check_names(self, values: Mapping[str, Any], where: str) -> None:
-        known = [field.name for field in dataclasses.fields(self.options_class)]
+        known = names_of(self.options_class)
         if unknown := [name for name in values if name not in known]:
             raise TypeError(f"{where} sets {unknown}, but the options of {self.name} are {known}.")
 

@@ -23,9 +23,9 @@ _LEVELS = {
 class Report:
     """The parts of a report, in the order in which they were added."""
 
-    def __init__(self) -> None:
+    def __init__(self, notes: list[str]) -> None:
         self.answers: list[str] = []
-        self.notes: list[str] = []
+        self.notes = notes
         self._body: list[str] = []
         self._numbers: collections.Counter[str] = collections.Counter()
         self._levels: set[str] = set()

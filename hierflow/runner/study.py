@@ -19,9 +19,8 @@ from . import figures
 from .devices import to_host
 from .report import Report
 from .store import tables
-from .store.checkpoints import Checkpoints, Resume
+from .store.checkpoints import Checkpoints
 from .store.folder import ARRAYS, CONFIG, MODELS, REPORT, SUMMARY, VERSION, RunFolder
-from .store.inputs import Inputs
 from .store.storage import Packed
 from .store.values import plain, to_json
 
@@ -53,8 +52,7 @@ class Study:
         folder: RunFolder | None,
         config: Mapping[str, Any],
         mesh: Mesh,
-        resume: Resume,
-        inputs: Inputs,
+        checkpoints: Checkpoints,
     ):
         self.seed: int = config["seed"]
         self.key: PRNGKeyArray = jax.random.key(self.seed)
@@ -62,8 +60,8 @@ class Study:
         self.mesh = mesh
         self.quick: bool = config["quick"]
         self._folder = folder
-        self._report = Report()
-        self._checkpoints = Checkpoints(folder, resume, self._report.notes, inputs)
+        self._report = Report(checkpoints.notes)
+        self._checkpoints = checkpoints
         self._summary: dict[str, Any] = {}
         self._arrays: dict[str, np.ndarray] = {}
         self._tables: dict[str, Any] = {}
@@ -73,8 +71,8 @@ class Study:
     def stage(self, name: str, compute: Callable[[], Any]) -> Any:
         """`compute()`, stored as a checkpoint. A resumed run reads it back instead.
 
-        `compute` must depend only on the options, `key` and earlier stages. A resumed run skips
-        it, so it must change nothing outside itself and add only notes to the report.
+        A resumed run skips `compute`, so it must change nothing outside itself and add only notes
+        to the report. It is run again if its code, or a variable that it can reach, has changed.
 
         Args:
             name: Any text, used once in the study.

@@ -1,11 +1,19 @@
+import builtins
+import functools
+import io
+import operator
 import signal
 import time
 
+import equinox as eqx
 import jax
 import numpy as np
+import optax
 import pytest
 
+import hierflow as hf
 from hierflow.runner import load_run, open_study, run_recipe
+from hierflow.runner.store.storage import Packed
 from tests.runner.helpers import finish, start, write
 
 TRAINING = '''
@@ -107,3 +115,84 @@ def test_a_warning_from_within_a_stage_survives_resuming(tmp_path):
     with open_study(tmp_path, "test", resume=True) as study:
         study.stage("outer", pytest.fail)
     assert load_run(tmp_path).notes == ["Diverged."]
+
+
+class Scaled:
+    def __init__(self, factor):
+        self.factor = factor
+
+    def __call__(self, x):
+        return self.factor * x
+
+
+CELLS = {
+    "a closure": lambda x: lambda: x,
+    "a whole number": lambda x: (lambda n: lambda: n)(int(x)),
+    "text": lambda x: (lambda text: lambda: float(text))(str(x)),
+    "a long array": lambda x: functools.partial(np.sum, np.pad([x], 5000)),
+    "a dict": lambda x: functools.partial(operator.itemgetter("a"), {"a": jax.numpy.asarray(x)}),
+    "an object": lambda x: functools.partial(Scaled(x), 1),
+    "a jitted function": lambda x: jax.jit(lambda: x),
+    "an optimizer": lambda x: functools.partial(lambda o: o.update(-1, ())[0], optax.scale(-x)),
+    "a global": lambda x: eval("lambda: (lambda: x)()", {"x": x}),
+    "the code": lambda x: eval(f"lambda: {x}", {}),
+    "a method": lambda x: eval("lambda: C().f()", {"C": type("C", (), {"f": lambda _: x})}),
+}
+
+
+@pytest.mark.parametrize("cell", CELLS.values(), ids=CELLS)
+def test_a_stage_is_computed_again_only_if_what_it_reaches_has_changed(tmp_path, capsys, cell):
+    def attempt(x, **flags):
+        with open_study(tmp_path, "test", resume=True, **flags) as study:
+            return study.stage("s", cell(x)), "s: restored" in capsys.readouterr().err
+
+    assert [attempt(1.0), attempt(1.0), attempt(2.0)] == [(1, False), (1, True), (2, False)]
+    assert attempt(3.0, keep_stages=True) == (2, True) and "changed" in load_run(tmp_path).notes[0]
+
+
+def test_a_sweep_follows_its_loss_and_its_data_and_a_log_is_no_input(tmp_path):
+    model, calls = eqx.nn.Linear(1, "scalar", use_bias=False, key=jax.random.key(0)), []
+
+    def attempt(scale, label):
+        with open_study(tmp_path, "test", resume=True) as study:
+            data = hf.Dataset(np.zeros((2, 1)), np.full(2, label))
+            task = hf.Task(model, data=data, loss=lambda out, y: scale * (out - y) ** 2)
+            tune = hf.task.Tuning(1, [0.1], key=study.key, method=hf.Simulate(1), mesh=study.mesh)
+            return study.stage("s", lambda: calls.append(1) or tune(task, optax.sgd)).risks[0, 0]
+
+    assert [attempt(1.0, 1.0), attempt(1.0, 1.0), len(calls)] == [1, 1, 1]
+    assert [attempt(5.0, 1.0), attempt(5.0, 2.0)] == [5, 20]
+
+
+def test_a_loop_starts_again_after_its_data_or_a_file_that_it_names_changed(tmp_path):
+    def attempt(data, count):
+        file = str(tmp_path / "data.txt")
+        with open_study(tmp_path / "run", "test", resume=True) as study:
+            return study.iterate("loop", 0, lambda x, _: x + data[0] * np.loadtxt(file), count)
+
+    write(tmp_path / "data.txt", "1")
+    assert [attempt(np.ones(1), 2), attempt(np.full(1, 3.0), 3)] == [2, 9]
+    write(tmp_path / "data.txt", "10")
+    assert attempt(np.full(1, 3.0), 3) == 90
+
+
+def test_resuming_runs_no_file_that_a_checkpoint_names(tmp_path):
+    marker, file = tmp_path / "ran", tmp_path / "mine.py"
+    write(file, f"open({str(marker)!r}, 'w').close()\ntanh = lambda h: h")
+    with open_study(tmp_path / "run", "test") as study:
+        study.stage("s", lambda: jax.numpy.tanh)
+        study.iterate("loop", None, lambda *_: jax.numpy.tanh, 1)
+    for path in (tmp_path / "run" / "checkpoints").iterdir():
+        packed = Packed.load(path, "checkpoint")
+        extra = packed.extra | {"variables": {}}
+        Packed(packed.structure | {"spec": f"{file}:tanh"}, {}, extra).save(path, "checkpoint")
+    with open_study(tmp_path / "run", "test", resume=True) as study:
+        assert study.stage("s", lambda: 1) == study.iterate("loop", None, lambda *_: 1, 1) == 1
+    assert not marker.exists()
+
+
+def test_a_study_leaves_open_as_it_found_it(tmp_path):
+    before = builtins.open, io.open
+    with pytest.raises(KeyError), open_study(tmp_path, "test"):
+        raise KeyError
+    assert (builtins.open, io.open) == before

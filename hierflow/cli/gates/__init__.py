@@ -8,7 +8,7 @@ import tyro
 
 from ..._core import display
 from ...runner.store.values import plain, to_json
-from ..cache import keep_compiled_programs
+from ..cache import keeping_compiled_programs
 from ..errors import interruptible
 from .console import Console
 from .options import COMMANDS, Output, Weights
@@ -38,12 +38,12 @@ def main(arguments: list[str]) -> int:
         prog=f"hierflow gates {name}",
         config=(tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone),
     )
+    console = Console()
     if isinstance(options, Weights):
-        keep_compiled_programs(not options.no_cache)
+        console.held.enter_context(keeping_compiled_programs(not options.no_cache))
     # Imported late, so that help and mistyped flags do not wait for JAX.
     function = f"run_{name.replace(' ', '_')}"
     command = getattr(importlib.import_module(f".{module}", __package__), function)
-    console = Console()
     with console.held:
         with contextlib.closing(console), console.keeping_warnings():
             result, text = command(options, console)

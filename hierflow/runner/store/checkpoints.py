@@ -5,12 +5,11 @@ back. Both routes then see the same types, layouts and device placement, and so 
 """
 
 import contextlib
-import json
 import re
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jaxtyping import PyTree
@@ -18,11 +17,12 @@ from jaxtyping import PyTree
 from ..._core import display, journal
 from ..._core.checks import check_count
 from ..._core.files import load_metadata
-from ..devices import from_writer
+from ..devices import bytes_from_writer, from_writer
 from ..specs import digest
 from .folder import CHECKPOINTS, RunFolder
 from .inputs import Inputs
 from .storage import Outdated, Packed, TemplateNeeded
+from .variables import Variables
 
 _KIND = "checkpoint"
 _SLOTS = "slots"
@@ -32,65 +32,99 @@ An unfinished stage has such files. So has one that returns callables, and is th
 """
 
 
-class Resume(NamedTuple):
-    """Whether stored stages are read back, and whether even after an edit to what made them."""
-
-    wanted: bool
-    keep_stages: bool
-
-
 class Checkpoints:
-    """The checkpoints of one study. `folder` is `None` on every process but the writing one."""
+    """The checkpoints of one study. `folder` is `None` on every process but the writing one.
 
-    def __init__(self, folder: RunFolder | None, resume: Resume, shown: list[str], inputs: Inputs):
-        self._folder, self._resume, self._shown, self._inputs = folder, resume, shown, inputs
-        self._notes: list[str] = []
+    Attributes:
+        notes: The warnings that have been shown, each once.
+        running: The names of the stages that are being computed, the innermost last.
+    """
+
+    def __init__(
+        self, folder: RunFolder | None, inputs: Inputs, is_resumed: bool, keep_stages: bool
+    ) -> None:
+        self._folder, self._inputs = folder, inputs
+        self._is_resumed, self._keep_stages = is_resumed, keep_stages
+        self._noted: list[str] = []  # With repeats, so that each stage can store its own.
         self._names: set[str] = set()
+        self.notes: list[str] = []
         self.running: list[str] = []
-        if resume.wanted and not resume.keep_stages:
+        if is_resumed and not keep_stages:
             # Before the recipe writes anything, so that a refusal leaves the run as it was.
             from_writer(self._refuse_edits)
 
     def note(self, text: str) -> None:
         """Show a warning. One that is raised within a stage is stored with it."""
-        self._notes.append(text)
+        self._noted.append(text)
         self._show(text)
 
     def stage(self, name: str, compute: Callable[[], Any]) -> Any:
         """See `Study.stage`."""
         if not callable(compute):
             raise TypeError(f"The stage {name!r} needs a function, such as lambda: {{...}}.")
-        first_note, stored = len(self._notes), self._restore(name)
-        if stored is not None and not stored.extra.get(_SLOTS):
-            with self._unless_outdated(name):
-                result = stored.unpack(as_numpy=True, whole=True)
-                self._adopt(stored)
-                display.say(f"{name}: restored")
-                return result
-        elif stored is not None:
-            self._adopt(stored)
-            display.say(f"{name}: restored")
+        first_note, stored = len(self._noted), self._restore(name)
+        if stored is not None and stored.extra.get(_SLOTS):
+            self._adopt(stored, f"{name}: restored")
             # The evolutions read their numbers back, and take their callables from the recipe.
             slots = (journal.Slot(each, lambda _: None) for each in stored.unpack(as_numpy=True))
             with self._running(name), journal.keeping(lambda: next(slots, None)):
                 value = compute()
-            return Packed.of(value).unpack(value, as_numpy=True)
+            return Packed.of(value).unpack(value, as_numpy=True, trusted=True)
+        before = Variables(compute)
+        if stored is not None and self._is_current(name, stored, before):
+            with _unless_unusable(name):
+                result = stored.unpack(as_numpy=True, whole=True)
+                self._adopt(stored, f"{name}: restored")
+                return result
         contents: list[Any] = []
         with self._running(name), display.task(name):
             with journal.keeping(lambda: self._slot(name, contents, first_note)):
                 value = compute()
-            packed = self._pack(value, first_note)
+            packed = self._pack(value, first_note, variables=before.kept_in(Variables(compute)))
         try:
-            result = packed.unpack(as_numpy=True)
+            result = packed.unpack(as_numpy=True, trusted=True)
         except TemplateNeeded as error:
             if not contents:
                 raise TypeError(f"The stage {name!r} must return plain data. {error}") from None
-            result = packed.unpack(value, as_numpy=True)
+            result = packed.unpack(value, as_numpy=True, trusted=True)
             packed = self._pack(contents, first_note, **{_SLOTS: True})
         self._save(name, packed)
         if self._folder is not None:
             self._folder.release([_file_name(_slot_name(name, i)) for i in range(len(contents))])
         return result
+
+    def iterate(
+        self, name: str, state: PyTree, advance: Callable[[Any, int], Any], count: int
+    ) -> Any:
+        """See `Study.iterate`."""
+        count, done, first_note = check_count("count", count, minimum=0), 0, len(self._noted)
+        start, stored = state, self._restore(name)
+        before = Variables(advance, state=start)
+        if stored is not None and self._is_current(name, stored, before):
+            if not 0 < stored.extra.get("done", 0) <= count:
+                raise ValueError(
+                    f"The checkpoint {name!r} does not come from a loop of {count} rounds. Delete "
+                    f"{_file_name(name)} in the run folder to compute it again."
+                )
+            with _unless_unusable(name):
+                try:
+                    state = stored.unpack(start, whole=True)
+                except TemplateNeeded:  # The first state may be a placeholder, such as None.
+                    state = stored.unpack(advance(start, 0), whole=True)
+                done = stored.extra["done"]
+                self._adopt(stored, f"{name}: restored at {done}/{count}")
+        if done == count:
+            return state
+        with self._running(name), display.task(name, count, done) as tick:
+            for index in range(done, count):
+                state = advance(state, index)
+                if index == done:  # One round shows what the loop itself changes.
+                    variables = before.kept_in(Variables(advance, state=start))
+                packed = self._pack(state, first_note, done=index + 1, variables=variables)
+                self._save(name, packed)
+                state = packed.unpack(state, trusted=True)
+                tick()
+        return state
 
     def _slot(self, stage: str, contents: list[Any], first_note: int) -> journal.Slot:
         """A file for the progress of the stage's next evolution, kept until the stage is stored."""
@@ -106,36 +140,6 @@ class Checkpoints:
 
         return journal.Slot(contents[index], save)
 
-    def iterate(
-        self, name: str, state: PyTree, advance: Callable[[Any, int], Any], count: int
-    ) -> Any:
-        """See `Study.iterate`."""
-        count, done, first_note = check_count("count", count, minimum=0), 0, len(self._notes)
-        if (stored := self._restore(name)) is not None:
-            if not 0 < stored.extra.get("done", 0) <= count:
-                raise ValueError(
-                    f"The checkpoint {name!r} does not come from a loop of {count} rounds. Delete "
-                    f"{_file_name(name)} in the run folder to compute it again."
-                )
-            with self._unless_outdated(name):
-                try:
-                    state = stored.unpack(state, whole=True)
-                except TemplateNeeded:  # The first state may be a placeholder, such as None.
-                    state = stored.unpack(advance(state, 0), whole=True)
-                done = stored.extra["done"]
-                self._adopt(stored)
-                display.say(f"{name}: restored at {done}/{count}")
-        if done == count:
-            return state
-        with self._running(name), display.task(name, count, done) as tick:
-            for index in range(done, count):
-                state = advance(state, index)
-                packed = self._pack(state, first_note, done=index + 1)
-                self._save(name, packed)
-                state = packed.unpack(state)
-                tick()
-        return state
-
     @contextlib.contextmanager
     def _running(self, name: str) -> Iterator[None]:
         self.running.append(name)
@@ -145,12 +149,12 @@ class Checkpoints:
             self.running.pop()
 
     def _show(self, text: str) -> None:
-        if text not in self._shown:
-            self._shown.append(text)
+        if text not in self.notes:
+            self.notes.append(text)
             display.say(f"Note: {text}")
 
     def _pack(self, tree: PyTree, first_note: int, **extra: Any) -> Packed:
-        notes = list(dict.fromkeys(self._notes[first_note:]))
+        notes = list(dict.fromkeys(self._noted[first_note:]))
         return Packed.of(tree, notes=notes, **self._inputs.record(), **extra)
 
     def _save(self, name: str, packed: Packed) -> None:
@@ -161,68 +165,77 @@ class Checkpoints:
         if name in self._names:
             raise ValueError(f"Two stages are named {name!r}; a resumed run would confuse them.")
         self._names.add(name)
-        stored = self._read(_file_name(name)) if self._resume.wanted else None
-        if stored is None or self._resume.keep_stages:
-            return stored
-        if edited := self._edited(stored.extra):
+        stored = self._read(_file_name(name)) if self._is_resumed else None
+        if stored is not None and not self._keep_stages and (edited := self._edited(stored)):
             raise _refusal(edited, [_file_name(name)])
         return stored
 
-    def _adopt(self, stored: Packed) -> None:
+    def _is_current(self, name: str, stored: Packed, now: Variables) -> bool:
+        """Whether the variables of a stage are as they were, or the user keeps it all the same."""
+
+        def changes() -> str:
+            assert self._folder is not None
+            # A loop may be resumed for more rounds. Another machine has other paths and counts.
+            is_lenient = "done" in stored.extra or bool(self._folder.platform_changes)
+            return ", ".join(now.changed_since(stored.extra.get("variables", {}), is_lenient))
+
+        if (changed := from_writer(changes)) and not self._keep_stages:
+            display.say(f"{name}: {changed} changed; computing it again")
+        elif changed and not self._edited(stored):  # An edited file gets a note of its own.
+            self._show(f"The stage {name} is kept by --keep-stages, although {changed} changed.")
+        return self._keep_stages or not changed
+
+    def _adopt(self, stored: Packed, announcement: str = "") -> None:
         """Take over the notes of a restored result, and the files that it was computed from."""
+        if announcement:
+            display.say(announcement)
         for text in stored.extra.get("notes", ()):
             self.note(text)
-        if stored.extra.get(_SLOTS):
-            return
-        self._inputs.inherit(stored.extra)
-        for file in self._edited(stored.extra):
+        for file in self._edited(stored):
+            self._inputs.inherit(file, stored.extra)
             self._show(
                 f"{file} was edited before this run was resumed with --keep-stages, so the "
                 "restored stages come from its earlier content."
             )
 
-    def _edited(self, record: dict[str, Any]) -> list[str]:
+    def _edited(self, stored: Packed) -> list[str]:
         """The edited inputs of a checkpoint, as the writing process sees them."""
-        if record.get(_SLOTS):
+        if stored.extra.get(_SLOTS):
             return []
-        edited = from_writer(lambda: json.dumps(self._inputs.edited_since(record)).encode())
-        return json.loads(edited)
+        return from_writer(lambda: self._inputs.edited_since(stored.extra))
 
-    def _refuse_edits(self) -> bytes:
+    def _refuse_edits(self) -> None:
         assert self._folder is not None
-        edited: dict[str, None] = {}
-        stale: list[str] = []
-        for name in self._folder.config["files"]:
-            path = self._folder.checkpoint(name) if name.startswith(f"{CHECKPOINTS}/") else None
-            record = load_metadata(path) if path else {}
+        edited: dict[str, list[str]] = {}
+        for name in self._folder.checkpoints:
+            record = load_metadata(self._folder.path / name) or {}
             if "sources" in record and not record.get(_SLOTS):
-                files = self._inputs.edited_since(record)
-                edited |= dict.fromkeys(files)
-                if files:
-                    stale.append(name)
-        if stale:
-            raise _refusal(list(edited), stale)
-        return b""
-
-    @contextlib.contextmanager
-    def _unless_outdated(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except Outdated:
-            display.say(f"{name}: stored in a form that hierflow no longer has; computing it again")
+                edited[name] = self._inputs.edited_since(record)
+        if files := dict.fromkeys(file for own in edited.values() for file in own):
+            raise _refusal(list(files), [name for name in edited if edited[name]])
 
     def _read(self, file: str) -> Packed | None:
-        path = self._folder.checkpoint(file) if self._folder else None
+        folder = self._folder
+        path = folder.path / file if folder and file in folder.checkpoints else None
         if jax.process_count() == 1:
             return _load(path) if path else None
         # The hosts need not share a disk.
-        content = from_writer(lambda: path.read_bytes() if path else b"")
-        if not content:
+        if not (content := bytes_from_writer(lambda: path.read_bytes() if path else b"")):
             return None
         with tempfile.TemporaryDirectory() as scratch:
             copy = Path(scratch, Path(file).name)
             copy.write_bytes(content)
             return _load(path or copy)
+
+
+@contextlib.contextmanager
+def _unless_unusable(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Outdated:
+        display.say(f"{name}: stored in a form that hierflow no longer has; computing it again")
+    except TemplateNeeded:
+        display.say(f"{name}: stored with code that this run has not imported; computing it again")
 
 
 def _refusal(edited: list[str], stale: list[str]) -> ValueError:

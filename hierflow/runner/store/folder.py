@@ -14,7 +14,7 @@ from typing import Any
 
 import filelock
 
-from ..._core.files import check_version, is_own_file, write_bytes
+from ..._core.files import check_version, load_metadata, write_bytes
 from .values import from_json, to_json
 
 VERSION = 1
@@ -70,17 +70,23 @@ def _stored_trees(folder: Path) -> list[str]:
     files = [
         file for part in (CHECKPOINTS, MODELS) for file in folder.glob(f"{part}/*.safetensors")
     ]
-    return [file.relative_to(folder).as_posix() for file in files if is_own_file(file)]
+    return [
+        file.relative_to(folder).as_posix() for file in files if load_metadata(file) is not None
+    ]
 
 
 class RunFolder:
-    """A folder that one study is writing. Hold `locked(path)` for as long as it is in use."""
+    """A folder that one study is writing. Hold `locked(path)` for as long as it is in use.
+
+    Attributes:
+        platform_changes: The versions and devices that differ from an earlier attempt's, in words.
+    """
 
     def __init__(self, path: Path, config: Mapping[str, Any], *, resume: bool, overwrite: bool):
         self.path = path
         self.config = {"format": FORMAT, "format_version": VERSION, **config}
         self.config.update(resumed=[], files=[], tables={})
-        self.notes: list[str] = []
+        self.platform_changes = ""
         self._written: set[str] = set()
         self._stale: list[str] = []
         try:
@@ -120,10 +126,11 @@ class RunFolder:
         (self.path / name).parent.mkdir(exist_ok=True)
         return self.path / name
 
-    def checkpoint(self, name: str) -> Path | None:
-        """The path of a checkpoint that an earlier attempt at this run completed."""
-        path = self.path / name
-        return path if name in self.config["files"] and path.is_file() else None
+    @property
+    def checkpoints(self) -> list[str]:
+        """The checkpoints that this or an earlier attempt at the run has completed."""
+        listed = [name for name in self.config["files"] if name.startswith(f"{CHECKPOINTS}/")]
+        return [name for name in listed if (self.path / name).is_file()]
 
     def release(self, names: list[str]) -> None:
         """Delete files of ours that are no longer needed."""
@@ -138,9 +145,8 @@ class RunFolder:
 
     def drop_unwritten(self) -> None:
         """Remove the outputs of an earlier attempt that this one did not write again."""
-        kept = {n for n in self.config["files"] if n.startswith(f"{CHECKPOINTS}/")} | self._written
-        self._remove([name for name in self.config["files"] if name not in kept])
-        self.config["files"] = [name for name in self.config["files"] if name in kept]
+        kept = {*self.checkpoints, *self._written}
+        self.release([name for name in self.config["files"] if name not in kept])
 
     def _resume(self, earlier: dict[str, Any]) -> None:
         def settings(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -158,12 +164,7 @@ class RunFolder:
             for attempt in (earlier, *earlier["resumed"])
             for change in _differences(_platform(attempt), _platform(now))
         ]
-        if changes:
-            self.notes.append(
-                f"This run was resumed on other versions or devices "
-                f"({'; '.join(dict.fromkeys(changes))}), so its numbers may differ from an "
-                "uninterrupted run's."
-            )
+        self.platform_changes = "; ".join(dict.fromkeys(changes))
         self.config = {**earlier, "resumed": [*earlier["resumed"], now]}
 
     def _clear(self) -> None:

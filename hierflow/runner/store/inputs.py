@@ -1,16 +1,18 @@
 """The user's files that a study depends on, so that a resume can tell when one was edited.
 
 They are the recipe or script, the modules that are not installed, the files that the options name,
-and every file that Python opens for reading while the study runs.
+and the files that are read through Python's `open` while the study runs.
 """
 
+import builtins
 import contextlib
 import functools
 import hashlib
+import io
 import os
 import sys
 import sysconfig
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,11 +32,9 @@ _FOLDERS_OF_LIBRARIES = {"site-packages", "dist-packages", "__pycache__", "matpl
 _UNKNOWN = "changed while it was in use"
 """In place of a digest. It matches no content, so a resume counts the file as edited."""
 
-_WATCHING: list["Inputs"] = []
-
 
 class Inputs:
-    """The files that one attempt at a study has read so far."""
+    """The files that one attempt at a study has read so far. It watches within its `with`."""
 
     def __init__(self, out: str | os.PathLike[str]) -> None:
         self._out = Path(out).expanduser().resolve()
@@ -43,23 +43,31 @@ class Inputs:
         self._written: set[str] = set()
         self._modules: set[str] = set()
         self._inherited: dict[str, str] = {}
+        self._is_watching = False
 
-    @contextlib.contextmanager
-    def watching(self) -> Iterator["Inputs"]:
-        """Within this block, every file that Python opens is noted."""
-        _WATCHING.append(self)
-        try:
-            yield self
-        finally:
-            _WATCHING.remove(self)
+    def __enter__(self) -> "Inputs":
+        # An audit hook would see more, but Python can never remove one.
+        self._plain_open, self._plain_io_open, self._is_watching = builtins.open, io.open, True
+        builtins.open = io.open = self._open  # type: ignore[assignment]
+        return self
 
-    def add_options(self, options: Any) -> None:
-        """Note the files that options name, which a library may read without Python."""
+    def __exit__(self, *error: object) -> None:
+        builtins.open, io.open, self._is_watching = self._plain_open, self._plain_io_open, False
+
+    def begin(self, options: Any) -> None:
+        """Note the files that options name, and the modules before anything can edit them."""
         for value in jax.tree.leaves(options):
             if isinstance(value, str) and os.path.isfile(os.path.expanduser(value)):
-                self.opened(os.path.expanduser(value), writing=False)
+                self._opened(os.path.expanduser(value), writing=False)
+        self.digests()
 
-    def opened(self, path: str, writing: bool) -> None:
+    def _open(self, file: Any, mode: str = "r", *arguments: Any, **keywords: Any) -> Any:
+        if self._is_watching and isinstance(file, str | bytes | os.PathLike):
+            with contextlib.suppress(OSError, ValueError):  # `open` reports what is wrong.
+                self._opened(os.fsdecode(file), writing="r" not in mode)
+        return self._plain_open(file, mode, *arguments, **keywords)
+
+    def _opened(self, path: str, writing: bool) -> None:
         """Note a file. One that the study writes itself is an output, and no input."""
         file = os.path.realpath(path)
         if writing:
@@ -72,10 +80,9 @@ class Inputs:
         sources = self.digests() | self._inherited
         return {"sources": sources, "folder": os.getcwd(), "release": __version__}
 
-    def inherit(self, record: Mapping[str, Any]) -> None:
-        """What is computed from a restored result depends on the files that made that result."""
-        for file in self.edited_since(record):
-            self._inherited.setdefault(file, record["sources"][file])
+    def inherit(self, file: str, record: Mapping[str, Any]) -> None:
+        """What is computed from a restored result depends on the content that made that result."""
+        self._inherited.setdefault(file, record["sources"][file])
 
     def digests(self) -> dict[str, str]:
         """The digest of each input by absolute path."""
@@ -83,11 +90,11 @@ class Inputs:
             if name not in self._modules:
                 self._modules.add(name)
                 file = getattr(module, "__dict__", {}).get("__file__")
-                if isinstance(file, str) and not (is_loaded_by_path(name) or _is_installed(file)):
-                    self.opened(file, writing=False)
+                if isinstance(file, str) and not (is_loaded_by_path(name) or is_installed(file)):
+                    self._opened(file, writing=False)
         for file, state in list(self._states.items()):
             if state is not None and file not in self._digests and file not in self._written:
-                self._digests[file] = _digest(file) if _state(file) == state else _UNKNOWN
+                self._digests[file] = file_digest(file) if _state(file) == state else _UNKNOWN
         read = {file: x for file, x in self._digests.items() if file not in self._written}
         return read | SOURCES
 
@@ -123,16 +130,16 @@ class Inputs:
             places.insert(0, Path.cwd() / Path(file).relative_to(record["folder"]))
         for place in places:
             if place.is_file():
-                self.opened(str(place), writing=False)
+                self._opened(str(place), writing=False)
                 found = os.path.realpath(place)
-                return {found: self.digests().get(found) or _digest(found)}
+                return {found: self.digests().get(found) or file_digest(found)}
         return {}
 
     def _is_the_users(self, file: str) -> bool:
         cache = jax.config.jax_compilation_cache_dir  # type: ignore[attr-defined]
         path = Path(file)
         return not (
-            _is_installed(file)
+            is_installed(file)
             or (cache and path.parent == Path(os.path.realpath(cache)))
             or path.parent == self._out / CHECKPOINTS
             or path in (self._out / CONFIG, self._out / SUMMARY)
@@ -140,7 +147,7 @@ class Inputs:
 
 
 @functools.cache  # A process has thousands of modules, and resolving a path is slow.
-def _is_installed(file: str) -> bool:
+def is_installed(file: str) -> bool:
     """Whether the file belongs to Python, a library or the system."""
     path = os.path.realpath(file)
     folders = os.path.dirname(path).split(os.sep)
@@ -155,24 +162,18 @@ def _state(file: str) -> tuple[int, int] | None:
     return status.st_size, status.st_mtime_ns
 
 
-def _digest(file: str) -> str:
-    """As `specs.digest`, without holding the file in memory."""
-    with open(file, "rb") as content:
+def file_digest(file: str) -> str:
+    """As `specs.digest`, without holding the file in memory. It is empty if there is no file."""
+    state = _state(file)
+    return _digest_in_state(os.path.realpath(file), state) if state else ""
+
+
+@functools.lru_cache(maxsize=256)  # Each stage may name the same large file.
+def _digest_in_state(file: str, state: tuple[int, int]) -> str:
+    with io.FileIO(file) as content:  # This does not count as the study's own reading.
         return hashlib.file_digest(content, "sha256").hexdigest()[:16]
 
 
 def _built_in_recipes() -> set[str]:
     modules = [x for name, x in list(sys.modules.items()) if name.startswith("hierflow.recipes")]
     return {os.path.realpath(module.__file__) for module in modules if module.__file__}
-
-
-def _audit(event: str, arguments: tuple) -> None:
-    if event == "open" and _WATCHING and isinstance(arguments[0], str | bytes | os.PathLike):
-        writing = bool(arguments[2] & (os.O_WRONLY | os.O_CREAT))
-        for inputs in _WATCHING:
-            # An error here would become that of the user's own call of `open`.
-            with contextlib.suppress(OSError, ValueError):
-                inputs.opened(os.fsdecode(arguments[0]), writing)
-
-
-sys.addaudithook(_audit)  # Python cannot remove a hook, so this one rests outside a study.

@@ -71,7 +71,7 @@ class Packed:
         like: PyTree = _ABSENT,
         *,
         as_numpy: bool = False,
-        trusted: bool = True,
+        trusted: bool = False,
         whole: bool = False,
     ) -> Any:
         """The tree again.
