@@ -114,3 +114,16 @@ def test_density_is_a_quadrature_with_honest_errors(name, max_bytes):
     ):
         assert np.all(abs(estimate - exact) <= 4 * error + 1e-9) and np.all(error < 0.1)
     assert found.distribution(0.5).mean == pytest.approx(np.mean(values <= 0.5), abs=0.06)
+
+
+@pytest.mark.parametrize("max_bytes", [1e9, FEW_VECTORS])
+def test_the_error_of_a_share_includes_that_of_the_quadrature(max_bytes):
+    # As in a trained network, half of the eigenvalues crowd around zero on both sides.
+    tiny = np.geomspace(1e-7, 1e-3, 30)
+    values = np.r_[-tiny, tiny, np.geomspace(1e-2, 5, SIZE - 60)]
+    found = hf.spectra.lanczos_density(rotated([values])[0], key=KEY, steps=20, max_bytes=max_bytes)
+    x = np.r_[-tiny[::5], 1.1 * tiny[::5], 0.1, 1.0, -1.0, 9.0]
+    share, error = found.distribution(x)
+    gaps = abs(share - np.mean(values[:, None] <= x, axis=0))
+    assert gaps.max() > 0.2 and np.all(gaps <= 2.5 * error + 1e-9)
+    assert error[-3] < 0.03 and error[-2:].max() < 1e-6  # It stays small where the rule resolves.

@@ -1,10 +1,13 @@
 """The margin against closed forms, and against the rate at which a plain loop really diverges."""
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.flatten_util import ravel_pytree
+from scipy.optimize import brentq
 
 import hierflow as hf
 from hierflow._core.parameters import split_parameters
@@ -99,6 +102,43 @@ def test_adam_in_float32_with_a_weight_whose_gradient_is_always_zero():
 @pytest.mark.parametrize("optimizer", [optax.lion(RATE), optax.lookahead(optax.sgd(RATE), 5, 0.5)])
 def test_an_undefined_margin_is_nan(optimizer):
     assert np.isnan(margin(optimizer))
+
+
+def test_each_group_of_a_partition_is_searched_at_its_own_period():
+    optimizer = optax.partition({"a": in_series(RATE), "b": optax.sgd(0.5)}, {"a": "a", "b": "b"})
+    start, curvature = {"a": np.ones(3), "b": np.ones(3)}, np.array([0.01, 0.5, 1.0])
+    apart = lambda w: (curvature @ w["a"] ** 2 + curvature @ w["b"] ** 2) / 2
+    # The roots of (z - 1)(z - b)^2 + gain z^2 reach the unit circle at this gain.
+    radius = lambda gain: abs(np.roots(np.poly([1, 0.9, 0.9]) + [0, gain, 0, 0])).max()
+    critical = brentq(lambda gain: radius(gain) - 1, 1e-4, 1)
+    assert margin(optimizer, apart, start) == pytest.approx(RATE / critical, rel=0.005)
+    assert np.isnan(margin(optimizer, lambda w: apart(w) + 0.4 * w["a"][2] * w["b"][2], start))
+
+
+@pytest.mark.parametrize("optimizer", [optax.lamb(RATE), optax.adam(RATE)])
+def test_early_steps_on_a_loss_that_is_not_convex_against_a_dense_jacobian(optimizer):
+    # The frozen bias correction must not pass for a slow oscillation of the second moments.
+    state = optimizer.update(MATRIX @ START, optimizer.init(START), START)[1]
+    floating, counters = eqx.partition(state, eqx.is_inexact_array)
+    flat, unravel = ravel_pytree(floating)
+
+    def step(w, flat):
+        update, after = optimizer.update(MATRIX @ w, eqx.combine(unravel(flat), counters), w)
+        return update, ravel_pytree(eqx.filter(after, eqx.is_inexact_array))[0]
+
+    (D, C), (B, A) = jax.jit(jax.jacfwd(step, (0, 1)))(START, flat)
+    wanted = np.linalg.eigvals(C @ np.linalg.solve(np.eye(len(A)) + A, B) - D).real.max() / 2
+    assert margin(optimizer, state=state) == pytest.approx(wanted, rel=0.005)
+
+
+def test_a_step_that_refreshes_soap_has_the_margin_of_the_next():
+    x = np.random.default_rng(0).normal(size=(3, 20))
+    loss = lambda w: jnp.mean((w["weight"] @ x - np.tanh(x)) ** 2)
+    start, optimizer = {"weight": MATRIX[:3, :3]}, hf.optim.soap(RATE, refresh_every=4)
+    run = hf.train(start, loss, optimizer, 13, observables={"m": hf.spectra.StabilityMargin()})
+    margins = np.asarray(run.records["m"])
+    np.testing.assert_allclose(margins[[4, 8, 12]], margins[[5, 9, 13]], 1e-6, equal_nan=False)
+    assert margins[6] != pytest.approx(margins[7], rel=1e-3)
 
 
 def test_a_complex_pair_gives_its_real_part():

@@ -1,4 +1,4 @@
-"""Arnoldi's iteration, for operators that are not symmetric.
+"""The eigenvalue with the largest real part, of an operator that is not symmetric.
 
 Nothing here calls `eig`, which does not lower for accelerators.
 """
@@ -11,80 +11,46 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ..._core.linalg import dot, norm, normalise
-from .krylov import extend
+from .krylov import Krylov
 
 _ROUND, _MOST_STEPS = 6, 60
 """Convergence is checked after each round of this many products."""
 _TOLERANCE = 2e-3
 _SHIFT, _SQUARINGS = 16, 20
+"""A larger shift ranks complex values better by their real part, and takes more squarings to part
+two values. These part them from a gap of about 1e-4 of the largest entry."""
 
 
-class RitzPairs(NamedTuple):
-    """Ritz pairs. A complex one has its real part, a vector of its plane, and the plane's residual.
+class RitzPair(NamedTuple):
+    """A complex pair has its real part, a vector of its plane, and the plane's residual."""
 
-    Attributes:
-        quotients: `vector . M vector`, which for a real pair is its value.
-    """
-
-    values: Float[Array, "*pairs"]
-    vectors: Float[Array, "*pairs size"]
-    residuals: Float[Array, "*pairs"]
-    quotients: Float[Array, "*pairs"]
+    value: Float[Array, ""]
+    vector: Float[Array, " size"]
+    residual: Float[Array, ""]
 
 
-def arnoldi(
-    product: Callable[[Array], tuple[Array, Array]], start: Array, steps: int
-) -> tuple[Float[Array, "steps steps"], Array]:
-    """The operator on the Krylov space of the unit vector `start`, in an orthonormal basis.
-
-    `product` returns an image and anything else. The latter comes back for each basis vector.
-    """
-
-    def grow(basis: Array, row: Array) -> tuple[Array, tuple[Array, Array]]:
-        image, other = product(basis[row])
-        basis, coordinates = extend(basis, row + 1, image, jax.random.key(row + 1))
-        return basis, (coordinates[:steps], other)
-
-    basis = jnp.zeros((steps + 1, len(start)), start.dtype).at[0].set(start)
-    columns, others = jax.lax.scan(grow, basis, jnp.arange(steps))[1]
-    return columns.T, others
-
-
-def outermost_ritz_pairs(product: Callable[[Array], Array], start: Array) -> RitzPairs:
-    """The pairs with the largest and the smallest real part, once the outer one has converged."""
+def rightmost_pair(product: Callable[[Array], Array], start: Array) -> RitzPair:
+    """Arnoldi's iteration from `start`, until that pair has converged or the steps are spent."""
     room = min(_MOST_STEPS, len(start))
 
-    def grow(row: Array, grown: tuple[Array, Array]) -> tuple[Array, Array]:
-        basis, projected = grown
-        basis, coordinates = extend(basis, row + 1, product(basis[row]), jax.random.key(row + 1))
-        return basis, projected.at[:, row].set(coordinates)
-
     def one_round(state: tuple) -> tuple:
-        done, grown, _ = state
+        done, krylov, _ = state
         steps = jnp.minimum(done + _ROUND, room)
-        basis, projected = jax.lax.fori_loop(done, steps, grow, grown)
-        signs = jnp.array([1, -1], start.dtype)
-        pairs = jax.vmap(lambda sign: _rightmost(sign * projected, steps))(signs)
-        pairs = pairs._replace(values=signs * pairs.values, quotients=signs * pairs.quotients)
-        return steps, (basis, projected), pairs
+        krylov = krylov.grow(product, jax.random.key(1), (done, steps))
+        return steps, krylov, _rightmost(krylov.projected, steps)
 
     def unfinished(state: tuple) -> Array:
-        done, _, pairs = state
-        # The largest is always wanted, and the smallest too if it lies further from zero.
-        is_wanted = jnp.abs(pairs.values) >= jnp.abs(pairs.values[0])
-        missed = pairs.residuals > _TOLERANCE * jnp.abs(pairs.values).max()
-        return (is_wanted & missed).any() & (done < room)
+        done, _, pair = state
+        return (pair.residual > _TOLERANCE * jnp.abs(pair.value)) & (done < room)
 
-    basis = jnp.zeros((room + 1, len(start)), start.dtype).at[0].set(normalise(start)[0])
-    projected = jnp.zeros((room + 1, room), start.dtype)
-    zeros = jnp.zeros(2, start.dtype)
-    unknown = RitzPairs(zeros, jnp.zeros((2, room), start.dtype), zeros + jnp.inf, zeros)
-    first = jnp.asarray(0, jnp.int32), (basis, projected), unknown
-    _, (basis, _), pairs = jax.lax.while_loop(unfinished, one_round, first)
-    return pairs._replace(vectors=dot(pairs.vectors, basis[:-1]))
+    zero = jnp.zeros((), start.dtype)
+    unknown = RitzPair(zero, jnp.zeros(room, start.dtype), zero + jnp.inf)
+    first = jnp.asarray(0, jnp.int32), Krylov.of(normalise(start)[0][None], room), unknown
+    _, krylov, pair = jax.lax.while_loop(unfinished, one_round, first)
+    return pair._replace(vector=dot(pair.vector, krylov.basis[:-1]))
 
 
-def _rightmost(projected: Float[Array, "rows+1 rows"], steps: Array) -> RitzPairs:
+def _rightmost(projected: Float[Array, "rows+1 rows"], steps: Array) -> RitzPair:
     """The Ritz pair of the first `steps` columns whose value has the largest real part.
 
     After a large shift that value has the largest modulus too, so repeated squaring of the matrix
@@ -112,4 +78,4 @@ def _rightmost(projected: Float[Array, "rows+1 rows"], steps: Array) -> RitzPair
     (a, b), (c, d) = on_plane
     is_complex = ((a - d) ** 2 + 4 * b * c < 0) & (off_plane < residual)
     real_part = jnp.where(is_complex, (a + d) / 2, value)
-    return RitzPairs(real_part, first, jnp.where(is_complex, off_plane, residual), value)
+    return RitzPair(real_part, first, jnp.where(is_complex, off_plane, residual))

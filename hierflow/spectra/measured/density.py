@@ -17,15 +17,15 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 from ..._core.checks import MAX_BYTES, as_float, check_count, check_positive
 from ..._core.linalg import symmetric
 from ..._core.results import AbstractResult, Estimate, Evidence, Status
-from .krylov import Operator, as_operator, coarsest_eps, extend, flatten, is_asymmetric
+from .krylov import Krylov, Operator, as_operator, coarsest_eps, flatten, is_asymmetric
 from .three_term import has_room_for, tridiagonals
 
 
 class LanczosDensity(AbstractResult):
     """One Gauss quadrature rule of the spectrum per probe.
 
-    Each method returns a mean over the probes and its standard error. The error leaves out the
-    bias of a finite rule, which is zero for polynomials of degree below `2 steps`.
+    Each method returns a mean over the probes and its standard error. `mean` and `density` leave
+    out the bias of a finite rule, which is zero for polynomials of degree below `2 steps`.
 
     Attributes:
         nodes: Ritz values, ascending.
@@ -56,9 +56,36 @@ class LanczosDensity(AbstractResult):
         return self.mean(lambda nodes: jax.scipy.stats.norm.pdf(x, nodes, width))
 
     def distribution(self, x: ArrayLike) -> Estimate:
-        """The share of eigenvalues at or below `x`. Its bias is at most the weight of one node."""
-        x = as_float("x", x)[..., None, None]
-        return self.mean(lambda nodes: (nodes <= x).astype(nodes.dtype))
+        """The share of eigenvalues at or below `x`. Two errors cover the rule's largest bias.
+
+        That bias is large among many eigenvalues that the steps do not tell apart, as near zero.
+        All probes share it, so more steps lower it and more probes do not.
+        """
+        x = jnp.asarray(as_float("x", x), self.nodes.dtype)[..., None, None]
+        share, error = self.mean(lambda nodes: (nodes <= x).astype(nodes.dtype))
+        return Estimate(share, jnp.hypot(error, self._largest_bias(x).mean(-1) / 2))
+
+    def _largest_bias(self, x: Float[Array, "*points 1 1"]) -> Float[Array, "*points probes"]:
+        """By how much two spectra with the same rule can differ in their share below `x`.
+
+        By the inequalities of Chebyshev, Markov and Stieltjes it is the Christoffel function,
+        `1 / sum_i (l_i(x)^2 / weight_i)`, where `l_i` are the Lagrange polynomials of the nodes.
+        """
+        nodes, limits = self.nodes, jnp.finfo(self.nodes.dtype)
+        # A short rule is filled up with weightless copies of its last node, which do not count.
+        counts = (self.weights > 0) | (jnp.diff(nodes, prepend=-jnp.inf) > 0)
+        # Distances and weights below rounding are raised to it, which can only widen the bound.
+        least = jnp.maximum(limits.eps * jnp.abs(nodes).max(), limits.tiny)
+        weights = jnp.maximum(self.weights, limits.eps**2)
+
+        def log_distances(one: Array, other: Array) -> Array:
+            return jnp.log(jnp.maximum(jnp.abs(one - other), least))
+
+        others = counts[:, None] & ~jnp.eye(nodes.shape[1], dtype=bool)
+        denominators = jnp.sum(log_distances(nodes[..., None], nodes[:, None]), -1, where=others)
+        to_x = log_distances(x, nodes)
+        lagrange = jnp.sum(to_x, -1, keepdims=True, where=counts) - to_x - denominators
+        return jnp.exp(-jax.nn.logsumexp(2 * lagrange - jnp.log(weights), -1, where=counts))
 
 
 def lanczos_density(
@@ -105,14 +132,10 @@ def _with_basis(
     flat = flatten(operator.mv, operator.in_structure())
 
     def one_probe(index: Array) -> tuple[Array, Array, Array]:
-        keys = jax.random.split(jax.random.fold_in(key, index), steps + 1)
-
-        def grow(basis: Array, row: Array) -> tuple[Array, Array]:
-            return extend(basis, row + 1, flat.product(basis[row]), keys[row + 1])
-
-        signs = jax.random.rademacher(keys[0], (flat.size,), flat.dtype)
-        basis = jnp.zeros((steps + 1, flat.size), flat.dtype).at[0].set(signs / flat.size**0.5)
-        projected = jax.lax.scan(grow, basis, jnp.arange(steps))[1][:, :steps]
+        sign_key, spare_key = jax.random.split(jax.random.fold_in(key, index))
+        signs = jax.random.rademacher(sign_key, (1, flat.size), flat.dtype)
+        krylov = Krylov.of(signs / flat.size**0.5, steps).grow(flat.product, spare_key)
+        projected = krylov.projected[:steps]
         nodes, vectors = jnp.linalg.eigh(symmetric(projected))
         return nodes, vectors[0] ** 2, is_asymmetric(projected, flat.eps)
 

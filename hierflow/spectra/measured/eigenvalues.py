@@ -16,12 +16,13 @@ from ..._core.linalg import dot, norm, symmetric
 from ..._core.results import AbstractResult, Evidence, Status
 from .krylov import (
     FlatOperator,
+    Krylov,
     Operator,
     as_operator,
     coarsest_eps,
-    extend,
     flatten,
     is_asymmetric,
+    random_rows,
     rounding,
 )
 from .three_term import (
@@ -153,17 +154,15 @@ def _compiled(operator: lx.AbstractLinearOperator, goal: Goal, key: PRNGKeyArray
 
 
 class _Search(NamedTuple):
-    """The state between two restarts. The first rows of `basis` are the best Ritz vectors.
+    """The state between two restarts. The first rows of the basis are the best Ritz vectors.
 
     Attributes:
-        projected: Column `j` holds the coordinates of `H basis[j]`.
-        next_column: The first row of `basis` that has yet to be multiplied.
+        next_row: The first row of the basis that has yet to be multiplied.
         operator_norm: The largest absolute Ritz value so far.
     """
 
-    basis: Array
-    projected: Array
-    next_column: Array
+    krylov: Krylov
+    next_row: Array
     steps: Array
     values: Array
     residuals: Array
@@ -179,7 +178,7 @@ def with_basis(flat: FlatOperator, goal: Goal, key: PRNGKeyArray) -> Eigenpairs:
         end = _dense(flat, goal)
     else:
         end = _restarted(flat, goal, active, key)
-    values, vectors = end.values[:count], end.basis[:count]
+    values, vectors = end.values[:count], end.krylov.basis[:count]
     residuals = jax.lax.map(lambda x: norm(flat.product(x[1]) - x[0] * x[1]), (values, vectors))
     spent = end.steps >= goal.max_steps
     status = goal.status(values, residuals, end.operator_norm, end.asymmetric, spent)
@@ -197,29 +196,21 @@ def _dense(flat: FlatOperator, goal: Goal) -> _Search:
     matrix = jax.lax.map(flat.product, jnp.eye(flat.size, dtype=flat.dtype))
     values, vectors = _ritz(matrix, goal)
     steps, asymmetric = jnp.asarray(flat.size), is_asymmetric(matrix, flat.eps)
-    return _Search(vectors, matrix, steps, steps, values, values, abs(values).max(), asymmetric)
+    krylov = Krylov(vectors, matrix)
+    return _Search(krylov, steps, steps, values, values, abs(values).max(), asymmetric)
 
 
 def _restarted(flat: FlatOperator, goal: Goal, active: int, key: PRNGKeyArray) -> _Search:
-    """Band Lanczos (Ruhe, 1979) with thick restarts (Wu and Simon, 2000).
+    """Band Lanczos from `count` random vectors, with thick restarts (Wu and Simon, 2000).
 
-    The space grows from `count` random vectors at once, because one vector finds only one copy of
-    a repeated eigenvalue. When `active` rows have been multiplied, the better half of the Ritz
-    vectors is kept, followed by the `count` rows that still wait for their product.
+    When `active` rows have been multiplied, the better half of the Ritz vectors is kept, followed
+    by the `count` rows that still wait for their product.
     """
     count, kept = goal.number, active // 2
 
     def cycle(state: _Search) -> _Search:
-        def grow(column: Array, grown: tuple[Array, Array]) -> tuple[Array, Array]:
-            # The first cycle begins at negative columns. Their zero images draw the random starts.
-            basis, projected = grown
-            row = jnp.maximum(column, 0)
-            image = jax.lax.cond(column < 0, jnp.zeros_like, flat.product, basis[row])
-            fresh = jax.random.fold_in(key, state.steps + column + count)
-            basis, coordinates = extend(basis, column + count, image, fresh)
-            return basis, projected.at[:, row].set(coordinates)
-
-        basis, projected = jax.lax.fori_loop(state.next_column, active, grow, state[:2])
+        spare_key = jax.random.fold_in(key, state.steps + 1)
+        basis, projected = state.krylov.grow(flat.product, spare_key, (state.next_row, active))
         values, vectors = _ritz(projected[:active], goal)
         # A Ritz vector's residual lies along the waiting rows, with these coordinates.
         coupling = dot(projected[active:], vectors[:kept].T)
@@ -227,10 +218,12 @@ def _restarted(flat: FlatOperator, goal: Goal, active: int, key: PRNGKeyArray) -
         basis = basis.at[:kept].set(dot(mixing, basis))
         restarted = jnp.concatenate([jnp.diag(values[:kept]), coupling])
         return _Search(
-            basis=basis.at[kept : kept + count].set(basis[active:]),
-            projected=jnp.zeros_like(projected).at[: kept + count, :kept].set(restarted),
-            next_column=jnp.full_like(state.next_column, kept),
-            steps=state.steps + active - jnp.maximum(state.next_column, 0),
+            krylov=Krylov(
+                basis.at[kept : kept + count].set(basis[active:]),
+                jnp.zeros_like(projected).at[: kept + count, :kept].set(restarted),
+            ),
+            next_row=jnp.full_like(state.next_row, kept),
+            steps=state.steps + active - state.next_row,
             values=values[:count],
             residuals=jax.vmap(norm)(coupling[:, :count].T),
             operator_norm=jnp.maximum(state.operator_norm, abs(values).max()),
@@ -242,9 +235,8 @@ def _restarted(flat: FlatOperator, goal: Goal, active: int, key: PRNGKeyArray) -
         return missed & (state.steps < goal.max_steps) & ~state.asymmetric
 
     start = _Search(
-        basis=jnp.zeros((active + count, flat.size), flat.dtype),
-        projected=jnp.zeros((active + count, active), flat.dtype),
-        next_column=jnp.asarray(-count, jnp.int32),
+        krylov=Krylov.of(random_rows(key, count, flat.size, flat.dtype), active),
+        next_row=jnp.asarray(0, jnp.int32),
         steps=jnp.asarray(0, jnp.int32),
         values=jnp.zeros(count, flat.dtype),
         residuals=jnp.full(count, jnp.inf, flat.dtype),

@@ -1,4 +1,4 @@
-"""Krylov bases: the steps that every Lanczos and Arnoldi iteration here shares."""
+"""The Krylov iteration with a basis: Arnoldi's, which on a symmetric operator is Lanczos's."""
 
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
@@ -9,6 +9,7 @@ import lineax as lx
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 
+from ..._core.jaxlib import in_turn
 from ..._core.linalg import dot, norm
 from ..inputs import as_working_float
 
@@ -60,6 +61,57 @@ def coarsest_eps(like: PyTree) -> float:
     return max(float(jnp.finfo(leaf.dtype).eps) for leaf in jax.tree.leaves(like))
 
 
+class Krylov(NamedTuple):
+    """Orthonormal rows, each the new part of the image of an earlier one.
+
+    With several starts the iteration is the band form (Ruhe, 1979). It is needed because one start
+    finds only one copy of a repeated eigenvalue.
+
+    Attributes:
+        projected: Column `j` holds the coordinates of the image of `basis[j]`.
+    """
+
+    basis: Float[Array, "steps+starts size"]
+    projected: Float[Array, "steps+starts steps"]
+
+    @classmethod
+    def of(cls, starts: Float[Array, "starts size"], steps: int) -> "Krylov":
+        """Orthonormal `starts`, and room for that many products."""
+        basis = jnp.pad(starts, ((0, steps), (0, 0)))
+        return cls(basis, jnp.zeros((len(basis), steps), basis.dtype))
+
+    def grow(
+        self, product: Product, key: PRNGKeyArray, rows: tuple[ArrayLike, ArrayLike] | None = None
+    ) -> "Krylov":
+        """Multiply the rows from `rows[0]` to before `rows[1]`, by default all that have room."""
+        return self.scan(lambda _, vector: (None, product(vector)), None, key, rows)[1]
+
+    def scan(
+        self,
+        product: Callable[[PyTree, Array], tuple[PyTree, Array]],
+        carry: PyTree,
+        key: PRNGKeyArray,
+        rows: tuple[ArrayLike, ArrayLike] | None = None,
+    ) -> tuple[PyTree, "Krylov"]:
+        """`grow`, for a product that passes a state on, as in `jax.lax.scan`."""
+        height, steps = self.projected.shape
+
+        def step(row: Array, state: tuple[PyTree, Krylov]) -> tuple[PyTree, Krylov]:
+            carry, (basis, projected) = state
+            carry, image = product(carry, basis[row])
+            new = row + height - steps
+            basis, coordinates = extend(basis, new, image, jax.random.fold_in(key, new))
+            return carry, Krylov(basis, projected.at[:, row].set(coordinates))
+
+        first, last = rows or (0, steps)
+        return jax.lax.fori_loop(first, last, step, (carry, self))
+
+
+def random_rows(key: PRNGKeyArray, count: int, size: int, dtype: jnp.dtype) -> Array:
+    """Orthonormal rows, uniformly distributed."""
+    return in_turn(jnp.linalg.qr, jax.random.normal(key, (size, count), dtype))[0].T
+
+
 def extend(
     basis: Float[Array, "rows size"], row: Array, vector: Float[Array, " size"], key: PRNGKeyArray
 ) -> tuple[Float[Array, "rows size"], Float[Array, " rows"]]:
@@ -88,7 +140,9 @@ def extend(
 
     unit, coordinates, length = orthogonalise(vector)
     unit = jax.lax.cond(length == 0, random_direction, lambda: unit)
-    return basis.at[row].set(jnp.nan_to_num(unit)), coordinates.at[row].set(length)
+    # Once the basis spans everything, the rows that follow must stay empty.
+    unit = jnp.where(row < len(vector), jnp.nan_to_num(unit), 0)
+    return basis.at[row].set(unit), coordinates.at[row].set(length)
 
 
 def is_asymmetric(projected: Float[Array, "rows rows"], eps: float) -> Bool[Array, ""]:
