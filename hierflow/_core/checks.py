@@ -1,5 +1,6 @@
 """Array coercion and input checks. A check on values passes silently while they are traced."""
 
+import functools
 import operator
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -32,10 +33,8 @@ def numpy_for(*trees: PyTree) -> Any:
 
 def as_float(name: str, value: Any, ndim: int | None = None) -> Array:
     """`value` as a real floating JAX array. Integers take the default float type."""
-    try:
-        array = jnp.asarray(value)
-    except (TypeError, ValueError) as error:
-        raise TypeError(f"{name} must be a rectangular array of real numbers: {error}") from None
+    is_scalar = isinstance(value, int | float)  # It stays weakly typed, and so follows the model.
+    array = jnp.asarray(value) if is_scalar else as_array(name, value)
     if jnp.issubdtype(array.dtype, jnp.complexfloating):
         raise TypeError(f"{name} must be real, but it has dtype {array.dtype}.")
     if ndim is not None and array.ndim != ndim:
@@ -45,22 +44,45 @@ def as_float(name: str, value: Any, ndim: int | None = None) -> Array:
 
 def as_examples(name: str, tree: Any) -> PyTree:
     """Finite JAX arrays that share axis 0. A list is one array, and not a pytree of numbers."""
-
-    def convert(part: Any) -> Array:
-        try:
-            return jnp.asarray(
-                part if is_traced(part) or isinstance(part, jax.Array) else np.asarray(part)
-            )
-        except (TypeError, ValueError) as error:
-            raise TypeError(
-                f"{name} must hold rectangular arrays of numbers, with text as class numbers or "
-                f"token ids: {error}"
-            ) from None
-
-    arrays = jax.tree.map(convert, tree, is_leaf=lambda node: isinstance(node, list))
+    arrays = jax.tree.map(
+        functools.partial(as_array, name), tree, is_leaf=lambda node: isinstance(node, list)
+    )
     leading_size(name, arrays)
     check_finite(name, arrays)
     return arrays
+
+
+def as_array(name: str, value: Any) -> Array:
+    """A user's numbers as a JAX array. All data enter here, and none is changed on the way."""
+    if is_traced(value) or isinstance(value, jax.Array):
+        return jnp.asarray(value)
+    try:
+        masked = np.ma.asarray(value)
+        array = np.asarray(masked)
+        if array.dtype == object:  # As pandas gives a table whose columns differ in type.
+            array = np.array(array.tolist())
+        converted = jnp.asarray(array.astype(array.dtype.newbyteorder("="), copy=False))
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"{name} must hold rectangular arrays of numbers with none missing, and text as class "
+            f"numbers or token ids: {error}"
+        ) from None
+    if np.ma.is_masked(masked):
+        raise ValueError(f"{name} has masked entries. Fill them in, or leave their examples out.")
+    if (
+        array.dtype.kind in "iu"
+        and converted.dtype != array.dtype
+        and _does_not_fit(array, converted.dtype)
+    ):
+        raise ValueError(
+            f"{name} holds integers up to {np.abs(array).max():,} in size, which do not fit into "
+            f"{converted.dtype}. Shift or rescale them, or turn on jax_enable_x64."
+        )
+    return converted
+
+
+def _does_not_fit(integers: np.ndarray, dtype: np.dtype) -> bool:
+    return not np.array_equal(integers.astype(dtype), integers)
 
 
 def check_finite(name: str, tree: PyTree) -> None:

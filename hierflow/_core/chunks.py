@@ -16,7 +16,12 @@ OnChunk = Callable[[PyTree], PyTree]
 
 
 def chunked_sum(
-    function: OnChunk, data: PyTree, chunk_size: int | None = None, mesh: Mesh | None = None
+    function: OnChunk,
+    data: PyTree,
+    chunk_size: int | None = None,
+    mesh: Mesh | None = None,
+    *,
+    unroll: bool = False,
 ) -> PyTree:
     """`function(data)` for a function that adds over rows, on `chunk_size` rows at a time.
 
@@ -25,7 +30,7 @@ def chunked_sum(
     """
     devices, rows = device_count(mesh), leading_size("the data", data)
     if devices == 1 or rows < devices:
-        return _sum_on_one_device(function, data, chunk_size)
+        return _sum_on_one_device(function, data, chunk_size, unroll)
 
     even = rows - rows % devices
 
@@ -42,7 +47,12 @@ def chunked_sum(
 
 
 def chunked_map(
-    function: OnChunk, data: PyTree, chunk_size: int | None = None, mesh: Mesh | None = None
+    function: OnChunk,
+    data: PyTree,
+    chunk_size: int | None = None,
+    mesh: Mesh | None = None,
+    *,
+    unroll: bool = False,
 ) -> PyTree:
     """`function(data)` for a function that maps rows to rows, on `chunk_size` rows at a time."""
 
@@ -50,7 +60,11 @@ def chunked_map(
         starts, rest = _split(share, chunk_size)
         if starts is None:
             return function(rest)
-        stacked = jax.lax.map(lambda start: function(_chunk(share, start, chunk_size)), starts)
+
+        def on_chunk(_: None, start: Array) -> tuple[None, PyTree]:
+            return None, function(_chunk(share, start, chunk_size))
+
+        stacked = jax.lax.scan(on_chunk, None, starts, unroll=_unrolled(starts, unroll))[1]
         mapped = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), stacked)
         if rest is None:
             return mapped
@@ -59,7 +73,9 @@ def chunked_map(
     return map_shards(on_one_device, data, mesh)
 
 
-def _sum_on_one_device(function: OnChunk, data: PyTree, chunk_size: int | None) -> PyTree:
+def _sum_on_one_device(
+    function: OnChunk, data: PyTree, chunk_size: int | None, unroll: bool = False
+) -> PyTree:
     starts, rest = _split(data, chunk_size)
     if starts is None:
         return function(rest)
@@ -69,8 +85,15 @@ def _sum_on_one_device(function: OnChunk, data: PyTree, chunk_size: int | None) 
 
     if rest is None:
         first = jax.eval_shape(lambda: function(_chunk(data, starts[0], chunk_size)))
-        return jax.lax.scan(add_chunk, jax.tree.map(jnp.zeros_like, first), starts)[0]
-    return jax.lax.scan(add_chunk, function(rest), starts)[0]
+        return jax.lax.scan(
+            add_chunk, jax.tree.map(jnp.zeros_like, first), starts, unroll=_unrolled(starts, unroll)
+        )[0]
+    return jax.lax.scan(add_chunk, function(rest), starts, unroll=_unrolled(starts, unroll))[0]
+
+
+def _unrolled(starts: Array, wanted: bool) -> bool:
+    """Each unrolled chunk is compiled anew, so beyond a few dozen the loop is the lesser evil."""
+    return wanted and len(starts) <= 32
 
 
 def _split(data: PyTree, chunk_size: int | None) -> tuple[Array | None, PyTree | None]:

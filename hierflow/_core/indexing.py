@@ -49,6 +49,61 @@ def check_indices(function: Callable[..., PyTree], *example_args: PyTree, name: 
         )
 
 
+def check_integers(
+    loss: Callable[[PyTree, PyTree], Array], parameters: PyTree, examples: PyTree
+) -> None:
+    """Refuse labels or tokens that `loss(parameters, batch)` reads past an array's end, or wraps.
+
+    The loss is tried on a batch of one example, with each integer at its greatest and its least.
+    """
+    leaves = jax.tree.leaves(examples)
+    if is_traced(examples) or not any(jnp.issubdtype(x.dtype, jnp.integer) for x in leaves):
+        return
+
+    def extreme(pick: Callable, array: Array) -> np.ndarray:
+        array = np.asarray(array)
+        return pick(array, 0, keepdims=True) if array.dtype.kind in "iu" else array[:1]
+
+    greatest, least = (
+        jax.tree.map(functools.partial(extreme, f), examples) for f in (np.max, np.min)
+    )
+    name = "On the largest label or token, the model or the loss"
+    check_indices(loss, parameters, greatest, name=name)
+    if any(x.dtype.kind == "i" and x.min() < 0 for x in jax.tree.leaves(least)):
+        _check_wrapping(loss, parameters, least)
+
+
+def _check_wrapping(loss: Callable, parameters: PyTree, least: PyTree) -> None:
+    """A negative integer may be a sign, or a mark that the loss leaves out. It may be no index."""
+    generator = np.random.default_rng(0)
+
+    def shifted(by: int) -> PyTree:
+        wide = jax.tree.map(lambda x: x.astype(np.int32) if x.dtype.kind == "i" else x, least)
+        return jax.tree.map(
+            lambda x: x + by * (x < 0).astype(x.dtype) if x.dtype.kind == "i" else x, wide
+        )
+
+    # A readout that starts at zero would give every class the same loss.
+    parameters = jax.tree.map(
+        lambda x: generator.uniform(-0.1, 0.1, x.shape).astype(x.dtype), parameters
+    )
+    program = jax.make_jaxpr(loss)(parameters, least).jaxpr
+    if not _has_unchecked_index(program):
+        return
+    with jax.core.eval_context():
+        value = jax.jit(lambda batch, parameters: loss(parameters, batch))
+        own = value(shifted(0), parameters)
+        if value(shifted(-(2**30)), parameters) == own:
+            return
+        sizes = {size for leaf in jax.tree.leaves(parameters) for size in leaf.shape}
+        if any(value(shifted(size), parameters) == own for size in sizes):
+            raise ValueError(
+                "The data hold a negative label or token, which the model or the loss uses as an "
+                "index from the end, so that -1 is the last class. Number them from 0, as with "
+                "(y + 1) // 2 for labels of -1 and +1."
+            )
+
+
 def _has_unchecked_index(program: Jaxpr) -> bool:
     """A constant index that is in range becomes a plain slice. A fill value shows intent."""
     for equation in program.eqns:

@@ -1,4 +1,4 @@
-"""Workarounds for jaxlib on a CPU, each with its reason. All are needed with jaxlib 0.10."""
+"""Workarounds for jaxlib on a CPU, each with its reason. All were found with jaxlib 0.10."""
 
 import contextlib
 import functools
@@ -47,7 +47,7 @@ def factorising_in_turn(function: Callable[..., PyTree]) -> Callable[..., PyTree
         program, shapes = jax.make_jaxpr(function, return_shape=True)(*arrays)
         run = functools.partial(jax.core.eval_jaxpr, program.jaxpr)
         given = program.consts, *jax.tree.leaves(arrays)
-        results = in_turn(run, *given) if _calls_lapack(program.jaxpr) else run(*given)
+        results = in_turn(run, *given) if calls_lapack(program.jaxpr) else run(*given)
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return safe
@@ -97,12 +97,12 @@ def _thread_pools() -> threadpoolctl.ThreadpoolController:
     return threadpoolctl.ThreadpoolController()
 
 
-def _calls_lapack(program: Jaxpr) -> bool:
+def calls_lapack(program: Jaxpr) -> bool:
     """Whether a factorisation is reached outside code that picks its own route by platform."""
     for equation in program.eqns:
         if equation.primitive.name in _LAPACK_PRIMITIVES:
             return True
         routed = equation.params.get("branches_platforms") is not None
-        if not routed and any(map(_calls_lapack, jaxprs_in_params(equation.params))):
+        if not routed and any(map(calls_lapack, jaxprs_in_params(equation.params))):
             return True
     return False

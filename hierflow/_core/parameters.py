@@ -24,10 +24,13 @@ from .trees import flatten_named, is_nnx, is_variable, named_leaves, nodes_of
 Ties = tuple[tuple[int, int], ...]
 """Pairs of positions among a model's NNX variables: a repeat, and the variable that it repeats."""
 
+Changes = dict[str, Array]
+"""The new values of those of a model's arrays that a call has changed, by path."""
+
 _DROPPED_STATE = (
     "The model has an eqx.nn.BatchNorm in training mode, or another layer that updates an "
-    "eqx.nn.State, and the new state would be lost. For hf.train, put the state in the model, as "
-    "in (network, state), and return (loss, (network, new_state)). Elsewhere, use "
+    "eqx.nn.State, and the new state would be lost. Give hf.Task or hf.train the pair (network, "
+    "state), and let the objective of hf.train return (loss, (network, new_state)). Elsewhere, use "
     "eqx.nn.inference_mode(model)."
 )
 
@@ -55,33 +58,50 @@ class Rebuild(eqx.Module):
         flagged = zip(names, leaves, _state_flags(self.fixed))
         return {name: leaf for name, leaf, is_state in flagged if is_state and eqx.is_array(leaf)}
 
-    def with_state(self, state: dict[str, Array]) -> "Rebuild":
-        """The same map, to models with another `state`."""
-        names, leaves, structure = flatten_named(self.fixed)
-        fixed = structure.unflatten([state.get(name, leaf) for name, leaf in zip(names, leaves)])
-        return Rebuild(fixed, self.ties)
+    @property
+    def arrays(self) -> PyTree:
+        """`fixed` without its settings, which a compiled loop can carry."""
+        return eqx.filter(self.fixed, eqx.is_array)
 
-    def state_in(self, model: PyTree) -> dict[str, Array]:
-        """`state`, read from a model that this map made and that has been called since."""
+    def with_arrays(self, arrays: PyTree) -> "Rebuild":
+        """The same map, to models with other `arrays`."""
+        return Rebuild(eqx.combine(arrays, self.fixed), self.ties)
+
+    def call(
+        self, function: Callable[[PyTree], tuple[PyTree, PyTree]], parameters: PyTree
+    ) -> tuple[PyTree, Changes]:
+        """`function(model)` gives a value and the model after it. This gives what has changed."""
+        model = self(parameters)
+        before = dict(zip(*flatten_named(model)[:2]))
+        value, returned = function(model)
         try:
-            found = dict(zip(*flatten_named(model)[:2]))
+            after = dict(zip(*flatten_named(returned)[:2]))
         except ValueError as error:  # Equinox spends a State when it makes the next one.
             raise ValueError(_DROPPED_STATE) from error
-        is_unchanged = all(found[name] is leaf for name, leaf in self.state.items())
-        if is_unchanged and not all(x.inference for x in nodes_of(model, eqx.nn.BatchNorm)):
+        # Flax NNX adds what a call sows to the model itself, and that is not state.
+        strays = set(before) - set(after) if returned is model else set(before) ^ set(after)
+        changes = {name: x for name, x in after.items() if x is not before.get(name, x)}
+        strays |= {
+            n for n in changes if not eqx.is_array(before[n]) and _differ(before[n], after[n])
+        }
+        if strays:
+            raise ValueError(
+                f"The model that comes back differs in {min(strays)!r}, but only arrays can change "
+                "from step to step. Start it as one, such as jnp.zeros((), int) for a counter."
+            )
+        if not changes and not all(x.inference for x in nodes_of(model, eqx.nn.BatchNorm)):
             raise ValueError(_DROPPED_STATE)
-        return {name: found[name] for name in self.state}
+        return value, {name: x for name, x in changes.items() if eqx.is_array(before[name])}
 
     def changed_by(self, call: Callable[[PyTree], object], parameters: PyTree) -> list[str]:
         """The names in `state` that `call(model)` changes. The call is only traced."""
 
-        def changed(rebuild: Rebuild, parameters: PyTree) -> list[str]:
-            before, model = rebuild.state, rebuild(parameters)
-            call(model)
-            return [name for name, x in rebuild.state_in(model).items() if x is not before[name]]
+        def names(rebuild: Rebuild, parameters: PyTree) -> list[str]:
+            changes = rebuild.call(lambda model: (call(model), model), parameters)[1]
+            return [name for name in changes if name in rebuild.state]
 
         may_change = self.state or nodes_of(self.fixed, eqx.nn.BatchNorm)
-        return eqx.filter_eval_shape(changed, self, parameters) if may_change else []
+        return eqx.filter_eval_shape(names, self, parameters) if may_change else []
 
 
 def split_parameters(
@@ -118,6 +138,33 @@ def split_parameters(
     parameters = [leaf if moves else None for leaf, moves in zip(leaves, mask)]
     fixed = [None if a or b else leaf for leaf, a, b in zip(leaves, mask, repeats)]
     return structure.unflatten(parameters), Rebuild(structure.unflatten(fixed), ties)
+
+
+def changed(tree: PyTree, changes: Changes) -> PyTree:
+    """The parameters or the fixed arrays of a model, with those of the changes that are theirs."""
+
+    def renewed(name: str, old: Array) -> Array:
+        if name not in changes:
+            return old
+        new, is_float = jnp.asarray(changes[name]), eqx.is_inexact_array(old)
+        if new.shape != old.shape or (eqx.is_inexact_array(new) and not is_float):
+            raise ValueError(
+                f"The model's {name!r} starts as {old.dtype}{list(old.shape)}, but comes back as "
+                f"{new.dtype}{list(new.shape)}. Start it with that type and shape."
+            )
+        # A batch that the optimizer skips must not leave NaN in the running statistics.
+        new = jnp.where(jnp.isfinite(new), new, old) if is_float else new
+        return new if new.dtype == old.dtype else new.astype(old.dtype)
+
+    if not changes:
+        return tree
+    names, leaves, structure = flatten_named(tree)
+    return structure.unflatten(map(renewed, names, leaves))
+
+
+def _differ(setting: object, returned: object) -> bool:
+    """A transformation hands a Python number back as an array, whose value cannot be compared."""
+    return not eqx.is_array(returned) and setting != returned
 
 
 def tied_like(model: PyTree, template: PyTree) -> PyTree:

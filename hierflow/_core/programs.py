@@ -51,7 +51,8 @@ def digest_of_arrays(tree: PyTree) -> str:
     digest = hashlib.sha256()
     for leaf in jax.tree.leaves(eqx.filter(tree, eqx.is_array)):
         is_typed_key = is_key(leaf) and leaf.dtype != np.uint32
-        array = np.asarray(jax.random.key_data(leaf) if is_typed_key else leaf)
+        with jax.core.eval_context():
+            array = np.asarray(jax.random.key_data(leaf) if is_typed_key else leaf)
         digest.update(f"{array.dtype}{array.shape}".encode())
         digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     return digest.hexdigest()
@@ -67,7 +68,7 @@ def _describe(value: object) -> bytes:
         # From JAX 0.11 the two are one class, and `.jaxpr` is the program itself.
         program = getattr(value, "jaxpr", value)
         if program not in _DIGESTS:
-            _DIGESTS[program] = _digest_of_equations(program)
+            _DIGESTS[program] = digest_of_equations(program)
         if not isinstance(value, ClosedJaxpr):
             return _DIGESTS[program]
         constants = [x if is_key(x) else np.asarray(x) for x in value.consts]
@@ -78,12 +79,17 @@ def _describe(value: object) -> bytes:
     return b"" if callable(value) else _ADDRESS.sub("", str(value)).encode()
 
 
-def _digest_of_equations(program: Jaxpr) -> bytes:
+def digest_of_equations(program: Jaxpr) -> bytes:
+    """Of the operations alone."""
     numbers = {var: index for index, var in enumerate([*program.constvars, *program.invars])}
 
     def name(atom: object) -> bytes:
         if isinstance(atom, Literal):
-            return np.asarray(atom.val).tobytes()
+            return (
+                digest_of_arrays(atom.val).encode()
+                if is_key(atom.val)
+                else np.asarray(atom.val).tobytes()
+            )
         return b"%d" % numbers.setdefault(atom, len(numbers))  # type: ignore[arg-type]
 
     digest = hashlib.sha256()

@@ -1,5 +1,6 @@
 """Splitting work over devices, on one host or several."""
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
-from .checks import leading_size
+from .checks import MAX_BYTES, check_positive, leading_size
 
 AXIS = "devices"
 
@@ -25,6 +26,28 @@ def device_count(mesh: Mesh | None) -> int:
     if mesh is not None and not isinstance(mesh, Mesh):
         raise TypeError(f"mesh must be None or a Mesh such as hf.device_mesh(), not {mesh!r}.")
     return 1 if mesh is None else mesh.size
+
+
+def first_device(mesh: Mesh | None) -> jax.Device:
+    """A device of this process that the work will run on. `jax.default_device` counts."""
+    if mesh is not None:
+        return mesh.local_devices[0]
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
+def memory_budget(max_bytes: float | None, mesh: Mesh | None = None) -> float:
+    """`max_bytes`, or by default what the device in use can spare."""
+    if max_bytes is not None:
+        check_positive("max_bytes", max_bytes)
+        return max_bytes
+    if limit := (first_device(mesh).memory_stats() or {}).get("bytes_limit"):
+        return limit
+    if not hasattr(os, "sysconf"):  # Windows.
+        return MAX_BYTES
+    # The devices of a CPU share the machine's memory, of which half is left to everything else.
+    sharing = 1 if mesh is None else len(mesh.local_devices)
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2 / sharing
 
 
 def map_shards(function: Callable[[PyTree], PyTree], batch: PyTree, mesh: Mesh | None) -> PyTree:

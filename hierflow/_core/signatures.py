@@ -25,8 +25,12 @@ def required(function: Callable[..., Any]) -> list[str]:
 
 
 def named(function: Callable[..., Any], offered: Mapping[str, Any], skip: int = 1) -> dict:
-    """The offered keywords that `function` names, after its first `skip` arguments."""
-    return {p.name: offered[p.name] for p in _parameters(function)[skip:] if p.name in offered}
+    """The offered keywords that `function` names, after its first `skip` arguments.
+
+    One that the user has already given it through `functools.partial` keeps its value.
+    """
+    names = {p.name for p in _parameters(function)[skip:]} - set(getattr(function, "keywords", ()))
+    return {name: value for name, value in offered.items() if name in names}
 
 
 def accepted(function: Callable[..., Any], offered: Mapping[str, Any], skip: int = 1) -> dict:

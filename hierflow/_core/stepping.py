@@ -7,6 +7,7 @@ lookahead.
 
 import dataclasses
 import logging
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,9 +17,10 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from .parameters import Rebuild, value_and_gradient
+from .parameters import value_and_gradient
 from .programs import draws_depend_on_inputs
 from .signatures import accepted
+from .tracing import jit_anew, trace
 from .trees import flatten_named, fold_into_keys, is_key, nodes_of, size_in_bytes
 
 Loss = Callable[[PyTree], Float[Array, ""]]
@@ -93,8 +95,7 @@ class Stepper(eqx.Module):
             )
         if has_lookahead(state):
             state = WithSlowWeights(jax.tree.map(jnp.copy, parameters), state)
-        if nodes_of(state, optax.MonitorState):
-            state = self._with_room_for_measurements(parameters, state)
+        state = self._ready_for_a_loop(parameters, state)
         return state if key is None else fold_into_keys(state, key)
 
     def update(self, slope: Slope, parameters: PyTree, state: PyTree) -> tuple[PyTree, PyTree]:
@@ -105,7 +106,7 @@ class Stepper(eqx.Module):
                 "The optimizer's update returns a state of another structure than it was given, "
                 "which a compiled loop cannot carry. Let init give zeros for what comes later."
             )
-        # A float64 rate would otherwise change the type of a float32 state between two steps.
+        # `init` has widened the state already. This is for a loss of another type than it tried.
         return update, jax.tree.map(_cast_like, after, state)
 
     def evaluation_weights(self, parameters: PyTree, state: PyTree) -> PyTree:
@@ -145,7 +146,7 @@ class Stepper(eqx.Module):
     def _init(self, parameters: PyTree) -> optax.OptState:
         # Lookahead logs a warning when it is started on the fast weights alone, as it is here.
         def is_other(record: logging.LogRecord) -> bool:
-            return "lookahead init" not in record.getMessage()
+            return record.module != "lookahead"
 
         log = logging.getLogger("absl")
         log.addFilter(is_other)
@@ -168,21 +169,35 @@ class Stepper(eqx.Module):
     def _call(self, slope: Slope, parameters: PyTree, state: PyTree) -> tuple[PyTree, PyTree]:
         extras = accepted(self.optimizer.update, _extra_arguments(slope), skip=3)
         own = jax.tree.map(_revealed, state, is_leaf=lambda node: isinstance(node, Constant))
-        update, after = self.optimizer.update(slope.gradient, own, parameters, **extras)
+        try:
+            update, after = self.optimizer.update(slope.gradient, own, parameters, **extras)
+        except TypeError:
+            if "grad_fn" not in extras or not nodes_of(state, optax.contrib.SAMState):
+                raise
+            # Optax's wrappers pass every extra argument on, and SAM takes only this one.
+            only = {"grad_fn": extras["grad_fn"]}
+            update, after = self.optimizer.update(slope.gradient, own, parameters, **only)
         return update, as_carry(after)
 
-    def _with_room_for_measurements(self, parameters: PyTree, state: PyTree) -> PyTree:
-        """`optax.monitor` starts with none, but a loop needs one structure. Zeros stand in."""
-        slope = Slope(_made_up_loss(parameters), parameters, _made_up_loss)
-        after = jax.eval_shape(lambda: self._propose(slope, parameters, state)[1])
-        later = iter(nodes_of(after, optax.MonitorState))
+    def _ready_for_a_loop(self, parameters: PyTree, state: PyTree) -> PyTree:
+        """A loop needs one structure and one type throughout, so the first state gets the later."""
+        if nodes_of(state, optax.MonitorState):  # It starts with no measurements. Zeros stand in.
+            later = iter(nodes_of(_rehearse(self, parameters, state).after, optax.MonitorState))
 
-        def fill(node: Any) -> Any:
-            if not isinstance(node, optax.MonitorState):
-                return node
-            return node._replace(measurements=optax.tree.zeros_like(next(later).measurements))
+            def fill(node: Any) -> Any:
+                if not isinstance(node, optax.MonitorState):
+                    return node
+                return node._replace(measurements=optax.tree.zeros_like(next(later).measurements))
 
-        return jax.tree.map(fill, state, is_leaf=lambda x: isinstance(x, optax.MonitorState))
+            state = jax.tree.map(fill, state, is_leaf=lambda x: isinstance(x, optax.MonitorState))
+        # A sum that starts as the integer 0 becomes a float, and may then pass that on to another.
+        while True:
+            leaves, structure = jax.tree.flatten(state)
+            after = jax.tree.leaves(_rehearse(self, parameters, state).after)
+            widened = list(map(_widened, leaves, after))
+            if len(after) != len(leaves) or all(map(operator.is_, widened, leaves)):
+                return state
+            state = structure.unflatten(widened)
 
     def _schedule_free_average(self, parameters: PyTree, part: Any, index: int) -> PyTree:
         """`x = y + (1 - b1) / b1 (y - z)`, on the leaves that this part of the optimizer steps.
@@ -209,15 +224,19 @@ class TrainingPoint(NamedTuple):
     Attributes:
         parameters: The trainable leaves, at which the gradient is taken.
         rebuild: Maps such parameters to a model.
-        loss: Of such parameters. In `train` it is the objective with this step's key, and in
-            `evolve` the mean over the training samples.
+        loss: Of such parameters, in training mode, with this step's key and with any penalty. In
+            `train` it is the objective, and in `evolve` the mean over the training samples.
+        outputs: `outputs(parameters, inputs)` on a batch, as the same function at every step:
+            BatchNorm takes that batch's statistics, and dropout has one fixed mask. It is `None`
+            in `train`, which does not know how the model is called.
     """
 
     parameters: PyTree
-    rebuild: Rebuild
+    rebuild: Callable[[PyTree], PyTree]
     loss: Loss
     stepper: Stepper
     optimizer_state: PyTree
+    outputs: Callable[[PyTree, PyTree], PyTree] | None = None
 
 
 def averages(state: PyTree) -> bool:
@@ -316,25 +335,48 @@ def _made_up_loss(parameters: PyTree) -> Array:
     return optax.tree.norm(parameters, squared=True)
 
 
-@eqx.filter_jit  # The answer is static, and this caches it.
-def _traits(stepper: Stepper, parameters: PyTree) -> Traits:
-    """Trace one update on a made-up loss, and see what it does."""
+def _widened(first: Array, later: jax.ShapeDtypeStruct) -> Array:
+    if first.dtype == later.dtype:
+        return first
+    wide = jnp.promote_types(first.dtype, later.dtype)
+    return first if wide == first.dtype else first.astype(wide)
+
+
+class _Rehearsal(NamedTuple):
+    """What one update on a made-up loss does. It is only traced."""
+
+    after: PyTree
+    needs_loss: bool
+    draws: bool
+
+
+def _rehearse(stepper: Stepper, parameters: PyTree, state: PyTree) -> _Rehearsal:
+    program, (after, needs_loss) = trace(_one_update, stepper, parameters, state)
+    own = len(program.code.jaxpr.invars) - len(jax.tree.leaves(state))
+    of_state = [index >= own for index in range(len(program.code.jaxpr.invars))]
+    return _Rehearsal(after, needs_loss, draws_depend_on_inputs(program.code.jaxpr, of_state))
+
+
+def _one_update(stepper: Stepper, parameters: PyTree, state: PyTree) -> tuple[PyTree, bool]:
     calls: list[None] = []
 
     def loss(parameters: PyTree) -> Array:
         calls.append(None)
         return _made_up_loss(parameters)
 
-    def update(state: PyTree) -> PyTree:
-        return stepper.update(Slope(_made_up_loss(parameters), parameters, loss), parameters, state)
+    value = jnp.zeros((), jnp.finfo(jnp.result_type(*jax.tree.leaves(parameters))).dtype)
+    return stepper._propose(Slope(value, parameters, loss), parameters, state)[1], bool(calls)
 
+
+@jit_anew
+def _traits(stepper: Stepper, parameters: PyTree) -> Traits:
     state = stepper.init(parameters)
-    program = jax.make_jaxpr(update)(state).jaxpr
+    rehearsal = _rehearse(stepper, parameters, state)
     return Traits(
         state_bytes=size_in_bytes(state),
-        needs_loss=bool(calls),
+        needs_loss=rehearsal.needs_loss,
         averages=averages(state),
         skips_bad_batches=skips_bad_batches(state),
         is_noisy=is_noisy(state),
-        hides_its_key=not is_noisy(state) and draws_depend_on_inputs(program),
+        hides_its_key=not is_noisy(state) and rehearsal.draws,
     )

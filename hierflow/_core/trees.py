@@ -2,13 +2,15 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray, PyTree
+
+Module = TypeVar("Module", bound=eqx.Module)
 
 
 def is_nnx(node: object, kind: str) -> bool:
@@ -90,6 +92,13 @@ def fold_into_keys(tree: PyTree, key: PRNGKeyArray) -> PyTree:
         return folded.reshape(leaf.shape)
 
     return jax.tree.map(fold, tree)
+
+
+def replaced(module: Module, **changes: object) -> Module:
+    """A copy with other fields. Unlike `eqx.tree_at` it reaches static ones, and checks nothing."""
+    copy = object.__new__(type(module))
+    vars(copy).update(vars(module) | changes)
+    return copy
 
 
 def all_finite(tree: PyTree) -> Bool[Array, ""]:

@@ -5,25 +5,34 @@ of `Q - M M^T`. A factor keeps the short rows and the small singular values that
 """
 
 import functools
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
-from .._core.jaxlib import factorising_in_turn
 from .._core.linalg import dot
 from .._core.matrices import row_basis
 from .._core.results import Status, status_within
 from .._core.trees import as_floats
-from ..dynamics.calling import observe
+from ..dynamics.calling import Observables, observe
+from ..dynamics.engine.process import AbstractProcess, Cost, Records
 from ..optim import spectral_power
-from ..task.gaussian.batches import Batch, Gradients, effective_samples, gradients
+from ..task.gaussian.batches import (
+    Batch,
+    Gradients,
+    effective_samples,
+    gradients,
+    model_of,
+    sample_loss,
+    sample_means,
+    snapshot,
+)
 from ..task.gaussian.population import Nodes
-from ..task.method import AbstractProcess, FinalState, Observables, Snapshot
+from ..task.method import FinalState
 from ..task.observables import means_over, of_model
-from ..task.task import Instance, Task, to_teacher
+from ..task.task import Instance, Task
 from .kick import Kick
 from .stepper import CoordinateStepper, Iterate
 
@@ -67,6 +76,7 @@ class SolveState(NamedTuple):
     frame: Float[Array, "k+m d"]
     points: Float[Array, "axes n"]
     shares: Float[Array, " n"]
+    key: PRNGKeyArray
     own: PyTree = None
 
 
@@ -94,28 +104,34 @@ class AbstractClosure(AbstractProcess):
     """One solve of a closure, as a process for `evolve`."""
 
     problem: eqx.AbstractVar[LimitProblem]
+    estimate: Cost = eqx.field(static=True, kw_only=True)
+    reports_moments: ClassVar[bool] = True
+
+    @property
+    def cost(self) -> Cost:
+        return self.estimate._replace(held=self.estimate.held * self.problem.task.dtype.itemsize)
 
     @property
     def sizes(self) -> tuple[int, int]:
         """`m` and `k`."""
-        return self.problem.task.reader.width, self.problem.task.k
+        return self.problem.task.data.reader.width, self.problem.task.data.k
 
     def start(self, parameters: PyTree, instance: Instance, key: PRNGKeyArray) -> SolveState:
         """A solve on `k + m` coordinates."""
         task, stepper = self.problem.task, self.problem.stepper
-        weights, head = task.reader.split(parameters)
+        weights, head = task.data.reader.split(parameters)
         # NaN as a factor also reaches every derivative, which `where` would make zero.
         white = weights * stepper.scale * jnp.where(self.problem.closes, 1, jnp.nan)
-        coordinates, frame = row_basis(jnp.vstack([instance.basis, white]))
-        iterate = stepper.begin(coordinates[task.k :], head, jax.random.fold_in(key, 2))
-        return SolveState(iterate, instance, frame, *self.problem.nodes.draw(key, white.dtype))
+        coordinates, frame = row_basis(jnp.vstack([instance.frame.basis, white]))
+        iterate = stepper.begin(coordinates[task.data.k :], head, jax.random.fold_in(key, 2))
+        return SolveState(iterate, instance, frame, *self.problem.nodes.draw(key, white.dtype), key)
 
     def end(self, state: SolveState) -> FinalState:
         weights, head = self.scored(state)
-        parameters = self.problem.task.reader.join(self._on_frame(state, weights), head)
+        parameters = self.problem.task.data.reader.join(self._on_frame(state, weights), head)
         refused = Status.of("no_closure", where=~self.problem.closes)
         own = status_within(self.problem.stepper.state_of(state.iterate))
-        return FinalState(parameters, refused.then(own), {})
+        return FinalState(parameters, refused.then(own))
 
     def scored(self, state: SolveState) -> tuple[Float[Array, "m coordinates"], PyTree]:
         """The weights and the head that are recorded and returned."""
@@ -126,11 +142,11 @@ class AbstractClosure(AbstractProcess):
     def batch(self, state: SolveState, h: Float[Array, "m n"], points: Array) -> Batch:
         """The samples at the first `n` of `points`, with the fields `h`."""
         (m, k), points = self.sizes, points[:, : h.shape[1]]
-        return Batch(h, to_teacher(state.instance, points[:k]), points[k + m :])
+        return Batch(h, state.instance.frame.to_teacher(points[:k]), points[k + m :])
 
     def gradients(self, state: SolveState, head: PyTree, batch: Batch, shares: Array) -> Gradients:
         """Each sample's loss, and its weighted `g = dloss/dh` and gradient in the head."""
-        loss = functools.partial(self.problem.task.sample_loss, state.instance.fixed)
+        loss = functools.partial(sample_loss, self.problem.task, state.instance.fixed)
         return gradients(loss, head, batch, shares)
 
     def kicked(self, state: SolveState, after: Iterate, step: Array) -> Iterate:
@@ -138,11 +154,11 @@ class AbstractClosure(AbstractProcess):
         if self.problem.kick is None:
             return after
         (m, k), before = self.sizes, state.iterate.rows
-        frame = jnp.pad(state.instance.root, ((0, 0), (0, before.shape[1] - k)))
+        frame = jnp.pad(state.instance.frame.root, ((0, 0), (0, before.shape[1] - k)))
         push = self.problem.kick.update(before[:m], frame, step)
         return after._replace(rows=after.rows.at[:m, : before.shape[1]].add(push))
 
-    def snapshot(self, state: SolveState, step: Array, scored: Evaluation) -> Snapshot:
+    def snapshot(self, state: SolveState, step: Array, scored: Evaluation) -> Records:
         """The record of a step."""
         # A few samples can carry the loss and not the gradient, as under a readout of zero.
         of_loss = jnp.sqrt(scored.shares * jnp.abs(jax.lax.stop_gradient(scored.found.losses)))
@@ -153,7 +169,11 @@ class AbstractClosure(AbstractProcess):
         if rest.shape[1] > len(rest):  # A record must not grow with the length of the run.
             rest = row_basis(rest)[0]
         observed = self._observe(state, step, scored) if self.problem.observables else {}
-        return Snapshot(overlap, rest, scored.head, scored.loss, effective, observed)
+        return (
+            snapshot(overlap, rest, scored.head, scored.loss)
+            | {"effective_samples": effective}
+            | observed
+        )
 
     def _on_frame(self, state: SolveState, weights: Array) -> Float[Array, "m d"]:
         """A matrix with the same `M` and `Q`, in the span of the teacher and of the start."""
@@ -163,17 +183,16 @@ class AbstractClosure(AbstractProcess):
 
     def _observe(self, state: SolveState, step: Array, scored: Evaluation) -> dict[str, PyTree]:
         task, observables, fixed = self.problem.task, self.problem.observables, state.instance.fixed
-
-        @factorising_in_turn
-        def of_weights(weights: Array) -> dict[str, PyTree]:
-            model = task.build(fixed, weights, scored.head)
-            teacher = task.teacher_of(state.instance)
-            return observe(of_model(observables), model, step=step, teacher=teacher)
-
-        values = as_floats(of_weights(self._on_frame(state, scored.weights)), task.dtype)
-        for name, mean in means_over(observables, "training").items():
-            values[name] = mean(task, fixed, scored.head, scored.batch, scored.shares)
-        return values
+        model = model_of(task, fixed, self._on_frame(state, scored.weights), scored.head)
+        teacher, key = (
+            task.data.in_frame(state.instance.frame).teacher,
+            jax.random.fold_in(state.key, step),
+        )
+        values = observe(of_model(observables), model, step=step, key=key, teacher=teacher)
+        means = means_over(observables, "training")
+        return as_floats(values, task.dtype) | sample_means(
+            means, task, fixed, scored.head, scored.batch, scored.shares
+        )
 
 
 def occupied_directions(weights: Float[Array, "m k+r"], k: int) -> Float[Array, "m r"]:

@@ -19,7 +19,8 @@ from .._core.linalg import inner
 from .._core.matrices import gram_factor
 from .._core.results import Status
 from .._core.trees import blank, select
-from ..task.method import FinalState, Snapshot
+from ..dynamics.engine.process import Records
+from ..task.method import FinalState
 from ..task.task import Instance
 from .closure import LimitProblem, SolveState
 from .fresh import AbstractFreshClosure
@@ -37,29 +38,30 @@ class _Clock(NamedTuple):
 class FlowClosure(AbstractFreshClosure):
     """The optimizer's update is the velocity, and its action on the noise gives the diffusion.
 
-    A solve jumps from one record to the next, and rests during the steps between them. Once the
-    solver has failed, its state is NaN.
+    Once the solver has failed, the state is NaN.
     """
 
     problem: LimitProblem
     heavy_tails: bool = eqx.field(static=True)
     tolerance: Float[Array, ""]
     smoothing: Float[Array, ""]
-    stride: Int[Array, ""]
     max_steps: int = eqx.field(static=True)
     traced: bool = eqx.field(static=True)  # Only then is the loop built for reverse derivatives.
+
+    @property
+    def jumps(self) -> bool:
+        return True
 
     def begin(self, parameters: PyTree, instance: Instance, key: PRNGKeyArray) -> SolveState:
         clock = _Clock(jnp.zeros_like(self.tolerance), jnp.zeros((), jnp.int32), Status.of())
         return self.start(parameters, instance, key)._replace(own=clock)
 
     def step(
-        self, state: SolveState, step: Array, last: Array
-    ) -> tuple[SolveState, Callable[[], Snapshot]]:
-        time = jnp.minimum((step // self.stride + 1) * self.stride, last)
-        following = self.advance(state, time.astype(self.tolerance.dtype))
+        self, state: SolveState, step: Array, until: Array
+    ) -> tuple[SolveState, Callable[[], Records]]:
+        following = self.advance(state, until.astype(self.tolerance.dtype))
 
-        def look() -> Snapshot:
+        def look() -> Records:
             return self.snapshot(state, step, self.average(state, *self.scored(state))[1])
 
         return following, look

@@ -17,8 +17,8 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 from .._core.linalg import dot, inner
 from .._core.matrices import gram_factor, row_basis
 from .._core.trees import select
+from ..dynamics.engine.process import Records
 from ..task.gaussian.population import MOST_NODES, Nodes, sample_tails
-from ..task.method import Snapshot
 from ..task.task import Instance
 from .closure import (
     AbstractClosure,
@@ -85,15 +85,15 @@ class FreshClosure(AbstractFreshClosure):
         return state._replace(iterate=widen(state.iterate, self.problem.stepper.layout.rows))
 
     def step(
-        self, state: SolveState, step: Array, last: Array
-    ) -> tuple[SolveState, Callable[[], Snapshot]]:
+        self, state: SolveState, step: Array, until: Array
+    ) -> tuple[SolveState, Callable[[], Records]]:
         (m, k), now = self.sizes, state.iterate
         gradient, evaluation = self.average(state, now.rows[:m], now.head)
         after = self.kicked(state, self.problem.stepper.step(widen(now, m), gradient), step)
         rows = jnp.hstack([after.rows[:, :k], row_basis(after.rows[:, k:])[0]])
-        following = state._replace(iterate=select(step < last, after._replace(rows=rows), now))
+        following = state._replace(iterate=select(step < until, after._replace(rows=rows), now))
 
-        def look() -> Snapshot:
+        def look() -> Records:
             if self.problem.averages:
                 return self.snapshot(state, step, self.average(state, *self.scored(state))[1])
             return self.snapshot(state, step, evaluation)

@@ -15,12 +15,14 @@ from .._core.programs import is_being_traced
 from .._core.results import Evidence, Status, earliest
 from .._core.signatures import required
 from .._core.trees import flatten_named
+from ..dynamics.engine.process import AbstractProcess, Cost, Records
 from ..task import Gaussian
 from ..task.gaussian import verdicts
+from ..task.gaussian.batches import unsampled
 from ..task.gaussian.kinks import has_kinks
 from ..task.gaussian.population import Nodes, has_heavy_tails, loss_degree
 from ..task.gaussian.routes import sample_footprint
-from ..task.method import AbstractMethod, AbstractProcess, Cost, Records, Request
+from ..task.method import AbstractMethod, Request
 from ..task.observables import of_model
 from ..task.simulate import Simulate
 from ..task.task import Task
@@ -84,7 +86,7 @@ class _AbstractClosureMethod(AbstractMethod):
         self, task: Task, runs: Records, rerun: Callable[[AbstractMethod], Records]
     ) -> Array:
         """Solves with their own starts differ anyway, so each is repeated on other points."""
-        if task.init is None and not task.random_frame:
+        if not task.draws_its_start:
             return parted(runs["overlap"], runs["gram"])
         again = rerun(eqx.tree_at(lambda method: method._scramble, self, 1))
         pairs = (jnp.stack([runs[name], again[name]], axis=1) for name in ("overlap", "gram"))
@@ -108,9 +110,11 @@ class _AbstractClosureMethod(AbstractMethod):
                 "same in every direction. Use hf.Limit."
             ),
         )
-        head = task.reader.split(task.parameters)[1]
-        stepper = CoordinateStepper.of(request.optimizer, task.reader, head, scale, task.dimension)
-        if task.dimension <= (rows := task.k + stepper.height + task.reader.width):
+        head = task.data.reader.split(task.parameters)[1]
+        stepper = CoordinateStepper.of(
+            request.optimizer, task.data.reader, head, scale, task.dimension
+        )
+        if task.dimension <= (rows := task.data.k + stepper.height + task.data.reader.width):
             raise ValueError(
                 f"The closures are limits of large d, and need it above {rows}, the rows of the "
                 f"teacher, W, its gradient and its optimizer. It is {task.dimension}; use "
@@ -188,17 +192,19 @@ class Closure(_AbstractClosureMethod):
         self.two_time, self.memory = bool(kernels), bool(memory)
         self.test_samples, self._scramble, self._kick = test_samples, 0, None
 
-    def prepare(self, request: Request) -> tuple[AbstractProcess, Cost]:
+    def prepare(self, request: Request) -> AbstractProcess:
         problem, task = self._problem(request), request.task
-        cost, (axes, samples), m = _cost(problem), problem.nodes.grid.shape, task.reader.width
+        cost, (axes, samples), m = _cost(problem), problem.nodes.grid.shape, task.data.reader.width
         if not task.data.reuse:
-            return FreshClosure(problem, _needs_tails(problem)), cost
+            return FreshClosure(problem, _needs_tails(problem), estimate=cost)
         plan = Plan.of(request.steps, samples, (m, axes), _ratio(task), self.memory)
         plan = plan.with_kernels(m, self.solves) if self.two_time else plan
         history = m * (plan.blocks * samples + plan.steps * plan.shaken)
         step = cost.step + _HISTORY_PASSES * max(1, m / 8) * history
-        process = ReusedClosure(problem, plan, self.two_time and has_kinks(task.unsampled))
-        return process, Cost(step, cost.held + plan.numbers(m, self.solves))
+        cost = Cost(step, cost.held + plan.numbers(m, self.solves))
+        return ReusedClosure(
+            problem, plan, self.two_time and has_kinks(unsampled(task)), estimate=cost
+        )
 
     def kicked(self, kick: Kick) -> "Closure":
         """The same method with `kick` added to one update, and without kernels."""
@@ -209,8 +215,8 @@ class Closure(_AbstractClosureMethod):
             is_leaf=lambda node: node is None,
         )
 
-    def kernels(self, request: Request, extras: dict[str, PyTree]) -> Kernels | None:
-        reader = request.task.reader
+    def kernels(self, request: Request, extras: dict[str, PyTree] | None) -> Kernels | None:
+        reader = request.task.data.reader
         names = flatten_named(request.task.parameters, lambda node: node is None)[0]
         blocks = zip(reader.places, reader.shapes)
         layers = tuple((names[place], math.prod(shape)) for place, shape in blocks)
@@ -262,7 +268,7 @@ class ClosureFlow(_AbstractClosureMethod):
         self.max_steps = check_count("max_steps", max_steps)
         self.test_samples, self._scramble, self._kick = test_samples, 0, None
 
-    def prepare(self, request: Request) -> tuple[AbstractProcess, Cost]:
+    def prepare(self, request: Request) -> AbstractProcess:
         task = request.task
         if isinstance(task.data, Gaussian) and task.data.reuse:
             raise ValueError(
@@ -270,7 +276,7 @@ class ClosureFlow(_AbstractClosureMethod):
                 "population risk. For reused data use hf.dmft.Closure."
             )
         problem = self._problem(request, may_skip_steps=True)
-        stepper, head = problem.stepper, task.reader.split(task.parameters)[1]
+        stepper, head = problem.stepper, task.data.reader.split(task.parameters)[1]
         schedule = Schedule.of(request.steps, stepper.layout.only_counts)
         forgets, varies_slowly = has_flow(stepper, head, schedule)
         no_limit = "and so has no single small-step limit. Use hf.dmft.Closure."
@@ -280,19 +286,17 @@ class ClosureFlow(_AbstractClosureMethod):
             forgets & (not problem.averages), ValueError(f"This optimizer {remembers}, {no_limit}")
         )
         closes &= _require(varies_slowly, ValueError(f"This optimizer {jumps}, {no_limit}"))
-        process = FlowClosure(
+        cost = _cost(problem)
+        return FlowClosure(
             problem._replace(closes=closes),
             _needs_tails(problem),
             tolerance=jnp.asarray(self.tolerance, task.dtype),
             # The optimizer's gradient is the white one times the scale.
             smoothing=self.smoothing / stepper.scale,
-            stride=jnp.int32(request.stride),
             max_steps=self.max_steps,
             traced=is_being_traced(),
+            estimate=cost._replace(step=max(cost.step * _EVALUATIONS_PER_RECORD, _UNBATCHED_WORK)),
         )
-        cost = _cost(problem)
-        step = cost.step * _EVALUATIONS_PER_RECORD / request.stride
-        return process, Cost(max(step, _UNBATCHED_WORK), cost.held)
 
     def judge(
         self, request: Request, runs: Records, rerun: Callable[[AbstractMethod], Records]
@@ -314,7 +318,7 @@ def _require(condition: Bool[Array, ""], refusal: ValueError) -> Bool[Array, ""]
 
 def _axes(task: Task) -> int:
     """The Gaussian coordinates on which the loss of one sample depends."""
-    return task.k + task.reader.width + task.noisy
+    return task.data.k + task.data.reader.width + task.data.noisy
 
 
 def _ratio(task: Task) -> float:
@@ -322,12 +326,12 @@ def _ratio(task: Task) -> float:
 
 
 def _needs_tails(problem: LimitProblem) -> bool:
-    return not problem.nodes.exact and has_heavy_tails(problem.task.unsampled)
+    return not problem.nodes.exact and has_heavy_tails(unsampled(problem.task))
 
 
 def _cost(problem: LimitProblem) -> Cost:
     """The passes of the head over the points, and those of the optimizer over its rows."""
-    task, rows = problem.task, problem.stepper.height + problem.task.reader.width
+    task, rows = problem.task, problem.stepper.height + problem.task.data.reader.width
     numbers = 3 * sample_footprint(task) * problem.nodes.grid.shape[1] + 16 * rows * task.dimension
     return Cost(numbers, numbers)
 
@@ -339,8 +343,10 @@ def _check_request(request: Request) -> None:
             f"The closures need hf.Gaussian data, but this task has a {type(task.data).__name__}. "
             "hf.Limit takes a hf.Mixture too, and hf.Simulate any data."
         )
-    task.require_first_layer("A closure")
-    if task.sector_weights is not None:
+    task.data.require_first_layer("A closure")
+    if task.penalty is not None:
+        raise ValueError("A closure cannot take a penalty. Use hf.Simulate, or weight decay.")
+    if task.data.sector_weights is not None:
         raise ValueError("sector_weights are no loss of one sample. Use hf.Simulate.")
     if request.optimizer_traits.needs_loss:
         raise ValueError(
@@ -348,7 +354,7 @@ def _check_request(request: Request) -> None:
             "which neither a closure nor hf.Limit can serve. Use hf.Simulate."
         )
     for name, function in of_model(request.observables).items():
-        if wanted := sorted(set(required(function)[1:]) - {"step", "teacher"}):
+        if wanted := sorted(set(required(function)[1:]) - {"step", "key", "teacher"}):
             raise ValueError(
                 f"The observable {name!r} takes {wanted[0]}, but a closure has no columns or "
                 "samples to show. Use hf.Limit or hf.Simulate."

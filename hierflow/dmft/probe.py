@@ -7,7 +7,6 @@ gradients. The answers are arrays, and are traced if the optimizer's numbers are
 
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
@@ -17,6 +16,7 @@ from .._core.gaussian import normals
 from .._core.jaxlib import factorising_in_turn
 from .._core.linalg import dot, inner
 from .._core.matrices import row_basis
+from .._core.tracing import jit_anew
 from .stepper import CoordinateStepper, Gradient, Iterate
 
 _GRADIENT_SIZES = (1e-6, 1.0, 1e6)
@@ -57,7 +57,7 @@ class Schedule(NamedTuple):
         return index // _STRETCH_LENGTH * self.spacing + index % _STRETCH_LENGTH
 
 
-@eqx.filter_jit
+@jit_anew
 def commutes(stepper: CoordinateStepper, head: PyTree, schedule: Schedule) -> Bool[Array, ""]:
     """Whether the optimizer takes the same steps on padded coordinates as in a random frame."""
     trials = _Trials(stepper, head, schedule)
@@ -80,7 +80,7 @@ def commutes(stepper: CoordinateStepper, head: PyTree, schedule: Schedule) -> Bo
     return jax.lax.map(one_run, sizes[None] if stepper.layout.only_counts else sizes[:, None]).all()
 
 
-@eqx.filter_jit
+@jit_anew
 def has_flow(stepper: CoordinateStepper, head: PyTree, schedule: Schedule) -> Bool[Array, " 2"]:
     """Whether the optimizer forgets all but the step count, and whether it varies slowly in that.
 

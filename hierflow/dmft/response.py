@@ -13,6 +13,7 @@ from .._core.checks import MAX_BYTES, check_positive
 from .._core.results import AbstractResult, Estimate, Evidence, Status
 from .._core.stepping import Stepper
 from ..task import Evolution, Gaussian, Task, evolve
+from ..task.gaussian.batches import unsampled
 from ..task.gaussian.kinks import has_kinks
 from ..task.method import AbstractMethod
 from .kick import Kick
@@ -80,7 +81,7 @@ def macroscopic_response(
         return evolve(task, chained, steps, method=method, **options)
 
     if size is None:
-        if has_kinks(task.unsampled):
+        if has_kinks(unsampled(task)):
             raise ValueError(
                 "The gradient of this loss jumps, as it does for a ReLU, and a derivative would "
                 "miss the jumps. Pass size=, such as 0.05, for a central difference."
@@ -122,10 +123,10 @@ def _kick_as_optimizer(task: Task, kick: Kick) -> optax.GradientTransformation:
         return jnp.zeros((), jnp.int32)
 
     def update(updates: PyTree, step: Array, params: PyTree = None) -> tuple[PyTree, Array]:
-        change, of_head = task.reader.split(updates)
-        weights = task.reader.split(params)[0]
+        change, of_head = task.data.reader.split(updates)
+        weights = task.data.reader.split(params)[0]
         change += kick.update(weights, task.teacher.frame(task.dimension), step)
-        return task.reader.join(change, of_head), step + 1
+        return task.data.reader.join(change, of_head), step + 1
 
     return optax.GradientTransformation(init, update)
 
@@ -140,8 +141,8 @@ def _check_kick(task: Task, kick: Kick, steps: int, method: AbstractMethod) -> N
         raise ValueError("macroscopic_response needs a task on hf.Gaussian data.")
     if not method.records_moments(task):
         raise ValueError("The response includes overlap and gram: give the method moments=True.")
-    m = task.require_first_layer("macroscopic_response").width
-    for name, shape in {"mixing": (m, m), "teacher": (m, task.k)}.items():
+    m = task.data.require_first_layer("macroscopic_response").width
+    for name, shape in {"mixing": (m, m), "teacher": (m, task.data.k)}.items():
         given = getattr(kick, name)
         if given is not None and given.shape != shape:
             raise ValueError(f"The kick's {name} must have shape {shape}, not {given.shape}.")
@@ -149,7 +150,7 @@ def _check_kick(task: Task, kick: Kick, steps: int, method: AbstractMethod) -> N
         raise ValueError(f"The kick comes at step {kick.step}, after the last of {steps} updates.")
     if isinstance(method, ClosureFlow):
         raise ValueError("A kick belongs to one step, and a flow has none. Use hf.dmft.Closure.")
-    if task.random_frame and kick.teacher is not None and not isinstance(method, Closure):
+    if task.data.random_frame and kick.teacher is not None and not isinstance(method, Closure):
         raise ValueError(
             "With random_frame=True, only hf.dmft.Closure can kick along the teacher. Give the "
             "teacher a basis instead."

@@ -33,7 +33,8 @@ from .._core.gaussian import normals
 from .._core.linalg import dot, inner
 from .._core.paged_rows import PagedRows
 from .._core.trees import select
-from ..task.method import FinalState, Snapshot
+from ..dynamics.engine.process import Records
+from ..task.method import FinalState
 from ..task.task import Instance
 from .closure import (
     AbstractClosure,
@@ -141,8 +142,8 @@ class ReusedClosure(AbstractClosure):
         return state._replace(iterate=iterate, own=paths)
 
     def step(
-        self, state: SolveState, step: Array, last: Array
-    ) -> tuple[SolveState, Callable[[], Snapshot]]:
+        self, state: SolveState, step: Array, until: Array
+    ) -> tuple[SolveState, Callable[[], Records]]:
         m, now, paths = self.sizes[0], state.iterate, state.own
         batch_key, force_key, shake_key = (jax.random.fold_in(key, step) for key in paths.keys)
         chosen = minibatch_weights(self.problem.fraction, batch_key, state.shares)
@@ -159,9 +160,9 @@ class ReusedClosure(AbstractClosure):
                 step, at_step.weights, gain, self._memory_strength, shake
             )
             paths = paths._replace(responses=responses)
-        after = select(step < last, self.kicked(state, after, step), now)
+        after = select(step < until, self.kicked(state, after, step), now)
 
-        def look() -> Snapshot:
+        def look() -> Records:
             if self.problem.averages or self.problem.fraction is not None:
                 whole = self._evaluate(state, *self.scored(state), state.shares)
                 return self.snapshot(state, step, whole)

@@ -8,6 +8,7 @@ from .comparison.sweeps import Contrast, Sweep
 from .comparison.thresholds import SampleThreshold
 from .comparison.transfer import Transfer
 from .crossings import SectorCrossings, learning_times
+from .engine.process import AbstractProcess
 from .fields import GradientFlow, MuonFlow
 from .flows import Trajectory, flow
 from .objectives import FixedData, FreshBatches, sample, squared_error
@@ -15,6 +16,7 @@ from .observables import EffectiveRank, HeldOutLoss, Norms, SingularValues
 from .training import Run, train, train_ensemble
 
 __all__ = [
+    "AbstractProcess",
     "Aids",
     "Contrast",
     "EffectiveRank",

@@ -8,22 +8,21 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from .._core.signatures import accepted, named
+from .._core.signatures import accepted, named, required
 
 Objective = Callable[..., Array]
 Observables = Mapping[str, Callable[..., PyTree]]
 
 
-def evaluate(objective: Objective, model: PyTree, key: Array | None = None) -> Array:
-    """The objective's scalar. It gets `key=` if there is a key and it takes one."""
-    return evaluate_with_state(objective, model, key)[0]
-
-
-def evaluate_with_state(
-    objective: Objective, model: PyTree, key: Array | None
+def evaluate(
+    objective: Objective, model: PyTree, key: Array | None = None, step: Array | None = None
 ) -> tuple[Array, PyTree]:
-    """Also the model after the call: the one that the objective returns, or changed in place."""
-    value = objective(model, **({} if key is None else accepted(objective, {"key": key})))
+    """The objective's scalar, and the model that it returns or has changed in place."""
+    # A wrapper that takes `**keywords` hands them to an objective that may know only `key`.
+    keywords = {} if key is None else accepted(objective, {"key": key})
+    keywords |= {} if step is None else named(objective, {"step": step})
+    _check_keywords("The objective", objective, keywords, ("key", "step"))
+    value = objective(model, **keywords)
     if isinstance(value, tuple) and len(value) == 2 and _is_like(value[1], model):
         value, model = value
     if isinstance(value, tuple | list | dict) or jnp.shape(value) != ():
@@ -38,8 +37,24 @@ def _is_like(returned: PyTree, model: PyTree) -> bool:
 
 def observe(observables: Observables, model: PyTree, **offered: Any) -> dict[str, PyTree]:
     """Each observable's value, given the keywords that it names."""
-    values = {name: f(model, **named(f, offered)) for name, f in observables.items()}
+    values = {}
+    for name, function in observables.items():
+        keywords = named(function, offered)
+        if keywords.get("key", True) is None:
+            del keywords["key"]
+        _check_keywords(f"The observable {name!r}", function, keywords, offered)
+        values[name] = function(model, **keywords)
     return jax.tree.map(jnp.asarray, eqx.filter(values, eqx.is_array_like))
+
+
+def _check_keywords(who: str, function: Callable, given: dict, valid: Collection[str]) -> None:
+    for word in required(function)[1:]:
+        if word == "key" and word in valid and word not in given:
+            raise TypeError(f"{who} takes a key, so give the driver one: key=jax.random.key(0).")
+        if word not in given:
+            raise TypeError(
+                f"{who} takes {word!r}. After the model it may name only {', '.join(valid)}."
+            )
 
 
 def asked_for(observables: Observables, *keywords: str) -> dict[str, str]:

@@ -14,6 +14,7 @@ from .._core.checks import Numbers, as_float, check_choice, check_count, check_p
 from .._core.parameters import Rebuild, as_real, from_real, split_parameters, value_and_gradient
 from .._core.patterns import Selection
 from .._core.results import AbstractResult, Evidence, Status
+from .._core.tracing import jit_anew
 from .._core.trees import all_finite, blank, select
 from ..hermite import PopulationRisk
 from .calling import Objective, Observables, check_observables, evaluate, observe
@@ -88,7 +89,7 @@ def flow(
     import diffrax  # Slow to import, and discrete training never needs it.
 
     params, rebuild = split_parameters(model, trainable)
-    if changed := rebuild.changed_by(lambda model: evaluate(objective, model), params):
+    if changed := rebuild.changed_by(lambda model: evaluate(objective, model)[0], params):
         raise ValueError(
             f"The objective changes the model's state {changed[0]}, as BatchNorm and dropout do in "
             "training mode. A flow has no steps to carry it through: use model.eval(), or hf.train."
@@ -157,7 +158,7 @@ def _times(times: Numbers) -> Array:
     return times
 
 
-@eqx.filter_jit
+@jit_anew
 def _flow(
     params: PyTree, system: _System, times: Array, method: _Method, observables: Observables
 ) -> tuple[PyTree, _Progress, dict[str, PyTree]]:
@@ -170,7 +171,7 @@ def _flow(
         return system.rebuild(params_at(point))
 
     def loss(params: PyTree) -> Array:
-        return evaluate(system.objective, system.rebuild(params))
+        return evaluate(system.objective, system.rebuild(params))[0]
 
     def velocity(time: Array, point: Array, _: None) -> Array:
         params = params_at(point)

@@ -10,6 +10,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
 from .._core.checks import as_examples, as_float, check_count, check_positive, leading_size
+from .._core.indexing import check_integers
+from .._core.parameters import Rebuild
 from .._core.random import minibatch_rows, take_rows
 from .._core.signatures import named
 from ..models import Teacher
@@ -149,6 +151,15 @@ class FixedData(eqx.Module):
     def training_samples(self, model: PyTree, key: PRNGKeyArray | None) -> tuple[PyTree, ...]:
         """The whole data set."""
         return self.data
+
+    def check(self, parameters: PyTree, rebuild: Rebuild) -> None:
+        """Refuse labels or tokens that this model would read past the end of an array, or wrap."""
+
+        def loss(parameters: PyTree, batch: tuple) -> Array:
+            offered = named(self.loss, {"key": jax.random.key(0)})
+            return jax.tree.leaves(self.loss(rebuild(parameters), *batch, **offered))[0]
+
+        check_integers(loss, parameters, self.data)
 
 
 def _dimension(teacher: Teacher, dimension: int | None) -> int:

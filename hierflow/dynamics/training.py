@@ -11,23 +11,19 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Int, PyTree
 
-from .._core.checks import (
-    MAX_BYTES,
-    check_count,
-    check_finite,
-    check_key,
-    check_positive,
-    is_traced,
-    leading_size,
-    numpy_for,
-)
+from .._core.checks import check_count, check_finite, check_key, is_traced, leading_size, numpy_for
 from .._core.parameters import split_parameters, tied_like
 from .._core.patterns import Selection
+from .._core.random import as_threefry
 from .._core.results import AbstractResult, Evidence, Status
-from .._core.sharding import map_shards
+from .._core.sharding import memory_budget
 from .._core.stepping import averages
+from .._core.tracing import one_trace
 from .calling import Objective, Observables, check_observables
-from .loop import End, Plan, Start, run_loop
+from .engine.job import Job
+from .engine.process import Runs, Schedule, Stride
+from .minimising import Minimising, Start
+from .objectives import FixedData
 
 _MOST_SKIPPED_AT_END = 5
 """A run whose optimizer skipped this many of its last batches is stuck, not unlucky."""
@@ -72,39 +68,43 @@ def train(
     *,
     key: Array | None = None,
     observables: Observables | None = None,
-    stride: int = 1,
+    stride: Stride = 1,
     trainable: Selection = None,
     resume: Run | None = None,
-    max_bytes: float = MAX_BYTES,
+    max_bytes: float | None = None,
 ) -> Run:
-    """Minimise `objective(model)` in one compiled loop, which `jit`, `vmap` and `grad` can wrap.
+    """Minimise `objective(model)` step by step. `jit`, `vmap` and `grad` can wrap the call.
 
     Args:
         model: Any pytree: an Equinox or Flax NNX module, or a Linen parameter dictionary.
-        objective: Maps the model to a scalar. State such as batch statistics passes from step to
-            step, whether the objective changes it in place or returns `(loss, model)`.
+        objective: Maps the model to a scalar, and may name the keywords `key` and `step`. Whatever
+            it changes in place, or returns as `(loss, model)`, passes to the next step.
         optimizer: Any Optax transformation. One that takes extra arguments is given `value`,
             `grad`, `value_fn`, `grad_fn` and `obj_fn`, all on the current batch.
         steps: How many steps to take.
         key: At step `t` the objective gets `key=jax.random.fold_in(key, t)`. It also gives a
             noisy optimizer noise of its own.
         observables: Functions of the model by name. Each may also name the keywords `step`,
-            `gradient`, `update` (the one about to be applied), `optimizer_state`, `objective`,
-            `point`, `batch` and `teacher`, as in `evolve`. The last two are `None` unless the
-            objective is a built-in one that has them.
-        stride: Observables are recorded at its multiples, and at the last step.
+            `key`, `gradient`, `update` (the one about to be applied), `optimizer_state`,
+            `objective`, `point`, `batch` and `teacher`, as in `evolve`. The last two are `None`
+            unless the objective is a built-in one that has them.
+        stride: Observables are recorded at its multiples, or with "log" twenty times a decade, and
+            at the last step.
         trainable: The leaves that move, as paths such as `["V", "layers.0"]` with optional shell
             wildcards, or as a test on the path. By default every floating array moves, but
             for state such as batch statistics. Shared NNX variables stay shared.
         resume: A run to continue for `steps` more, with its model in place of `model`, its
             optimizer state and its key. The result equals the uninterrupted run's.
-        max_bytes: Records and an optimizer's state larger than this are refused before any work.
+        max_bytes: As in `evolve`.
     """
-    plan = _plan(steps, stride, observables, resume, max_bytes, runs=None)
     if key is not None:
         check_key(key)
+        key = as_threefry(key)
     start = _start(model, trainable, key, resume, shape=())
-    return _finish(_train(start, objective, optimizer, plan), start, plan, resume)
+    if isinstance(objective, FixedData):
+        objective.check(start.parameters, start.rebuild)
+    process = Minimising(objective, optimizer, check_observables(observables), False)
+    return _run(process, start, _schedule(steps, stride, resume), resume, None, max_bytes)
 
 
 def train_ensemble(
@@ -115,15 +115,15 @@ def train_ensemble(
     *,
     key: Array | None = None,
     observables: Observables | None = None,
-    stride: int = 1,
+    stride: Stride = 1,
     trainable: Selection = None,
     resume: Run | None = None,
     optimizer_args: Mapping[str, PyTree] | None = None,
     objective_args: Mapping[str, PyTree] | None = None,
     mesh: Mesh | None = None,
-    max_bytes: float = MAX_BYTES,
+    max_bytes: float | None = None,
 ) -> Run:
-    """Train many runs in one compiled program. A run that diverges does not affect the others.
+    """Train many runs with one compiled program. A run that diverges does not affect the others.
 
     The arguments not listed here are those of `train`.
 
@@ -137,67 +137,63 @@ def train_ensemble(
         mesh: Splits the runs over its devices. The results do not depend on it beyond rounding.
     """
     runs = leading_size("models", models if resume is None else resume.model)
-    plan = _plan(steps, stride, observables, resume, max_bytes, runs)
     start = _start(models, trainable, _run_keys(key, runs), resume, shape=(runs,))
-    sweeps = (
-        _sweep("objective", objective, objective_args, runs),
-        _sweep("optimizer", optimizer, optimizer_args, runs),
+    start = start._replace(
+        objective_args=_sweep("objective", objective, objective_args, runs),
+        optimizer_args=_sweep("optimizer", optimizer, optimizer_args, runs),
     )
-    end = _train_ensemble(start, (objective, optimizer), sweeps, plan, mesh)
-    return _finish(end, start, plan, resume)
+    process = Minimising(objective, optimizer, check_observables(observables), True)
+    return _run(process, start, _schedule(steps, stride, resume), resume, mesh, max_bytes)
 
 
-_train = eqx.filter_jit(run_loop)
-
-
-@eqx.filter_jit
-def _train_ensemble(
-    start: Start, parts: tuple, sweeps: tuple, plan: Plan, mesh: Mesh | None
-) -> End:
-    indices = jnp.arange(len(start.alive))
-    rows, shared = eqx.partition((start, sweeps, indices), eqx.is_array)
-    static: list[End] = []
-
-    def one_run(row: PyTree) -> End:
-        start, sweeps, index = eqx.combine(row, shared)
-        objective, optimizer = (p if args is None else p(**args) for p, args in zip(parts, sweeps))
-        end = run_loop(start, objective, optimizer, plan, index)
-        arrays, rest = eqx.partition(end, eqx.is_array)
-        static.append(rest)
-        return arrays
-
-    return eqx.combine(map_shards(jax.vmap(one_run), rows, mesh), static[0])
-
-
-def _plan(
-    steps: int,
-    stride: int,
-    observables: Observables | None,
+@one_trace()
+def _run(
+    process: Minimising,
+    start: Start,
+    schedule: Schedule,
     resume: Run | None,
-    max_bytes: float,
-    runs: int | None,
-) -> Plan:
-    steps, stride = check_count("steps", steps, 0), check_count("stride", stride)
-    observables = check_observables(observables)
-    check_positive("max_bytes", max_bytes)
+    mesh: Mesh | None,
+    max_bytes: float | None,
+) -> Run:
+    """Train, and join the records to the earlier ones, whose last entry is computed again."""
+    if resume is not None and set(resume.records) != {"loss", *process.observables}:
+        raise ValueError(
+            f"The run recorded {sorted(resume.records)}, so pass the same observables to "
+            "continue it, or start a new run from run.model."
+        )
+    runs = Runs(process.over(start, schedule), eqx.Partial(Start.of_run, start), start.alive.size)
+    job = Job(runs, schedule, mesh, memory_budget(max_bytes, mesh))
+    records, end = job("Training", start)
+    records, steps, axis = {"loss": end.losses, **records}, schedule.record_steps, start.alive.ndim
+    if not process.is_ensemble:
+        records, end = jax.tree.map(operator.itemgetter(0), (records, end))
+
+    def join(old: Array, new: Any, axis: int = axis) -> Any:
+        xp = numpy_for(old, new)
+        return xp.concatenate([xp.asarray(old)[(slice(None),) * axis + (slice(-1),)], new], axis)
+
     if resume is not None:
-        if not isinstance(resume, Run) or resume.records["loss"].ndim != 1 + (runs is not None):
-            raise TypeError("resume must be a Run from the same function, train or train_ensemble.")
-        if set(resume.records) != {"loss", *observables}:
-            raise ValueError(
-                f"The run recorded {sorted(resume.records)}, so pass the same observables to "
-                "continue it, or start a new run from run.model."
-            )
-    first = np.asarray(0 if resume is None else resume.steps, np.int32)
-    return Plan(first, steps, stride, observables, max_bytes / (runs or 1))  # type: ignore[arg-type]
+        records = jax.tree.map(join, resume.records, records)
+        steps = join(resume.record_steps, steps, 0)
+    status = _status(records["loss"], end.alive, end.optimizer_status)
+    records, steps, end = jax.device_put((records, steps, end))
+    model, state = start.rebuild.with_arrays(end.fixed)(end.scored), end.optimizer_state
+    iterate = end.parameters if averages(state) else None
+    return Run(model, records, steps, status, state, start.key, iterate=iterate)
+
+
+def _schedule(steps: int, stride: Stride, resume: Run | None) -> Schedule:
+    first = 0 if resume is None else resume.steps
+    return Schedule(first + check_count("steps", steps, 0), stride, first)
 
 
 def _start(
     model: PyTree, trainable: Selection, key: Array | None, resume: Run | None, shape: tuple
 ) -> Start:
     if resume is None:
-        alive = jnp.asarray(np.ones(shape, bool))
-        return Start(*split_parameters(model, trainable), None, key, alive)
+        return Start(*split_parameters(model, trainable), None, key, np.ones(shape, bool))
+    if not isinstance(resume, Run) or resume.records["loss"].ndim != 1 + len(shape):
+        raise TypeError("resume must be a Run from the same function, train or train_ensemble.")
     alive = resume.status.code != Status.of("diverged").code
     key = key if resume.key is None else resume.key
     parameters, rebuild = split_parameters(tied_like(resume.model, model), trainable)
@@ -213,10 +209,10 @@ def _run_keys(key: Array | None, runs: int) -> Array | None:
     typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
     keys = key if typed else jax.random.wrap_key_data(key)
     if keys.shape == ():
-        return jax.vmap(jax.random.fold_in, (None, 0))(keys, np.arange(runs))
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(keys, np.arange(runs))
     if keys.shape != (runs,):
         raise ValueError(f"key must be one key or one for each of {runs} runs, not {keys.shape}.")
-    return keys
+    return jax.vmap(as_threefry)(keys)
 
 
 def _sweep(name: str, factory: Any, args: Mapping[str, PyTree] | None, runs: int) -> dict | None:
@@ -252,44 +248,14 @@ def _extreme_runs(args: Mapping[str, PyTree]) -> list[int]:
     return sorted(runs)
 
 
-def _finish(end: End, start: Start, plan: Plan, resume: Run | None) -> Run:
-    """Trim the records, and join them to the earlier ones, whose last entry is recomputed."""
-    first, axis = 0 if resume is None else resume.steps, end.losses.ndim - 1
-    last = first + plan.steps
-    steps = np.append(np.arange(first + -first % plan.stride, last, plan.stride), last)
-
-    def rows(array: Array, stop: int) -> Any:
-        return _host(array)[(slice(None),) * axis + (slice(stop),)]
-
-    def join(old: Array, new: Any) -> Any:
-        return numpy_for(old, new).concatenate([rows(old, -1), new], axis)
-
-    records = jax.tree.map(lambda buffer: rows(buffer, len(steps)), end.observations)
-    records = {"loss": end.losses, **records}
-    if resume is not None:
-        records = jax.tree.map(join, resume.records, records)
-        earlier = _host(resume.record_steps)[:-1]
-        steps = numpy_for(earlier).concatenate([earlier, steps])
-    records = jax.tree.map(jnp.asarray, records)
-    status, state = _status(records["loss"], end), end.optimizer_state
-    model = start.rebuild.with_state(end.model_state)(end.scored)
-    iterate = end.parameters if averages(state) else None
-    return Run(model, records, jnp.asarray(steps), status, state, start.key, iterate=iterate)
-
-
-def _status(losses: Array, end: End) -> Status:
+def _status(losses: Any, alive: Any, of_optimizer: Status) -> Status:
     """A run has diverged at the first of the NaN losses that it ends with."""
-    xp = numpy_for(losses, end.alive)
-    trailing = xp.cumprod(xp.isnan(_host(losses))[..., ::-1], axis=-1).sum(-1)
+    xp = numpy_for(losses, alive)
+    trailing = xp.cumprod(xp.isnan(losses)[..., ::-1], axis=-1).sum(-1)
     stuck = trailing >= min(_MOST_SKIPPED_AT_END, losses.shape[-1])
-    diverged = ~_host(end.alive) | stuck
-    return _first_failure(diverged, losses.shape[-1] - trailing, end.optimizer_status)
+    return _first_failure(~alive | stuck, losses.shape[-1] - trailing, of_optimizer)
 
 
 @jax.jit
 def _first_failure(diverged: Array, step: Array, of_optimizer: Status) -> Status:
     return Status.of("diverged", where=diverged, step=step).then(of_optimizer)
-
-
-def _host(array: Any) -> Any:
-    return numpy_for(array).asarray(array)

@@ -79,7 +79,7 @@ def hessian_spectrum(
 
 def has_bulk(task: Task) -> bool:
     """Whether the Hessian is a block-Wishart matrix plus one of low rank."""
-    return isinstance(task.data, Gaussian) and task.has_first_layer
+    return isinstance(task.data, Gaussian) and task.data.has_first_layer
 
 
 def as_options(

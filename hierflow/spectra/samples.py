@@ -13,6 +13,8 @@ from .._core.paged_rows import PagedRows
 from .._core.parameters import as_real, from_real, split_parameters
 from .._core.random import generator_of
 from ..task import Evolution, Task
+from ..task.gaussian.batches import sample_loss
+from ..task.gaussian.data import Frame
 from ..task.gaussian.matrix import DenseMatrix, LazyMatrix, Side
 from ..task.gaussian.samples import GaussianSamples, Reused
 from ..task.sources import RunProblem
@@ -35,8 +37,8 @@ class SampleLoss(eqx.Module):
 
     def __call__(self, head: Float[Array, " p"], h: Array, labels: Array) -> Array:
         parameters = from_real(ravel_pytree(as_real(self.like))[1](head), self.like)
-        z, noise = labels[: self.task.k], labels[self.task.k :]
-        return self.task.sample_loss(self.fixed, parameters, h, z, noise)
+        z, noise = labels[: self.task.data.k], labels[self.task.data.k :]
+        return sample_loss(self.task, self.fixed, parameters, h, z, noise)
 
 
 class Samples(eqx.Module):
@@ -100,9 +102,9 @@ class Run(NamedTuple):
             )
         task, frame = evolution.task, evolution.teacher(run).frame(evolution.task.dimension)
         parameters, rebuild = split_parameters(evolution.model(run, step), task.trainable)
-        weights, head = task.reader.split(parameters)
-        frame, root = frame.astype(weights.dtype), jnp.eye(task.k, dtype=weights.dtype)
-        instance = Instance(eqx.filter(rebuild, eqx.is_array), frame, frame, root)
+        weights, head = task.data.reader.split(parameters)
+        frame, root = frame.astype(weights.dtype), jnp.eye(task.data.k, dtype=weights.dtype)
+        instance = Instance(rebuild.arrays, Frame(frame, frame, root))
         return cls(RunProblem(task, instance, 1), np.asarray(weights), head, None)
 
     @property
@@ -130,7 +132,7 @@ class Run(NamedTuple):
     def teacher(self) -> Float[np.ndarray, "k d"]:
         """The teacher's orthonormal rows over all copies, in the user's coordinates."""
         copies = self.problem.copies
-        return np.tile(np.asarray(self.problem.instance.frame), copies) / copies**0.5
+        return np.tile(np.asarray(self.problem.instance.frame.rows), copies) / copies**0.5
 
     @property
     def flat_head(self) -> Float[np.ndarray, " p"]:
@@ -156,13 +158,13 @@ class Run(NamedTuple):
 
     def fresh_axes(self) -> int:
         """The number of standard normals that describe one fresh sample."""
-        return len(self._span()) + self.problem.task.noisy
+        return len(self._span()) + self.problem.task.data.noisy
 
     def on_nodes(self, nodes: Float[np.ndarray, "n axes"]) -> tuple[Samples, Revealed]:
         """Fresh samples, of which only the coordinates that the loss reads exist."""
-        right, k = self._span(), self.problem.task.k
+        right, k = self._span(), self.problem.task.data.k
         images, noise = np.split(nodes.astype(self.weights.dtype), [len(right)], axis=1)
-        z = images[:, :k] @ np.asarray(self.problem.instance.root).T
+        z = images[:, :k] @ np.asarray(self.problem.instance.frame.root).T
         samples = self._samples(images @ (right @ self.weights.T), np.hstack([z, noise]))
         return samples, self._revealed(right, images, images.T[:0])
 
@@ -172,7 +174,10 @@ class Run(NamedTuple):
 
     def directions(self) -> int:
         """A bound on the rows of `R` and `L` together, where they are known."""
-        start, isolated = self.problem.task.k + len(self.weights), np.size(self.isolated.factors)
+        start, isolated = (
+            self.problem.task.data.k + len(self.weights),
+            np.size(self.isolated.factors),
+        )
         if self.data is None or isinstance(self.data.matrix, DenseMatrix):
             return start + isolated
         # Each step adds an iterate and a gradient to `R`, and a slope to `L`.
@@ -205,7 +210,7 @@ class Run(NamedTuple):
 
     def _span(self) -> np.ndarray:
         """Orthonormal rows for the signal of fresh samples, the teacher's first."""
-        basis = np.tile(np.asarray(self.problem.instance.basis), self.problem.copies)
+        basis = np.tile(np.asarray(self.problem.instance.frame.basis), self.problem.copies)
         basis /= self.problem.copies**0.5
         others = np.vstack([self.weights, self.isolated.directions])
         return np.vstack([basis, outside(others, basis)])

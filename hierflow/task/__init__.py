@@ -1,40 +1,44 @@
 """One description of a problem, and the methods that simulate or predict its training.
 
-Where to find each formula:
+Where to find each part:
 
-- `task`, `data` and `mixture`: the problem. `reader`: its split into `h = W x` and a head.
-- `methods`: `Simulate` and `Limit`. `engine`: their one training step.
-- `copies`: the mean-field limit, as many copies of `W` that share their samples.
-- `routes` picks the source of a step's gradient: `whole_model`, `gaussian_sources`,
-  `mixture_source` or `population`. `matrix`: Gaussian data that are revealed lazily.
-- `measure`: the test loss, `M` and `Q`. `sectors`: the Hermite errors.
-- `verdicts`: each status. `agreement`: the statistics of `compare`.
-- `tuning`: the search for a rate. `matching`: carrying it to a larger model.
-- `evolution`, `job` and `chunks`: `evolve`, its checkpoints, and its compiled programs.
+- `task`, `data/` and `calling`: the problem, its examples, and how its model is called.
+- `evolution`: `evolve`, which hands the process of a `method` to the engine in `dynamics`.
+- `simulate` and `training`: the method and the process of real training. Its gradient comes from
+  one of the `sources`: the `whole_model`, or one in `gaussian/`.
+- `gaussian/`: Gaussian data, the `reader` that splits a model into `h = W x` and a head, the lazy
+  `matrix`, and the `limit` as many `copies` of `W`. `verdicts` has each status.
+- `agreement`: the statistics of `compare`. `tuning/`: the search for settings.
 """
 
 from .agreement import Agreement, compare
-from .data.base import Dataset, Gaussian, Sampler
+from .data.base import AbstractData
+from .data.dataset import Dataset
+from .data.drawn import Sampler
 from .evolution import Evolution, evolve
+from .gaussian.data import Gaussian
+from .gaussian.limit import Limit
 from .gaussian.mixture import Mixture
-from .method import AbstractMethod
+from .method import AbstractMethod, FinalState
 from .observables import FunctionStep, SampleMean, TestLoss
-from .simulate import Limit, Simulate
+from .simulate import Simulate
 from .task import Task
 from .tuning.matching import Matched, matched
 from .tuning.tuning import Pilot, Tuning
 
 __all__ = [
+    "AbstractData",
     "AbstractMethod",
     "Agreement",
     "Dataset",
     "Evolution",
+    "FinalState",
     "FunctionStep",
     "Gaussian",
     "Limit",
     "Matched",
-    "Pilot",
     "Mixture",
+    "Pilot",
     "SampleMean",
     "Sampler",
     "Simulate",

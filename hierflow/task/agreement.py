@@ -11,9 +11,9 @@ from scipy import special
 
 from .._core.checks import check_positive
 from .._core.results import AbstractResult, Estimate, Evidence, Status
+from ..dynamics.engine.process import Records
 from .evolution import Evolution
 from .gaussian import verdicts
-from .method import Records
 
 _FALSE_DISAGREE = 0.005
 """The nominal chance of "disagree" for two evolutions of one law, over all entries together."""
@@ -259,7 +259,7 @@ def _names(quantities: Sequence[str] | None, first: Records, second: Records) ->
 
 
 def _share_their_starts(first: Evolution, second: Evolution) -> bool:
-    drawn = all(each.task.init is not None or each.task.random_frame for each in (first, second))
+    drawn = all(each.task.draws_its_start for each in (first, second))
     return drawn and np.array_equal(jax.random.key_data(first.key), jax.random.key_data(second.key))
 
 

@@ -11,22 +11,69 @@ import optax
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree
 
-from .._core.checks import MAX_BYTES, check_count, check_key, check_positive, is_traced, numpy_for
+from .._core.checks import check_count, check_key, is_traced, numpy_for
+from .._core.random import as_threefry
 from .._core.results import AbstractResult, Estimate, Evidence, Status, earliest
-from ..dynamics.calling import check_observables
+from .._core.sharding import memory_budget
+from .._core.tracing import arrays_of, jit_anew, one_trace, with_arrays
+from ..dynamics.calling import Observables, check_observables
+from ..dynamics.engine.job import Job
+from ..dynamics.engine.process import AbstractProcess, Records, Runs, Schedule, Stride
 from ..models import Teacher, ThreeLayer
-from .data.base import Dataset, Examples
+from .data.base import Examples
 from .gaussian import verdicts
 from .gaussian.kinks import without_derivative_at_kinks
-from .gaussian.measure import NAMES
-from .job import Job
-from .method import AbstractMethod, AbstractProcess, Observables, Records, Request
-from .observables import means_over
+from .gaussian.measure import Extra, Measure
+from .method import AbstractMethod, FinalState, Request
+from .observables import SampleMean
 from .simulate import Simulate
 from .task import Task
 from .training import Training
 
-_OPTIONAL_CURVES = ("test_loss", "overlap", "gram")
+_CURVES = ("train_loss", "validation_loss", "test_loss", "overlap", "gram")
+_BUILT_IN = (*_CURVES, "sector_errors", "effective_samples", "moments")
+
+
+class Evolving:
+    """A call of `evolve`, traced and ready to run. It is no pytree, so no checkpoint stores it."""
+
+    def __init__(
+        self,
+        request: Request,
+        method: AbstractMethod,
+        key: PRNGKeyArray,
+        mesh: Mesh | None,
+        extra: Extra = None,
+    ) -> None:
+        self.request, self.method, self.key, self.mesh = request, method, key, mesh
+        process, key = method.prepare(request), as_threefry(key)
+        task, self.measure = request.task, None
+        if getattr(process, "reports_moments", False):
+            self.measure = Measure.of(request, method, key, extra)
+            task = self.measure.task
+        runs = Runs(process, eqx.Partial(_start, task, key), method.runs, self.measure)
+        self.job = Job(runs, request.schedule, mesh, request.max_bytes)
+
+    def __call__(self, progress: bool = True) -> tuple[Records, FinalState]:
+        """The records and the endings of all runs."""
+        label = type(self.method).__name__ if progress else None
+        return self.job(label, (self.request.task, self.request.optimizer, self.key))
+
+    def again(self, method: AbstractMethod, extra: Extra = None, progress: bool = True) -> Records:
+        """The built-in records of another method, or with an `extra`, on the same keys."""
+        request = self.request._replace(observables={})
+        return Evolving(request, method, self.key, self.mesh, extra)(progress)[0]
+
+    @functools.cached_property
+    def with_all_sectors(self) -> Records:
+        """The records again, with the sector errors that need quadrature."""
+        return self.again(self.method, "sectors")
+
+
+def _start(task: Task, key: PRNGKeyArray, run: Array) -> tuple:
+    """A run's start and key do not depend on the method."""
+    own = jax.random.fold_in(key, run)
+    return *task.draw(jax.random.fold_in(own, 0)), jax.random.fold_in(own, 1)
 
 
 class Evolution(AbstractResult):
@@ -38,6 +85,7 @@ class Evolution(AbstractResult):
     Attributes:
         record_steps: `0..steps`, unless a stride was given.
         train_loss: On the samples of the next step. For a `Dataset` that is its minibatch.
+        validation_loss: On a `Dataset`'s validation examples, or `None` without any.
         test_loss: On new inputs, label noise included, or on a `Dataset`'s test examples.
         overlap: `E[h z^T]` on a new Gaussian input, with `h = W x`. Like `gram`, it is `None`
             unless the first layer is narrow or the method has `moments=True`.
@@ -51,6 +99,7 @@ class Evolution(AbstractResult):
     record_steps: Int[np.ndarray, " time"]
     train_loss: Estimate
     # These can be `None`. With `Any`, a type checker asks for no test where they cannot.
+    validation_loss: Estimate | Any
     test_loss: Estimate | Any
     overlap: Estimate | Any
     gram: Estimate | Any
@@ -60,37 +109,45 @@ class Evolution(AbstractResult):
     status: Status
     evidence: Evidence = eqx.field(static=True)
     _final: list[np.ndarray] = eqx.field(repr=False)
-    _job: Job = eqx.field(repr=False, static=True)
+    _call: Evolving = eqx.field(repr=False, static=True)
 
     @property
     def task(self) -> Task:
         """The task that was evolved."""
-        return self._job.request.task
+        return self._call.request.task
 
     @property
     def optimizer(self) -> optax.GradientTransformation:
         """Its optimizer."""
-        return self._job.request.optimizer
+        return self._call.request.optimizer
 
     @property
     def method(self) -> AbstractMethod:
         """Its method."""
-        return self._job.method
+        return self._call.method
 
     @property
     def key(self) -> PRNGKeyArray:
         """The key that fixed all its runs."""
-        return self._job.key
+        return self._call.key
 
     @property
     def steps(self) -> int:
         """Its number of updates."""
-        return self._job.request.steps
+        return self._call.request.steps
+
+    @property
+    def step_seconds(self) -> float:
+        """The time of one step of one run, without compiling or records. Its first use measures it.
+
+        It is the least of three timings of fifty steps or more, with the run alone on its device.
+        """
+        return self._call.job.step_seconds
 
     @property
     def diverged(self) -> Bool[np.ndarray, " runs"]:
         """Which runs reached a value that is not finite."""
-        return _lost(self._job.request, self.runs)[:, -1]
+        return _lost(self._call.request, self.runs)[:, -1]
 
     @property
     def sector_errors(self) -> Estimate | None:
@@ -99,9 +156,9 @@ class Evolution(AbstractResult):
         With `he2` links they are exact, and also in `runs`. Other links need quadrature, as in
         `PopulationRisk`, so the first use of this property repeats the runs to compute them.
         """
-        if type(self.task.parameters) is not ThreeLayer or not self._job.process.reports_moments:
+        if type(self.task.parameters) is not ThreeLayer or self._call.measure is None:
             return None
-        runs = self.runs if "sector_errors" in self.runs else self._job.with_all_sectors
+        runs = self.runs if "sector_errors" in self.runs else self._call.with_all_sectors
         return _estimate(runs["sector_errors"])
 
     def model(self, run: int = 0, step: int | None = None) -> PyTree:
@@ -111,18 +168,19 @@ class Evolution(AbstractResult):
         Gram matrix and head. A run that has diverged by then is refused.
         """
         run, step = self._checked(run, step)
-        job, structure = self._job, jax.tree.structure(self.task.parameters)
-        parameters = jax.tree.unflatten(structure, [jnp.asarray(leaf[run]) for leaf in self._final])
-        if step < job.request.steps:
-            parameters = job.process.end(job.state(run, step)).parameters
-        return self.task.rebuild_of(job.instance(run).fixed)(parameters)
+        job = self._call.job
+        ending = with_arrays(job.ending_shapes, [jnp.asarray(leaf[run]) for leaf in self._final])
+        if step < self.steps:
+            ending = job.ending(job.state(run, step))
+        fixed = job.start(run)[1].fixed if ending.fixed is None else ending.fixed
+        return self.task.rebuild_of(fixed)(ending.parameters)
 
     def teacher(self, run: int = 0) -> Teacher:
         """One run's teacher, whose `basis` the run drew if the task has a random frame."""
-        teacher = self.task.teacher_of(self._job.instance(self._checked(run, 0)[0]))
-        if teacher is None:
+        if self.task.teacher is None:
             raise ValueError("Only a task on hf.Gaussian data has a teacher.")
-        return teacher
+        frame = self._call.job.start(self._checked(run, 0)[0])[1].frame
+        return self.task.data.in_frame(frame).teacher
 
     def training_samples(self, run: int = 0, step: int | None = None) -> Examples:
         """`(x, y)` on which a run of `Simulate` trains at `step`, before a minibatch is picked.
@@ -131,23 +189,21 @@ class Evolution(AbstractResult):
         risk and for lazy fresh batches, these are new samples.
         """
         run, step = self._checked(run, step)
-        process = self._job.process
+        process = self._call.job.process
         if not isinstance(process, Training) or process.copies > 1:
             name = type(self.method).__name__
             raise ValueError(f"{name} has no samples of one run. Evolve with hf.Simulate().")
-        if isinstance(self.task.data, Dataset):
-            return Examples(self.task.data.x, self.task.data.y)
         # Only a lazy matrix learns anything about its samples from the steps.
-        state = self._job.state(run, 0 if process.source.dense else step)
-        return eqx.filter_jit(Training.examples)(process, state, jnp.int32(step))
+        state = self._call.job.state(run, 0 if process.source.dense else step)
+        return jit_anew(Training.examples)(process, state, jnp.int32(step))
 
     def replay(self, run: int = 0, step: int | None = None) -> tuple[AbstractProcess, PyTree]:
         """The method's process and its whole state for one run at `step`. Instruments use this."""
-        return self._job.process, self._job.state(*self._checked(run, step))
+        return self._call.job.process, self._call.job.state(*self._checked(run, step))
 
     def _checked(self, run: int, step: int | None) -> tuple[int, int]:
         """Refuse a run or a step that does not exist, or one after the run diverged."""
-        runs, last = self.method.runs, self._job.request.steps
+        runs, last = self.method.runs, self._call.request.steps
         run = check_count("run", run, 0)
         step = last if step is None else check_count("step", step, 0)
         if run >= runs or step > last:
@@ -156,11 +212,12 @@ class Evolution(AbstractResult):
                 f"step {step} was asked for."
             )
         next_record = np.searchsorted(self.record_steps, step)
-        if step and _lost(self._job.request, self.runs)[run, next_record]:
+        if step and _lost(self._call.request, self.runs)[run, next_record]:
             raise ValueError(f"Run {run} had diverged by step {self.record_steps[next_record]}.")
         return run, step
 
 
+@one_trace()
 def evolve(
     task: Task,
     optimizer: optax.GradientTransformation,
@@ -169,9 +226,9 @@ def evolve(
     key: PRNGKeyArray,
     method: AbstractMethod | None = None,
     observables: Observables | None = None,
-    stride: int = 1,
+    stride: Stride = 1,
     mesh: Mesh | None = None,
-    max_bytes: float = MAX_BYTES,
+    max_bytes: float | None = None,
     progress: bool = True,
 ) -> Evolution:
     """Train the task's model with any Optax optimizer, in simulation or in theory.
@@ -187,12 +244,13 @@ def evolve(
         key: Fixes all runs. Run `i` has the same start and frame under every method and optimizer.
         method: `Simulate()`, the default, `Limit()`, `dmft.Closure()` or `dmft.ClosureFlow()`.
         observables: By name, a `SampleMean` such as an accuracy, or a function of the model. A
-            function may name the keywords `step` and `teacher`; under `Simulate` and `Limit` also
-            `gradient`, `update` and `optimizer_state`; and under `Simulate` `batch` (the training
-            samples), `objective` (a model's loss on them) and `point`.
-        stride: Record every `stride` steps, and the last.
+            function may name the keywords `step`, `key` and `teacher`; under `Simulate` and `Limit`
+            also `gradient`, `update` and `optimizer_state`; and under `Simulate` `batch` (the
+            training samples), `objective` (a model's loss on them) and `point`.
+        stride: Record every `stride` steps, or with "log" twenty times a decade; and the last.
         mesh: Devices that share the runs. The result depends on them only through rounding.
         max_bytes: A request that would need more memory on one device is refused before any work.
+            By default it is an accelerator's memory, or half of the machine's for a CPU.
         progress: Whether a call that has lasted ten seconds shows its progress.
     """
     method = Simulate() if method is None else method
@@ -200,48 +258,51 @@ def evolve(
         raise TypeError(f"task must be a hf.Task, but it is a {type(task).__name__}.")
     if not isinstance(method, AbstractMethod):
         raise TypeError(f"method must be like hf.Simulate() or hf.Limit(), but it is {method!r}.")
-    observables = check_observables(observables, NAMES)
-    if (
-        isinstance(task.data, Dataset)
-        and not task.data.held_out
-        and means_over(observables, "test")
-    ):
-        raise ValueError('A SampleMean needs hf.Dataset(..., test=), or samples="training".')
     check_key(key)
-    check_positive("max_bytes", max_bytes)
-    steps, stride = check_count("steps", steps, 0), check_count("stride", stride)
-    request = Request(task, optimizer, observables, steps, stride, max_bytes)
-    job = Job(request, method, key, mesh)
-    runs, ending = job(progress)
-    runs = job.mend_small_losses(runs)
-    if is_traced(runs) and (method.evidence is Evidence.CONJECTURE or task.data.samples is None):
+    observables, schedule = (
+        check_observables(observables, _BUILT_IN),
+        Schedule(check_count("steps", steps, 0), stride),
+    )
+    request = Request(task, optimizer, observables, schedule, memory_budget(max_bytes, mesh))
+    call = Evolving(request, method, key, mesh)
+    for name in sorted({"train_loss", *observables} - set(call.job.record_shapes)):
+        if isinstance(mean := observables.get(name), SampleMean):
+            raise ValueError(
+                f'A SampleMean needs hf.Dataset(..., {mean.samples}=), or samples="training".'
+            )
+        raise ValueError(f"{type(method).__name__} does not record {name!r}.")
+    runs, ending = call(progress)
+    if call.measure is not None:
+        runs = call.measure.mend_small_losses(
+            runs, task, lambda: call.again(method, "sampled loss")
+        )
+    if is_traced(runs) and (method.evidence is Evidence.CONJECTURE or task.data.is_population):
         runs = without_derivative_at_kinks(task, runs)
 
-    def rerun(other: AbstractMethod) -> Records:
-        return Job(request._replace(observables={}), other, key, mesh)(progress)[0]
-
     diverged = verdicts.first_failure("diverged", _lost(request, runs).any(0), request.record_steps)
-    status = earliest(diverged, method.judge(request, runs, rerun), ending.status)
-    del runs["effective_samples"]
+    judged = method.judge(request, runs, functools.partial(call.again, progress=progress))
+    status = earliest(diverged, judged, *([] if ending.status is None else [ending.status]))
+    runs.pop("effective_samples", None)
     return Evolution(
         request.record_steps,
-        train_loss=_estimate(runs["train_loss"]),
-        **{name: _estimate(runs[name]) if name in runs else None for name in _OPTIONAL_CURVES},
+        **{name: _estimate(runs[name]) if name in runs else None for name in _CURVES},
         observables={name: jax.tree.map(_estimate, runs[name]) for name in observables},
         runs=runs,
         kernels=method.kernels(request, ending.extras),
         status=status,
         evidence=method.evidence,
-        _final=jax.tree.leaves(ending.parameters),
-        _job=job,
+        _final=arrays_of(ending),
+        _call=call,
     )
 
 
 def _lost(request: Request, runs: Records) -> Bool[np.ndarray, "runs time"]:
     """Where a run has diverged. A batch that the optimizer skips spoils only its train loss."""
-    xp, names = numpy_for(runs), {"train_loss", "test_loss"} & set(runs)
-    if "test_loss" in names and request.optimizer_traits.skips_bad_batches:
-        names = {"test_loss"}
+    xp, names = numpy_for(runs), {"train_loss", "validation_loss", "test_loss"} & set(runs)
+    # Asking the optimizer costs a trace, which finite records do not need.
+    is_spoiled = is_traced(runs) or not np.isfinite(runs["train_loss"]).all()
+    if len(names) > 1 and is_spoiled and request.optimizer_traits.skips_bad_batches:
+        names.remove("train_loss")
     return functools.reduce(xp.logical_or, [~xp.isfinite(runs[name]) for name in names])
 
 

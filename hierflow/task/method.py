@@ -1,41 +1,39 @@
-"""The two interfaces that `evolve` drives: a method, and the process that it makes of a task."""
+"""A method makes a process of a task, for the engine to advance."""
 
 import abc
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple
 
 import equinox as eqx
 import numpy as np
 import optax
-from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+from jaxtyping import Int, PyTree
 
 from .._core.results import Evidence, Status
 from .._core.stepping import Stepper, Traits
-from .task import Instance, Task
-
-Observables = Mapping[str, Callable[..., PyTree]]
-Records = dict[str, PyTree]
+from ..dynamics.calling import Observables
+from ..dynamics.engine.process import AbstractProcess, Records, Schedule
+from .task import Task
 
 
 class Request(NamedTuple):
-    """What a user asked `evolve` for."""
+    """What a user asked `evolve` for: `task`, `optimizer`, `observables`, `steps` and the rest."""
 
     task: Task
     optimizer: optax.GradientTransformation
     observables: Observables
-    steps: int
-    stride: int
+    schedule: Schedule
     max_bytes: float
 
     @property
-    def record_steps(self) -> Int[np.ndarray, " records"]:
-        """The multiples of the stride, and the last step."""
-        return np.append(np.arange(0, self.steps, self.stride), self.steps)
+    def steps(self) -> int:
+        """The number of updates."""
+        return self.schedule.last
 
     @property
-    def records(self) -> int:
-        """The length of `record_steps`."""
-        return -(-self.steps // self.stride) + 1
+    def record_steps(self) -> Int[np.ndarray, " records"]:
+        """The steps that are recorded."""
+        return self.schedule.record_steps
 
     @property
     def optimizer_traits(self) -> Traits:
@@ -43,74 +41,29 @@ class Request(NamedTuple):
         return Stepper(self.optimizer).traits(self.task.parameters)
 
 
-class Snapshot(NamedTuple):
-    """One run at a recorded step.
-
-    The first three fix the law of the model's output on a new Gaussian input. They are `None` where
-    the process tests the model itself, and puts `test_loss` into `observed`.
+class FinalState(NamedTuple):
+    """What the `end` of a method's process gives: a run where it stopped.
 
     Attributes:
-        overlap: Of `W` with `Instance.basis`, in white coordinates.
-        rest: Any factor `F` such that `F F^T` is the Gram matrix of the rest of `W`.
-        effective_samples: How many samples carry the average that the result rests on.
-        observed: The records that need the model or the training samples.
+        status: Any trouble other than divergence, which `evolve` reads from the records.
+        extras: What else the method has measured, for its `kernels`.
+        fixed: The model's other arrays, if training has changed them.
     """
 
-    overlap: Float[Array, "m k"] | None
-    rest: Float[Array, "m r"] | None
-    head: PyTree
-    train_loss: Float[Array, ""]
-    effective_samples: Float[Array, ""]
-    observed: dict[str, PyTree]
-
-
-class FinalState(NamedTuple):
-    """A run where it stopped: its parameters, and whatever else its method measures then."""
-
     parameters: PyTree
-    status: Status
-    extras: dict[str, PyTree]
-
-
-class Cost(NamedTuple):
-    """Estimates for one run, in numbers: those that a step touches, and those held in memory."""
-
-    step: float
-    held: float
-
-    def plus(self, other: "Cost") -> "Cost":
-        """Both together."""
-        return Cost(self.step + other.step, self.held + other.held)
-
-
-class AbstractProcess(eqx.Module):
-    """One run, as pure functions of a state that holds arrays only."""
-
-    @property
-    def reports_moments(self) -> bool:
-        """Whether its snapshots hold the first layer's moments, and not the test loss."""
-        return True
-
-    @abc.abstractmethod
-    def begin(self, parameters: PyTree, instance: Instance, key: PRNGKeyArray) -> PyTree:
-        """The state before the first step."""
-
-    @abc.abstractmethod
-    def step(
-        self, state: PyTree, step: Array, last: Array
-    ) -> tuple[PyTree, Callable[[], Snapshot]]:
-        """The next state, and a function that describes this one. At `last` the model stays."""
-
-    @abc.abstractmethod
-    def end(self, state: PyTree) -> FinalState:
-        """What is kept of the last state."""
+    status: Status | None = None
+    extras: dict[str, PyTree] | None = None
+    fixed: PyTree = None
 
 
 class AbstractMethod(eqx.Module):
-    """How a `Task` is evolved: `Simulate`, `Limit`, `dmft.Closure` or `dmft.ClosureFlow`."""
+    """How a `Task` is evolved. A method of your own needs `runs` and `prepare`.
 
-    test_samples: eqx.AbstractVar[int]
-    evidence: eqx.AbstractClassVar[Evidence]
+    Its process begins from `(parameters, instance, key)`, records at least "train_loss", and ends
+    in a `FinalState`.
+    """
+
+    evidence: ClassVar[Evidence] = Evidence.MEASUREMENT
 
     @property
     @abc.abstractmethod
@@ -118,11 +71,11 @@ class AbstractMethod(eqx.Module):
         """The number of independent runs."""
 
     @abc.abstractmethod
-    def prepare(self, request: Request) -> tuple[AbstractProcess, Cost]:
-        """The process of one run and its cost. Refuses a request that the method cannot meet."""
+    def prepare(self, request: Request) -> AbstractProcess:
+        """The process of one run. Refuses by name a request that the method cannot meet."""
 
     def records_moments(self, task: Task) -> bool:
-        """Whether `overlap` and `gram` are recorded."""
+        """Whether `overlap` and `gram` are recorded, if the process knows them."""
         return True
 
     def judge(
@@ -131,6 +84,6 @@ class AbstractMethod(eqx.Module):
         """Whether finite curves can be trusted. `rerun` gives another method's on the same keys."""
         return Status.of()
 
-    def kernels(self, request: Request, extras: dict[str, PyTree]) -> PyTree:
+    def kernels(self, request: Request, extras: dict[str, PyTree] | None) -> PyTree:
         """The two-time kernels from the `FinalState.extras` of all runs, if the method has any."""
         return None

@@ -11,11 +11,10 @@ from jaxtyping import Array, Float, PyTree
 
 from .._core.checks import check_choice
 from .._core.chunks import chunked_map
-from .._core.gaussian import weighted_mean
 from .._core.stepping import TrainingPoint
+from .._core.tangents import jvp
 from .._core.trees import flatten_named
-from .gaussian.batches import Batch
-from .method import Observables
+from ..dynamics.calling import Observables
 from .task import Task
 
 
@@ -26,25 +25,18 @@ class SampleMean(eqx.Module):
 
     Args:
         function: Of one sample. It may return any pytree of arrays.
-        samples: "test" for new inputs, or "training" for those of `train_loss`.
+        samples: "test" or "validation" for held-out examples, or "training" for those of
+            `train_loss`.
     """
 
     function: Callable[[PyTree, Array], PyTree]
-    samples: Literal["test", "training"] = eqx.field(static=True, default="test")
+    samples: Literal["test", "validation", "training"] = eqx.field(static=True, default="test")
 
     def __check_init__(self) -> None:
-        check_choice("samples", self.samples, ("test", "training"))
+        check_choice("samples", self.samples, ("test", "validation", "training"))
 
-    def __call__(
-        self, task: Task, fixed: PyTree, head: PyTree, batch: Batch, weights: Array | None
-    ) -> PyTree:
-        """From the fields `h` of a model with a first layer."""
-
-        def one(h: Array, z: Array, noise: Array) -> PyTree:
-            return self.function(task.output(fixed, head, h), task.label(z, noise))
-
-        values = jax.vmap(one, in_axes=-1, out_axes=-1)(*batch)
-        return weighted_mean(jax.tree.map(lambda x: x.astype(task.dtype), values), weights)
+    def __call__(self, output: PyTree, label: PyTree) -> PyTree:
+        return self.function(output, label)
 
 
 class TestLoss(eqx.Module):
@@ -66,17 +58,16 @@ class TestLoss(eqx.Module):
             raise ValueError("TestLoss needs a task on a hf.Dataset with test=(x_test, y_test).")
 
     def __call__(self, model: PyTree) -> Float[Array, ""]:
-        one = jax.vmap(lambda x, y: self.task.score(model(x), y))
-        return chunked_map(
-            lambda chunk: one(*chunk), self.task.data.held_out, self.chunk_size
-        ).mean()
+        losses = eqx.Partial(self.task.losses, model)
+        return chunked_map(losses, self.task.data.held_out, self.chunk_size).mean()
 
 
 class FunctionStep(eqx.Module):
     """The step in function space, as an observable of `train` and `evolve`.
 
     For each leaf, it is the root mean square change of the outputs that the leaf's update alone
-    causes, to first order. Each leaf costs one Jacobian-vector product.
+    causes, to first order. Each leaf costs one Jacobian-vector product. BatchNorm takes the
+    statistics of `inputs`, and dropout has one mask for all steps.
 
     Args:
         inputs: Examples along axis 0, such as `task.examples(key, 128).x`.
@@ -93,10 +84,9 @@ class FunctionStep(eqx.Module):
         def size_of(moving: list[int]) -> Array:
             def outputs(*moved: Array) -> PyTree:
                 own = dict(enumerate(leaves)) | dict(zip(moving, moved))
-                parameters = structure.unflatten(own.values())
-                return jax.vmap(lambda x: point.rebuild(parameters)(x))(self.inputs)
+                return outputs_at(point, structure.unflatten(own.values()), self.inputs)
 
-            change = jax.jvp(outputs, [leaves[i] for i in moving], [changes[i] for i in moving])[1]
+            change = jvp(outputs, [leaves[i] for i in moving], [changes[i] for i in moving])[1]
             entries = ravel_pytree(change)[0]
             return jnp.linalg.norm(entries) / entries.size**0.5
 
@@ -105,7 +95,14 @@ class FunctionStep(eqx.Module):
         return size_of(list(range(len(leaves))))
 
 
-def means_over(observables: Observables, samples: str) -> dict[str, SampleMean]:
+def outputs_at(point: TrainingPoint, parameters: PyTree, x: PyTree) -> PyTree:
+    """`point.outputs`. Under `train`, the model is called on one example at a time."""
+    if point.outputs is not None:
+        return point.outputs(parameters, x)
+    return jax.vmap(lambda x: point.rebuild(parameters)(x))(x)
+
+
+def means_over(observables: Observables, samples: str) -> dict[str, Callable]:
     """The `SampleMean`s over one kind of samples."""
     pairs = observables.items()
     return {name: f for name, f in pairs if isinstance(f, SampleMean) and f.samples == samples}

@@ -1,28 +1,22 @@
-"""`Simulate` and `Limit`: training at the task's own size, and in its mean-field limit."""
+"""`Simulate`: training itself, at the task's own size."""
 
-import math
 from collections.abc import Callable
-from typing import ClassVar
 
 import equinox as eqx
 
 from .._core.checks import check_choice, check_count
-from .._core.results import Evidence, Status
+from .._core.results import Status
 from .._core.stepping import Stepper
 from ..dynamics.calling import asked_for
+from ..dynamics.engine.process import Cost, Records
 from .gaussian import routes, verdicts
-from .gaussian.mixture import Mixture
-from .gaussian.routes import Matrix, Route
-from .method import AbstractMethod, Cost, Records, Request
+from .gaussian.routes import Matrix
+from .method import AbstractMethod, Request
 from .observables import of_model
+from .sources import AbstractSource
 from .task import Task
 from .training import SAMPLE_KEYWORDS, Training
-
-_LIMIT_COLUMNS, _LIMIT_SAMPLES = 10_000, 20_000
-"""By default, the copies together have this many columns and samples."""
-_MIXTURE_SHARE = 0.1
-"""A mixture gets this share of those, since every class pays for all columns."""
-_FEWEST_COPIES, _MOST_COLUMNS = 4, 2**18
+from .whole_model import WholeModel
 
 
 class Simulate(AbstractMethod):
@@ -48,7 +42,6 @@ class Simulate(AbstractMethod):
     test_samples: int = eqx.field(static=True, default=2**12, kw_only=True)
     points: int = eqx.field(static=True, default=2**14, kw_only=True)
     moments: bool | None = eqx.field(static=True, default=None, kw_only=True)
-    evidence: ClassVar[Evidence] = Evidence.MEASUREMENT
 
     def __check_init__(self) -> None:
         for name in ("seeds", "test_samples", "points"):
@@ -60,112 +53,45 @@ class Simulate(AbstractMethod):
         return self.seeds
 
     def records_moments(self, task: Task) -> bool:
-        return _records_moments(self.moments, task)
+        return wants_moments(self.moments, task)
 
-    def prepare(self, request: Request) -> tuple[Training, Cost]:
+    def prepare(self, request: Request) -> Training:
         task, matrix = request.task, self.matrix
-        if task.data.samples is None:
-            return _on_population(request, self.points)
+        if task.data.is_population:
+            return on_population(request, self.points)
         if matrix == "lazy":
-            task.require_first_layer('matrix="lazy"')
-        if user := _needs_samples(request):
+            task.data.require_first_layer('matrix="lazy"')
+        if user := needs_samples(request):
             if matrix == "lazy":
                 raise ValueError(f'{user}, which a lazy matrix cannot serve. Use matrix="auto".')
             matrix = "dense"
-        options = routes.simulation_routes(request, self.test_samples, self.records_moments(task))
-        return _training(request, routes.cheapest(request, options, matrix), 1)
+        moments = self.records_moments(task)
+        if not task.data.has_first_layer:
+            return training(request, WholeModel.of(task, self.test_samples))
+        route = routes.cheapest(
+            request, routes.simulation_routes(request, self.test_samples, moments), matrix
+        )
+        return training(request, route.source(), route.cost)
 
     def judge(
         self, request: Request, runs: Records, rerun: Callable[[AbstractMethod], Records]
     ) -> Status:
-        return _quadrature_status(request, runs)
+        return quadrature_status(request, runs)
 
 
-class Limit(AbstractMethod):
-    """The mean-field limit of the task, for any optimizer, by training many copies side by side.
-
-    It takes `Gaussian` and `Mixture` data, and a model that reads them only as `W x`.
-
-    The copies share their samples and their head. The joint law of a column's start, teacher entry
-    and variance is kept, and each copy's optimizer sees the user's shapes. This samples both
-    effective processes of dynamical mean-field theory. A rule that couples columns, such as Muon,
-    keeps a bias of order `1/d`.
-
-    The status is "unreliable" where fewer than 20 samples carry the gradient, and
-    "not_concentrated" where single runs at the task's `d` stray from the limit.
-
-    Args:
-        copies: By default enough for 10,000 columns and 20,000 samples, or a tenth of that on a
-            mixture, and at least four.
-        solves: Independent solves. Their spread gives the errors.
-        probes: Single runs against which concentration is judged. Zero skips that check.
-        matrix: As in `Simulate`, like `test_samples` and `moments`.
-        points: As in `Simulate`. The population risk is its own limit, and needs no copies.
-    """
-
-    copies: int | None = eqx.field(static=True, default=None)
-    solves: int = eqx.field(static=True, default=4)
-    probes: int = eqx.field(static=True, default=4, kw_only=True)
-    matrix: Matrix = eqx.field(static=True, default="auto", kw_only=True)
-    test_samples: int = eqx.field(static=True, default=2**13, kw_only=True)
-    points: int = eqx.field(static=True, default=2**14, kw_only=True)
-    moments: bool | None = eqx.field(static=True, default=None, kw_only=True)
-    evidence: ClassVar[Evidence] = Evidence.CONJECTURE
-
-    def __check_init__(self) -> None:
-        for name in ("solves", "test_samples", "points"):
-            check_count(name, getattr(self, name))
-        check_count("probes", self.probes, 0)
-        check_choice("matrix", self.matrix, ("auto", "lazy", "dense"))
-        if self.copies is not None:
-            check_count("copies", self.copies)
-
-    @property
-    def runs(self) -> int:
-        return self.solves
-
-    def records_moments(self, task: Task) -> bool:
-        return _records_moments(self.moments, task)
-
-    def prepare(self, request: Request) -> tuple[Training, Cost]:
-        task = request.task
-        task.require_first_layer("hf.Limit")
-        if task.data.samples is None:
-            return _on_population(request, self.points)
-        if user := _needs_samples(request):
-            raise ValueError(f"{user}, and one copy has no loss of its own. Use hf.Simulate.")
-        copies = self.copies or _default_copies(task)
-        while True:
-            options = routes.first_layer_routes(request, copies, self.test_samples)
-            route = routes.cheapest(request, options, self.matrix)
-            if self.copies or copies == _FEWEST_COPIES or routes.fits(request, route.cost):
-                return _training(request, route, copies)
-            copies = max(copies // 2, _FEWEST_COPIES)
-
-    def judge(
-        self, request: Request, runs: Records, rerun: Callable[[AbstractMethod], Records]
-    ) -> Status:
-        if request.task.data.samples is None:
-            return _quadrature_status(request, runs)
-        status = verdicts.dominated(runs, request.record_steps)
-        if not self.probes:
-            return status
-        single = rerun(Simulate(self.probes, test_samples=self.test_samples, moments=self.moments))
-        return status.then(verdicts.scattered(request, runs, single))
-
-
-def _records_moments(wanted: bool | None, task: Task) -> bool:
+def wants_moments(wanted: bool | None, task: Task) -> bool:
+    """Whether `overlap` and `gram` are recorded, given a method's `moments`."""
     if wanted is None:
-        is_narrow = task.has_first_layer and task.reader.width <= routes.NARROW
+        is_narrow = task.data.has_first_layer and task.data.reader.width <= routes.NARROW
         return is_narrow and task.teacher is not None
     if wanted and task.teacher is None:
         raise ValueError("overlap and gram are moments on hf.Gaussian data, with a teacher.")
     if wanted:
-        task.require_first_layer("moments=True")
+        task.data.require_first_layer("moments=True")
     return wanted
 
 
-def _needs_samples(request: Request) -> str | None:
+def needs_samples(request: Request) -> str | None:
     """Who asks for the loss at other parameters than the run's, if anyone does."""
     if request.optimizer_traits.needs_loss:
         return "This optimizer evaluates the loss at parameters of its own, as a line search does"
@@ -174,29 +100,28 @@ def _needs_samples(request: Request) -> str | None:
     return None
 
 
-def _default_copies(task: Task) -> int:
-    wanted = max(_LIMIT_COLUMNS / task.dimension, _LIMIT_SAMPLES / task.data.samples)
-    if isinstance(task.data, Mixture):
-        wanted *= _MIXTURE_SHARE
-    return max(math.ceil(min(wanted, _MOST_COLUMNS / task.dimension)), _FEWEST_COPIES)
+def on_population(request: Request, points: int) -> Training:
+    """Training on the population risk."""
+    request.task.data.require_first_layer("The population risk, hf.Gaussian(None),")
+    route = routes.population_route(request, points)
+    return training(request, route.source(), route.cost)
 
 
-def _on_population(request: Request, points: int) -> tuple[Training, Cost]:
-    request.task.require_first_layer("The population risk, hf.Gaussian(None),")
-    return _training(request, routes.population_route(request, points), 1)
+def training(
+    request: Request, source: AbstractSource, cost: Cost | None = None, copies: int = 1
+) -> Training:
+    """The process of a request on a source. `cost` counts numbers, as routes do."""
+    task = request.task
+    Stepper(request.optimizer).check_reseeding(task.parameters)
+    cost = cost and cost._replace(held=cost.held * task.dtype.itemsize)
+    return Training(task, request.optimizer, source, request.observables, copies, cost)
 
 
-def _training(request: Request, route: Route, copies: int) -> tuple[Training, Cost]:
-    Stepper(request.optimizer).check_reseeding(request.task.parameters)
-    process = Training(request.task, request.optimizer, route.source, request.observables, copies)
-    return process, route.cost
-
-
-def _quadrature_status(request: Request, runs: Records) -> Status:
+def quadrature_status(request: Request, runs: Records) -> Status:
     """Population runs that draw nothing differ only by quadrature error, which must stay small."""
     task = request.task
-    if task.data.samples is not None or "gram" not in runs:
+    if not task.data.is_population or "gram" not in runs:
         return Status.of()
-    if task.init is not None or task.random_frame or request.optimizer_traits.is_noisy:
+    if task.draws_its_start or request.optimizer_traits.is_noisy:
         return Status.of()
     return verdicts.parted(runs["overlap"], runs["gram"], request.record_steps)

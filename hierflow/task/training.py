@@ -1,7 +1,7 @@
 """Training on a source of gradients, for one copy of the user's problem or many."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -9,15 +9,16 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, PRNGKeyArray, PyTree
 
-from .._core.jaxlib import factorising_in_turn
-from .._core.parameters import split_parameters
+from .._core.parameters import changed, value_and_gradient
 from .._core.results import status_within
-from .._core.stepping import Slope, Stepper, TrainingPoint, averages, skips_bad_batches
-from .._core.trees import all_finite, as_floats, blank, select
-from ..dynamics.calling import asked_for, observe
+from .._core.stepping import Loss, Slope, Stepper, TrainingPoint, averages, skips_bad_batches
+from .._core.trees import all_finite, as_floats, blank, named_leaves
+from ..dynamics.calling import Observables, asked_for, observe
+from ..dynamics.descent import Position
+from ..dynamics.engine.process import AbstractProcess, Cost, Records
 from .data.base import Examples
 from .gaussian.copies import Copies
-from .method import AbstractProcess, FinalState, Observables, Snapshot
+from .method import FinalState
 from .observables import of_model
 from .sources import AbstractSource, RunProblem
 from .task import Instance, Task
@@ -53,56 +54,65 @@ class Training(AbstractProcess):
     source: AbstractSource
     observables: Observables
     copies: int = eqx.field(static=True, default=1)
+    estimate: Cost | None = eqx.field(static=True, default=None)
 
     @property
     def reports_moments(self) -> bool:
+        """Whether its records hold the first layer's moments in place of a test loss."""
         return self.source.reports_moments
+
+    @property
+    def cost(self) -> Cost | None:
+        return self.estimate
 
     def begin(self, parameters: PyTree, instance: Instance, key: PRNGKeyArray) -> RunState:
         (data_key, step_key), noise_key = jax.random.split(key), jax.random.fold_in(key, 2)
         if self.copies > 1:
             parameters = self._copies.repeat(parameters)
-        state = self._stepper.init(parameters, noise_key)
+        _, fixed, own = Position.first(self._stepper, parameters, instance.fixed, noise_key)
+        instance = instance._replace(fixed=fixed)
         held = self.source.begin(self.problem(instance), data_key)
-        return RunState(parameters, state, held, instance, step_key, jnp.asarray(True))
+        return RunState(parameters, own, held, instance, step_key, jnp.asarray(True))
 
     def step(
-        self, state: RunState, step: Array, last: Array
-    ) -> tuple[RunState, Callable[[], Snapshot]]:
-        problem, key = self.problem(state.instance), jax.random.fold_in(state.key, step)
+        self, state: RunState, step: Array, until: Array
+    ) -> tuple[RunState, Callable[[], Records]]:
+        (problem, key), fixed = self._at(state, step), state.instance.fixed
         found, held = self.source.gradient(problem, state.held, state.parameters, key)
-        has_samples = self.source.dense and self.copies == 1
-        loss = self.source.loss(problem, held, key, whole=False) if has_samples else None
+        slope = Slope(found.loss, found.gradient)
+        if self.task.penalty is not None:
+            penalty = value_and_gradient(eqx.Partial(self.task.penalty_of, fixed), state.parameters)
+            slope = Slope(*optax.tree.add(slope[:2], penalty))
+        if self.source.dense and self.copies == 1:
+            slope = slope._replace(loss=self._objective(problem, held, key, whole=False))
 
-        @factorising_in_turn
-        def update_of(parameters: PyTree, own: PyTree) -> tuple[PyTree, PyTree]:
-            return self._stepper.update(Slope(found.loss, found.gradient, loss), parameters, own)
-
-        update, after = update_of(state.parameters, state.optimizer_state)
-        alive = state.alive & (jnp.isfinite(found.loss) | skips_bad_batches(after))
-        moves = alive & (step < last)
-        parameters = select(moves, optax.apply_updates(state.parameters, update), state.parameters)
-        after = select(moves, after, state.optimizer_state)
+        alive = state.alive & (jnp.isfinite(slope.value) | skips_bad_batches(state.optimizer_state))
+        now = Position(state.parameters, fixed, state.optimizer_state)
+        update, after = now.descend(self._stepper, slope, found.changes, alive & (until > step))
 
         scored, describe = self.scored(state), found.describe
-        if averages(after):  # A lazy matrix must remember this second query, so it cannot wait.
+        if averages(state.optimizer_state):
+            # A lazy matrix must remember this second query, so it cannot wait for a record.
             at_scored, held = self.source.gradient(problem, held, scored, key)
             describe = at_scored.describe
 
-        def look() -> Snapshot:
-            snapshot = describe(self.observables)
+        def look() -> Records:
+            records = describe(self.observables)
             if of_model(self.observables):
-                own = self._observe(state, step, (scored, found.gradient, update))
-                snapshot = snapshot._replace(observed=snapshot.observed | own)
-            return blank(snapshot, ~(alive & all_finite(scored)))
+                records |= self._observe(state, step, (scored, slope.gradient, update))
+            return blank(records, ~(alive & all_finite(scored)))
 
-        return RunState(parameters, after, held, state.instance, state.key, alive), look
+        instance = state.instance._replace(fixed=after.fixed)
+        return RunState(
+            after.parameters, after.optimizer_state, held, instance, state.key, alive
+        ), look
 
     def end(self, state: RunState) -> FinalState:
         parameters, own = self.scored(state), state.optimizer_state
         if self.copies > 1:
             parameters, own = self._copies.pick(0, parameters), _row(own, 0)
-        return FinalState(parameters, status_within(own), {})
+        fixed = state.instance.fixed if self.task.call.special else None
+        return FinalState(parameters, status_within(own), fixed=fixed)
 
     def problem(self, instance: Instance) -> RunProblem:
         """The problem of all copies together."""
@@ -116,33 +126,64 @@ class Training(AbstractProcess):
 
     def examples(self, state: RunState, step: Array) -> Examples:
         """The training samples of `step`, for a single copy."""
-        key = jax.random.fold_in(state.key, step)
-        return self.source.examples(self.problem(state.instance), state.held, key)
+        problem, key = self._at(state, step)
+        return self.source.examples(problem, state.held, key)
+
+    def point(self, state: RunState, step: Array) -> TrainingPoint:
+        """Where a single copy stands, with its loss on all the training samples."""
+        (problem, key), task, fixed = self._at(state, step), self.task, state.instance.fixed
+
+        def outputs(parameters: PyTree, x: PyTree) -> PyTree:
+            # Flax NNX keeps the keys of its dropout in the state, so those are the given model's.
+            first = named_leaves(task.split(task.model)[1])
+            still = changed(
+                fixed, {name: x for name, x in first.items() if not eqx.is_inexact_array(x)}
+            )
+            return task.outputs(parameters, still, x, jax.random.key(0))[0]
+
+        loss = self._objective(problem, state.held, key, whole=True)
+        stepper, rebuild = Stepper(self.optimizer), task.rebuild_of(fixed)
+        return TrainingPoint(
+            state.parameters, rebuild, loss, stepper, state.optimizer_state, outputs
+        )
 
     @property
-    def _stepper(self) -> Stepper | Copies:
+    def _stepper(self) -> Any:
         return self._copies if self.copies > 1 else Stepper(self.optimizer)
 
     @property
     def _copies(self) -> Copies:
-        return Copies(Stepper(self.optimizer), self.task.reader, self.copies)
+        return Copies(Stepper(self.optimizer), self.task.data.reader, self.copies)
+
+    def _at(self, state: RunState, step: Array) -> tuple[RunProblem, PRNGKeyArray]:
+        problem = RunProblem(self.task, state.instance, self.copies, step, state.key)
+        return problem, jax.random.fold_in(state.key, step)
+
+    def _objective(self, problem: RunProblem, held: PyTree, key: PRNGKeyArray, whole: bool) -> Loss:
+        """What is differentiated, as a function of any parameters."""
+        loss = self.source.loss(problem, held, key, whole=whole)
+        if self.task.penalty is None:
+            return loss
+        return lambda at: loss(at) + self.task.penalty_of(problem.instance.fixed, at)
 
     def _observe(self, state: RunState, step: Array, trees: tuple) -> dict[str, PyTree]:
         """The observables of the model. `trees` are the scored weights, gradient and update."""
-        task, observables = self.task, of_model(self.observables)
-        rebuild = task.rebuild_of(state.instance.fixed)
+        (problem, key), task = self._at(state, step), self.task
+        observables = of_model(self.observables)
+        offered = {"step": step, "key": key, "teacher": problem.data.labelling.get("teacher")}
+        offered |= dict.fromkeys(SAMPLE_KEYWORDS)
+        if asked_for(observables, *SAMPLE_KEYWORDS):
+            point = self.point(state, step)
 
-        @factorising_in_turn
+            def objective(model: PyTree, *, key: object = None) -> Array:
+                return point.loss(task.split(model)[0])
+
+            offered |= {"objective": objective, "point": point, "batch": self.examples(state, step)}
+
         def of_one(own: PyTree, scored: PyTree, gradient: PyTree, update: PyTree) -> dict:
+            model = task.rebuild_of(state.instance.fixed)(scored)
             values = observe(
-                observables,
-                rebuild(scored),
-                step=step,
-                teacher=task.teacher_of(state.instance),
-                gradient=gradient,
-                update=update,
-                optimizer_state=own,
-                **self._on_samples(state, step) if asked_for(observables, *SAMPLE_KEYWORDS) else {},
+                observables, model, gradient=gradient, update=update, optimizer_state=own, **offered
             )
             return as_floats(values, task.dtype)
 
@@ -155,18 +196,6 @@ class Training(AbstractProcess):
 
         values = jax.lax.map(of_copy, jnp.arange(min(self.copies, _OBSERVED_COPIES)))
         return jax.tree.map(lambda leaf: leaf.mean(0), values)
-
-    def _on_samples(self, state: RunState, step: Array) -> dict[str, object]:
-        """The values of `SAMPLE_KEYWORDS`."""
-        problem, key = self.problem(state.instance), jax.random.fold_in(state.key, step)
-        loss = self.source.loss(problem, state.held, key, whole=True)
-
-        def objective(model: PyTree, *, key: object = None) -> Array:
-            return loss(split_parameters(model, self.task.trainable)[0])
-
-        rebuild, stepper = self.task.rebuild_of(state.instance.fixed), Stepper(self.optimizer)
-        point = TrainingPoint(state.parameters, rebuild, loss, stepper, state.optimizer_state)
-        return {"objective": objective, "point": point, "batch": self.examples(state, step)}
 
 
 def _row(tree: PyTree, index: Array | int) -> PyTree:

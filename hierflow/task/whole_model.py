@@ -6,18 +6,23 @@ from typing import ClassVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from .._core.checks import leading_size
 from .._core.chunks import chunked_map, chunked_sum
-from .._core.gaussian import weighted_mean, with_tails
-from .._core.parameters import value_and_gradient
-from .._core.random import take_rows
-from ..dynamics.objectives import gaussian_inputs
-from .data.base import Dataset, Examples, Held
-from .method import Observables, Snapshot
+from .._core.gaussian import weighted_mean
+from .._core.parameters import Changes, ascent
+from .._core.tracing import trace
+from ..dynamics.calling import Observables
+from ..dynamics.engine.footprint import footprint
+from ..dynamics.engine.process import Records
+from .data.base import Examples
 from .observables import means_over
 from .sources import AbstractSource, BatchGradient, RunProblem
+from .task import Task
+
+_MOST_ACTIVATIONS = 2**26
+"""Larger batches are taken in chunks, which bounds the memory at a small cost in time."""
 
 
 class WholeModel(AbstractSource):
@@ -26,82 +31,92 @@ class WholeModel(AbstractSource):
     Attributes:
         test_samples: How many test examples a run draws, unless the data bring their own.
         chunk_size: The most examples whose activations are held at once.
-        heavy_tails: Whether the loss grows so fast that rare Gaussian inputs may carry its mean.
+        unroll: Whether chunks follow each other without a loop, in which convolutions are slow.
     """
 
     test_samples: int = eqx.field(static=True)
     chunk_size: int = eqx.field(static=True)
-    heavy_tails: bool = eqx.field(static=True)
+    unroll: bool = eqx.field(static=True)
     dense: bool = eqx.field(static=True, default=True, kw_only=True)
     reports_moments: ClassVar[bool] = False
 
-    def begin(self, problem: RunProblem, key: PRNGKeyArray) -> Held:
-        task = problem.task
-        held = task.data.hold(task, problem.instance, key, self.test_samples)
-        if not self.heavy_tails:
-            return held
-        # These inputs are stretched and labelled anew at each record, so they stay white.
-        sizes = self.test_samples, task.dimension, task.noisy
-        return held._replace(
-            test=Examples(*gaussian_inputs(jax.random.fold_in(key, 2), *sizes, task.dtype))
-        )
+    @classmethod
+    def of(cls, task: Task, test_samples: int) -> "WholeModel":
+        """With chunks that suit the task's model."""
+        activations, convolves = activations_of(task)
+        return cls(test_samples, max(1, int(_MOST_ACTIVATIONS / activations)), convolves)
 
-    def examples(self, problem: RunProblem, held: Held, key: PRNGKeyArray) -> Examples:
-        return problem.task.data.training(problem.task, problem.instance, held, key)
+    def begin(self, problem: RunProblem, key: PRNGKeyArray) -> PyTree:
+        return problem.data.begin(key, self.test_samples)
+
+    def examples(self, problem: RunProblem, held: PyTree, key: PRNGKeyArray) -> Examples:
+        return Examples(*problem.data.training_samples(held, problem.step, key))
+
+    def batch(self, problem: RunProblem, held: PyTree, key: PRNGKeyArray) -> Examples:
+        return Examples(*problem.data.batch(held, problem.step, key))
 
     def gradient(
-        self, problem: RunProblem, held: Held, parameters: PyTree, key: PRNGKeyArray
-    ) -> tuple[BatchGradient, Held]:
-        data, examples = problem.task.data, self.examples(problem, held, key)
-        batch = take_rows(examples, data.minibatch(key))
+        self, problem: RunProblem, held: PyTree, parameters: PyTree, key: PRNGKeyArray
+    ) -> tuple[BatchGradient, PyTree]:
+        task, batch = problem.task, self.batch(problem, held, key)
         size = leading_size("the batch", batch)
+        # BatchNorm's statistics are those of the whole batch, so training cannot cut it.
+        training_chunk = None if task.call.special else self.chunk_size
 
-        def share(chunk: Examples) -> tuple[Array, PyTree]:
-            return value_and_gradient(lambda p: problem.losses(p, chunk).sum() / size, parameters)
+        def share(parameters: PyTree, chunk: Examples) -> tuple[Array, Changes]:
+            losses, changes = problem.apply(task.score, parameters, chunk, key)
+            return losses.sum() / size, changes
 
-        loss, gradient = chunked_sum(share, batch, self.chunk_size)
+        def on_chunk(chunk: Examples) -> tuple:
+            return jax.value_and_grad(share, has_aux=True)(parameters, chunk)
 
-        def describe(observables: Observables) -> Snapshot:
-            def each(function: Callable, examples: Examples) -> PyTree:
-                def on_chunk(chunk: Examples) -> PyTree:
-                    return problem.apply(function, parameters, chunk)
+        (loss, changes), gradient = chunked_sum(on_chunk, batch, training_chunk, unroll=self.unroll)
 
-                values = chunked_map(on_chunk, examples, self.chunk_size)
-                return jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1).astype(loss.dtype), values)
+        def means(
+            functions: dict[str, Callable],
+            examples: Examples,
+            weights: Array | None,
+            training: bool,
+        ) -> Records:
+            def each(output: PyTree, label: PyTree) -> Records:
+                return {name: function(output, label) for name, function in functions.items()}
 
+            def on_chunk(chunk: Examples) -> Records:
+                return problem.apply(each, parameters, chunk, key if training else None)[0]
+
+            chunk_size = training_chunk if training else self.chunk_size
+            values = chunked_map(on_chunk, examples, chunk_size, unroll=self.unroll)
+            return weighted_mean(
+                jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1).astype(loss.dtype), values), weights
+            )
+
+        def describe(observables: Observables) -> Records:
+            found, scored, own = {"train_loss": loss}, batch, means_over(observables, "training")
             # A user's data set may be far too large to score at every record.
-            is_on_batch = isinstance(data, Dataset) or data.batch_size is None
-            scored = batch if is_on_batch else examples
-            train_loss = loss if is_on_batch else each(problem.task.score, scored).mean()
-            found = {
-                name: weighted_mean(each(mean.function, scored), None)
-                for name, mean in means_over(observables, "training").items()
-            }
-            if (test := data.test(held)) is not None:
-                weights = None
-                if self.heavy_tails:
-                    test, weights = _in_the_tails(problem, parameters, *test)
-                found["test_loss"] = weighted_mean(each(problem.task.score, test), weights)
-                for name, mean in means_over(observables, "test").items():
-                    found[name] = weighted_mean(each(mean.function, test), weights)
-            return Snapshot(None, None, None, train_loss, jnp.full_like(loss, jnp.inf), found)
+            if task.data.scores_all_samples:
+                scored, own = self.examples(problem, held, key), own | {"train_loss": task.score}
+            found |= means(own, scored, None, True) if own else {}
+            model = parameters, problem.instance.fixed
+            for name, (examples, weights) in problem.data.weighted(held, model).items():
+                own = means_over(observables, name) | {f"{name}_loss": task.score}
+                found |= means(own, examples, weights, False)
+            return found
 
-        return BatchGradient(loss, gradient, describe), held
+        return BatchGradient(loss, ascent(gradient), describe, changes), held
 
 
-def _in_the_tails(
-    problem: RunProblem, parameters: PyTree, white: Float[Array, "n d"], noise: Array
-) -> tuple[Examples, Float[Array, " n"]]:
-    """Weighted Gaussian examples that reach far out along whatever may read the input.
+@eqx.filter_jit  # This caches the answer. Only speed and memory depend on it.
+def activations_of(task: Task) -> tuple[float, bool]:
+    """How many numbers the model makes for each example, and whether it convolves."""
+    key = jax.random.key(0)
+    (parameters, instance), x = jax.eval_shape(lambda: (task.draw(key), task.examples(key, 1).x))
+    programs = [
+        footprint(trace(task.outputs, parameters, instance.fixed, _repeated(x, count))[0].code)
+        for count in (1, 2)
+    ]
+    # The difference leaves out what is done once for all examples, such as casting the weights.
+    return max(programs[1].written - programs[0].written, 1), programs[0].convolves
 
-    That is the teacher's rows, and every row or column of the model that is as long as an input.
-    """
-    task, instance, d = problem.task, problem.instance, problem.task.dimension
-    rows = [instance.frame]
-    for leaf in jax.tree.leaves((parameters, instance.fixed)):
-        if jnp.issubdtype(leaf.dtype, jnp.floating):
-            axes = [axis for axis, size in enumerate(leaf.shape) if size == d]
-            rows += [jnp.moveaxis(leaf, axis, -1).reshape(-1, d) for axis in axes]
-    directions = jnp.vstack(rows, task.dtype) * task.data.scales(task.dtype)
-    white, weights = with_tails(white.T, instance.basis, directions)
-    return task.data.labelled(task, instance, white.T, noise), weights
+
+def _repeated(batch: PyTree, count: int) -> PyTree:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct((count, *x.shape[1:]), x.dtype), batch)

@@ -145,8 +145,10 @@ def test_an_optimizer_that_shows_its_nature_late_is_refused(optimizer, method, m
 def test_rounding_over_a_long_run_is_no_reason_to_refuse(optimizer):
     with jax.enable_x64(False):
         task = committee(30, FRESH)
-        head = task.reader.split(task.parameters)[1]
-        stepper = CoordinateStepper.of(optimizer, task.reader, head, jnp.ones(()), task.dimension)
+        head = task.data.reader.split(task.parameters)[1]
+        stepper = CoordinateStepper.of(
+            optimizer, task.data.reader, head, jnp.ones(()), task.dimension
+        )
         assert commutes(stepper, head, Schedule.of(2000, may_skip=False))
 
 

@@ -154,7 +154,7 @@ def test_stages_move_only_their_own_blocks():
         ({"optimizer": optax.sgd}, "must be an Optax transformation"),
         ({"objective": lambda m: m["w"]}, "one scalar"),
         ({"observables": {"loss": bowl}}, "another name"),
-        ({"steps": 10**9}, "records would take"),
+        ({"steps": 10**9}, "Raise max_bytes"),
         ({"model": {"w": np.arange(2)}}, "nothing to train"),
     ],
 )

@@ -12,7 +12,7 @@ from flax import linen
 
 import hierflow as hf
 from hierflow._core.random import minibatch_rows
-from hierflow.task.gaussian import routes
+from hierflow.task import whole_model
 from tests.frameworks import nnx
 from tests.task.plain import excess, smooth
 
@@ -66,7 +66,7 @@ def test_full_batch_curves_equal_a_plain_loop_also_in_chunks_and_on_a_mesh(monke
         "objective": lambda model, objective: objective(model),
         "moment": lambda model, optimizer_state: optimizer_state[0].count,
     }
-    monkeypatch.setattr(routes, "_MOST_ACTIVATIONS", 1400)
+    monkeypatch.setattr(whole_model, "_MOST_ACTIVATIONS", 1400)
     options = {"method": hf.Simulate(2), "mesh": hf.device_mesh(jax.devices()[:2]), "stride": 2}
     run = hf.evolve(task_of(), ADAM, 6, key=KEY, observables=seen, **options)
     assert 1 < run.replay()[0].source.chunk_size < 30
@@ -80,12 +80,12 @@ def test_full_batch_curves_equal_a_plain_loop_also_in_chunks_and_on_a_mesh(monke
 
 
 def test_minibatch_curves_agree_with_a_plain_loop_in_law_and_the_data_is_no_constant(caplog):
-    task, method = task_of(batch_size=8), hf.Simulate(64)
+    task, method = task_of(batch_size=8, order="random"), hf.Simulate(64)
     run = hf.evolve(task, ADAM, 12, key=KEY, method=method)
     keys = jax.random.split(jax.random.key(1), 64)
     others = jax.device_get(jax.vmap(lambda key: plain(Deep(KEY), 12, 8, key))(keys))
     assert excess(run.runs, others) < 1 and run.test_loss.error[-1] > 0
-    other = task.with_data(hf.Dataset(-TRAIN[0], TRAIN[1], TEST, batch_size=8))
+    other = task.with_data(hf.Dataset(-TRAIN[0], TRAIN[1], TEST, batch_size=8, order="random"))
     with jax.log_compiles(), caplog.at_level(logging.WARNING):
         shifted = hf.evolve(other, ADAM, 12, key=KEY, method=method)
     assert "Compiling" not in caplog.text and excess(shifted.runs, others) > 1
@@ -112,7 +112,7 @@ def test_flax_models_train_and_have_a_first_layer(library):
     miss = jax.nn.softmax(x @ kernel) - np.eye(3)[y]
     wanted = x @ (kernel - 0.1 * x.T @ miss / len(x)) - 0.1 * miss.mean(0)
     np.testing.assert_allclose(run.model()(x), wanted, atol=1e-12)
-    assert run.test_loss is None and run.status and task.twin().reader.transposed
+    assert run.test_loss is None and run.status and task.twin().data.reader.transposed
 
 
 def test_a_sampler_with_vector_labels_and_a_vector_teacher_reach_the_same_least_squares():
@@ -157,10 +157,6 @@ def test_a_wide_layer_trains_like_a_narrow_one_and_records_moments_only_on_reque
     assert excess(split.runs, whole.runs) < 1
 
 
-def normalising():
-    return nnx.Sequential(jnp.ravel, nnx.BatchNorm(16, rngs=nnx.Rngs(0)))
-
-
 @pytest.mark.parametrize(
     "call, message",
     [
@@ -174,8 +170,6 @@ def normalising():
         (lambda: hf.Task(Deep(KEY), data=hf.Dataset(X[:, 0], Y)), "cannot be called on one input"),
         (lambda: hf.Task(Deep(KEY), data=hf.Dataset(X, Y)), "pass a loss of your own"),
         (lambda: task_of().with_data(hf.Dataset(X, Y + 1)), "reads past the end"),
-        (lambda: task_of(normalising()), "BatchNorm or dropout in training mode"),
-        (lambda: task_of(eqx.nn.Sequential([eqx.nn.Dropout(), Deep(KEY)])), "in training mode"),
         (lambda: hf.evolve(task_of(), ADAM, 1, key=KEY, method=hf.Limit()), "task.twin"),
         (lambda: task_of().with_data(hf.Dataset(X[:3], [0, 0, 1])).twin(), "only one example"),
         (lambda: hf.Mixture(np.eye(2), [[1, 2], [2, 1]], 9), "eigenvalue -1"),

@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import hierflow as hf
-from hierflow.task import job
+from hierflow.dynamics.engine import job, plan
 from tests.task.plain import OPTIMIZERS, Committee, committee, make_task, smooth
 
 KEY, ADAM = jax.random.key(0), OPTIMIZERS["adam"]
@@ -67,20 +67,20 @@ def test_a_stride_and_a_mesh_change_no_number(real):
 def test_an_interrupted_stage_resumes_to_the_same_bits_and_a_stored_one_runs_nothing(
     tmp_path, monkeypatch
 ):
-    for name, value in {"_CHUNK_WORK": 1, "_SAVE_WORK": 0, "_WRITE_COST": 0}.items():
-        monkeypatch.setattr(job, name, value)
-    whole, advance, calls = evolve(), job.Job._advance, []
+    monkeypatch.setattr(plan, "_CHUNK_WORK", 1)
+    for name in ("_SAVE_WORK", "_WRITE_COST"):
+        monkeypatch.setattr(job, name, 0)
+    whole, advance, calls = evolve(), job.advance, []
 
     def attempt(allowed, **options):
-        def counted(self, states, *span):
-            if not isinstance(states.alive, jax.core.Tracer):
-                calls.append(span)
+        def counted(step, states, span, layout):
+            calls.append(span)
             if len(calls) > allowed:
                 raise InterruptedError
-            return advance(self, states, *span)
+            return advance(step, states, span, layout)
 
         calls.clear()
-        monkeypatch.setattr(job.Job, "_advance", counted)
+        monkeypatch.setattr(job, "advance", counted)
         with hf.runner.open_study(tmp_path / "run", "test", **options) as study:
             return study.stage("real", evolve)
 
@@ -89,7 +89,7 @@ def test_an_interrupted_stage_resumes_to_the_same_bits_and_a_stored_one_runs_not
     resumed = attempt(100, resume=True)
     assert calls[0][0] == 4
     stored = attempt(0, resume=True)
-    monkeypatch.setattr(job.Job, "_advance", advance)
+    monkeypatch.setattr(job, "advance", advance)
     for each in (resumed, stored):
         jax.tree.map(np.testing.assert_array_equal, each.runs, whole.runs)
     np.testing.assert_array_equal(stored.model(1, 3).hidden, whole.model(1, 3).hidden)
@@ -227,5 +227,5 @@ def test_max_bytes_counts_the_optimizers_state():
     )
     with pytest.raises(ValueError, match="max_bytes"):
         hf.evolve(TASK, hoarder, 1, key=KEY, max_bytes=2**26)
-    with pytest.raises(ValueError, match="optimizer's state 128.0 MiB"):
+    with pytest.raises(ValueError, match="max_bytes"):
         hf.train(jnp.ones(2), jnp.sum, hoarder, 1, max_bytes=2**26)

@@ -6,6 +6,7 @@ import optax
 import pytest
 
 import hierflow as hf
+from hierflow.dynamics.engine.process import Schedule
 from hierflow.task.method import Request
 from tests.task.plain import OPTIMIZERS, excess, make_task, train_plainly
 
@@ -44,8 +45,10 @@ def test_a_dense_simulation_with_minibatches_matches_too():
 
 def test_the_matrix_is_chosen_by_cost():
     def is_dense(d, steps, **data):
-        request = Request(make_task(d, 2 * d, **data), OPTIMIZERS["adam"], {}, steps, 1, 2**32)
-        return hf.Simulate().prepare(request)[0].source.dense
+        request = Request(
+            make_task(d, 2 * d, **data), OPTIMIZERS["adam"], {}, Schedule(steps), 2**32
+        )
+        return hf.Simulate().prepare(request).source.dense
 
     assert is_dense(100, 1000) and not is_dense(5000, 20) and not is_dense(5000, 9, reuse=False)
 

@@ -55,7 +55,7 @@ def test_the_tails_are_sampled_also_without_a_first_layer():
     model = Spherical(jnp.array([0.0, 0, 0, 3, 4]), hermite(8))
     task = hf.Task(model, teacher, hf.Gaussian(9), trainable="weights")
     loss = hf.evolve(task, SGD, 0, key=KEY).test_loss
-    assert not task.has_first_layer and abs(loss.mean[0] - 1) < 4 * loss.error[0] < 0.2
+    assert not task.data.has_first_layer and abs(loss.mean[0] - 1) < 4 * loss.error[0] < 0.2
 
 
 def test_float32_keeps_short_rows_and_small_losses():

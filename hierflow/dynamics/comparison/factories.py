@@ -4,9 +4,10 @@ from collections.abc import Callable
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import ArrayLike, PyTree
+from jaxtyping import Array, ArrayLike, PyTree
 
 from ..._core.signatures import accepted
 
@@ -23,7 +24,7 @@ def at_rate(factory: Factory, rate: ArrayLike) -> optax.GradientTransformation:
         raise TypeError(f"factory must map a rate to an optimizer, but it is {factory!r}.")
     rate = np.asarray(rate, float)
     if takes_traced_rate(factory, rate):
-        return _AtRate(factory, rate)  # type: ignore[return-value]
+        return _AtRate(factory, _like_python_numbers(rate))  # type: ignore[return-value]
     return factory(rate.tolist())
 
 
@@ -42,11 +43,17 @@ def takes_traced_rate(factory: Factory, example: ArrayLike) -> bool:
     return True
 
 
+def _like_python_numbers(values: np.ndarray) -> Array:
+    """A weakly typed array, which changes the type of no parameter or state that it meets."""
+    numbers = [jnp.asarray(value) for value in values.ravel().tolist()]
+    return jnp.stack(numbers).reshape(values.shape) if values.ndim else numbers[0]
+
+
 class _AtRate(eqx.Module):
     """Optax hides a rate in closures, which `jit` takes for new programs. Here it is a leaf."""
 
     factory: Factory
-    rate: np.ndarray
+    rate: Array
 
     def init(self, params: PyTree) -> PyTree:
         return self.factory(self.rate).init(params)

@@ -1,13 +1,11 @@
-"""How far an evolution has come: as a checkpoint, and as a bar on the screen."""
+"""How far a job has come: as a checkpoint, and as a bar on the screen."""
 
 import contextlib
 import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-import jax
 import numpy as np
-from jaxtyping import PyTree
 
 from ..._core import display, journal
 
@@ -18,7 +16,7 @@ class Identity(NamedTuple):
     """What a checkpoint must share with an evolution, to be part of it.
 
     Attributes:
-        problem: A digest of the task's arrays, the key, and the numbers of steps and runs.
+        problem: A digest of the user's arrays, the key, and the numbers of steps and runs.
         layout: How the work was split, and by which versions. This depends on the machine.
         program: A digest of the traced step, which can be compared only within one layout.
     """
@@ -54,19 +52,18 @@ class SavedProgress:
         self.groups.append([np.concatenate(parts, axis=1) for parts in zip(*self.pieces)] + ending)
         self.pieces, self.position, self.states = [], 0, None
 
-    def save(self, states: PyTree) -> None:
+    def save(self, states: list | None) -> None:
         """Write a checkpoint, if a stage is running."""
         if self._slot is not None:
             progress = {"groups": self.groups, "pieces": self.pieces, "position": self.position}
-            leaves = None if states is None else jax.tree.leaves(states)
-            self._slot.save({"identity": list(self._identity), "states": leaves, **progress})
+            self._slot.save({"job": list(self._identity), "states": states, **progress})
 
 
 def _usable(stored: dict, identity: Identity) -> dict:
     """The stored progress if it can be continued, and nothing if it must be computed again."""
-    if "identity" not in stored:
+    if "job" not in stored:  # Nothing, or the progress of an earlier engine.
         return {}
-    old = Identity(*stored["identity"])
+    old = Identity(*stored["job"])
     if old.problem != identity.problem:
         changed = "its model, data, key, or number of steps or runs"
     elif old.layout != identity.layout:

@@ -78,7 +78,7 @@ def _fresh(evolution: Evolution, run: int, key: PRNGKeyArray) -> tuple[PyTree, P
     task: Task = evolution.task
     if not isinstance(task.data, Dataset):
         instance = evolution.replay(run, 0)[1].instance
-        return task.data.draw(task, instance, key, task.data.samples)
+        return task.data.in_frame(instance.frame).draw(key, task.data.samples)
     if task.data.held_out is None:
         raise ValueError("The fresh samples of a Dataset are its test set, but this one has none.")
     return task.data.held_out

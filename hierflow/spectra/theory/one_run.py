@@ -82,7 +82,7 @@ class RunPrediction:
             return []
         fixed = self.samples.without_signal()
         h, labels = np.asarray(fixed.h), np.asarray(fixed.labels)
-        unbounded = unbounded_sides(fixed.loss, h, labels, self.run.problem.task.k)
+        unbounded = unbounded_sides(fixed.loss, h, labels, self.run.problem.task.data.k)
         return list(itertools.compress(SIDES, unbounded))
 
     @functools.cached_property
@@ -146,7 +146,7 @@ class RunPrediction:
             samples = self.run.on_nodes(nodes)[0].without_signal()
             blocks = self._blocks(samples).blocks
         law, end = self._usual_bulk(side)
-        read = np.hstack([samples.h, np.asarray(samples.labels)[:, : task.k]])
+        read = np.hstack([samples.h, np.asarray(samples.labels)[:, : task.data.k]])
         tail = tail_of(law, end, blocks, chances, read, self._own_samples)
         floor = np.append(usual.outliers.values, float(law.scale) * end.edge)[0]
         extreme = mean_outermost(tail, side, self.run.ratio, task.dimension, floor)

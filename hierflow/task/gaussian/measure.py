@@ -1,6 +1,7 @@
-"""From a run's snapshots to its records: what the model does on new inputs."""
+"""From the moments of a run's first layer to its records: what the model does on new inputs."""
 
-from typing import Literal
+from collections.abc import Callable
+from typing import Any, Literal
 
 import equinox as eqx
 import jax
@@ -11,20 +12,23 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 from ..._core.gaussian import shifted_normals, sobol_grid
 from ..._core.linalg import dot, inner
 from ..._core.matrices import symmetric_factor
+from ..._core.programs import is_being_traced
 from ..._core.trees import blank
+from ...dynamics.engine.process import Records
 from ...hermite import PopulationRisk
 from ...models import ThreeLayer
-from ..method import AbstractMethod, Records, Request, Snapshot
-from ..observables import SampleMean, means_over
-from ..task import Instance, Task, to_teacher
-from .batches import Batch
+from ..method import Request
+from ..observables import means_over
+from ..task import Instance, Task
+from .batches import Batch, model_of, sample_means, unsampled
 from .population import has_heavy_tails, sample_tails
 from .sectors import risk_of, sector_risk
 
-NAMES = ("train_loss", "test_loss", "overlap", "gram", "sector_errors", "effective_samples")
-
 Extra = Literal["sectors", "sampled loss"] | None
 """The sector errors that need quadrature, or a test loss from points in place of a closed form."""
+
+_ROUNDINGS_IN_CLOSED_FORM = 300
+"""Below this many, its error can exceed that of points."""
 
 _MOST_TEACHER_AXES = 20
 """A teacher's Hermite expansion is available up to this many coordinates."""
@@ -42,30 +46,34 @@ class Measure(eqx.Module):
     """
 
     task: Task
-    means: dict[str, SampleMean]
+    key: PRNGKeyArray
+    means: dict[str, Callable]
     risk: PopulationRisk | None
     grid: np.ndarray | None
     moments: bool = eqx.field(static=True)
     heavy_tails: bool = eqx.field(static=True)
 
     @classmethod
-    def of(cls, request: Request, method: AbstractMethod, extra: Extra = None) -> "Measure":
+    def of(cls, request: Request, method: Any, key: PRNGKeyArray, extra: Extra = None) -> "Measure":
         """The usual records, and any costly `extra`."""
-        task, means = request.task.unsampled, means_over(request.observables, "test")
+        task, means = unsampled(request.task), means_over(request.observables, "test")
         three_layer = type(task.parameters) is ThreeLayer
-        cheap = three_layer and task.parameters.is_quartic and task.k <= _MOST_TEACHER_AXES
-        wanted = task.has_exact_risk or cheap or (three_layer and extra == "sectors")
+        cheap = three_layer and task.parameters.is_quartic and task.data.k <= _MOST_TEACHER_AXES
+        wanted = task.data.has_exact_risk or cheap or (three_layer and extra == "sectors")
         risk, moments = sector_risk(task) if wanted else None, method.records_moments(task)
         if extra == "sampled loss":
             risk = None
-        elif task.has_exact_risk and not means:
-            return cls(task, means, risk, None, moments, False)
-        grid = sobol_grid(task.k + task.reader.width + task.noisy, method.test_samples)
-        return cls(task, means, risk, grid, moments, has_heavy_tails(task))
+        elif task.data.has_exact_risk and not means:
+            return cls(task, key, means, risk, None, moments, False)
+        grid = sobol_grid(
+            task.data.k + task.data.reader.width + task.data.noisy, method.test_samples
+        )
+        return cls(task, key, means, risk, grid, moments, has_heavy_tails(task))
 
-    def __call__(self, snapshots: Snapshot, instance: Instance, key: PRNGKeyArray) -> Records:
-        """What one run's snapshots say about new inputs. Both have a leading time axis."""
-        task = self.task
+    def __call__(self, records: Records, start: tuple, run: Array) -> Records:
+        """One run's records, with what their moments say about new inputs. Time is axis 0."""
+        task, instance, records = self.task, start[1], dict(records)
+        key = jax.random.fold_in(jax.random.fold_in(self.key, run), 2)
         risk = None if self.risk is None else risk_of(self.risk, task, instance)
         points = None if self.grid is None else shifted_normals(self.grid, key, 1, task.dtype)[0]
 
@@ -76,21 +84,50 @@ class Measure(eqx.Module):
             rows = jnp.hstack([overlap, symmetric_factor(jnp.where(lost, 0, rest))])
             found = {} if points is None else self._sampled(instance, rows, head, points)
             if risk is not None:
-                found["sector_errors"] = risk.sector_errors(task.build(instance.fixed, rows, head))
-            if risk is not None and task.has_exact_risk:
+                found["sector_errors"] = risk.sector_errors(
+                    model_of(task, instance.fixed, rows, head)
+                )
+            if risk is not None and task.data.has_exact_risk:
                 floor = risk.floor.astype(task.dtype) + task.data.noise**2 / 2
                 found["test_loss"] = found["sector_errors"].sum() + floor
             if self.moments:
-                found |= {"overlap": inner(overlap, instance.root), "gram": inner(rows, rows)}
+                found |= {"overlap": inner(overlap, instance.frame.root), "gram": inner(rows, rows)}
             return blank(found, lost)
 
-        return jax.lax.map(at_one_time, (snapshots.overlap, snapshots.rest, snapshots.head))
+        measured = jax.lax.map(at_one_time, records.pop("moments"))
+        return measured | records
 
     def _sampled(self, instance: Instance, rows: Array, head: PyTree, points: Array) -> Records:
         task, span, weights = self.task, rows.shape[1], None
         if self.heavy_tails:
             points, weights = sample_tails(instance, rows, points)
-        z = to_teacher(instance, points[: task.k])
+        z = instance.frame.to_teacher(points[: task.data.k])
         batch = Batch(dot(rows, points[:span]), z, points[span:])
-        means = self.means | {"test_loss": SampleMean(task.score)}
-        return {name: f(task, instance.fixed, head, batch, weights) for name, f in means.items()}
+        means = self.means | {"test_loss": task.score}
+        return sample_means(means, task, instance.fixed, head, batch, weights)
+
+    def mend_small_losses(
+        self, runs: Records, task: Task, sampled: Callable[[], Records]
+    ) -> Records:
+        """The records, with sampled losses wherever a closed form is lost in float32's rounding.
+
+        The closed form is a difference of norms, so its error is rounding times the teacher's
+        energy. Points take the difference first. Runs rarely get that far, and are then repeated.
+        """
+        if (
+            not task.data.has_exact_risk
+            or task.dtype != jnp.float32
+            or self.risk is None
+            or is_being_traced()
+        ):
+            return runs
+        energy = float(self.risk.teacher_energy.sum())
+        is_lost = runs["test_loss"] < _ROUNDINGS_IN_CLOSED_FORM * jnp.finfo(task.dtype).eps * energy
+        if not is_lost.any():
+            return runs
+        loss, is_on_risk = (
+            sampled()["test_loss"],
+            task.data.is_population and task.data.sector_weights is None,
+        )
+        names = ["test_loss", "train_loss"] if is_on_risk else ["test_loss"]
+        return runs | {name: np.where(is_lost, loss, runs[name]) for name in names}

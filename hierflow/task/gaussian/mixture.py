@@ -1,7 +1,7 @@
 """Gaussian mixtures, and the one that has a data set's class means and covariances."""
 
 import math
-from typing import TYPE_CHECKING
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -15,22 +15,25 @@ from ..._core.checks import (
     Numbers,
     as_examples,
     as_float,
+    check_choice,
     check_count,
     check_finite,
     check_positive,
 )
 from ..._core.gaussian import normals
-from ..data.base import AbstractData, Dataset, Examples, checked_batch_size
-
-if TYPE_CHECKING:
-    from ..task import Instance, Task
+from ..._core.random import ORDERS, Order
+from ..calling import Learner
+from ..data.base import AbstractData, Examples, checked_batch_size
+from ..data.dataset import Dataset
+from .base import AbstractGaussianData
+from .reader import named_places
 
 _SPARE_DEVIATIONS = 7
 """A class has room for this many standard deviations more than its expected count of samples.
 Fewer than one draw in 10^10 needs more, and then repeats a sample."""
 
 
-class Mixture(AbstractData):
+class Mixture(AbstractGaussianData):
     """Gaussian classes: an input is `means[c]` plus noise, for a class `c` drawn at random.
 
     Args:
@@ -40,6 +43,7 @@ class Mixture(AbstractData):
         samples: As in `Gaussian`, like `reuse` and `batch_size`.
         weights: The shares of the classes, equal by default.
         labels: The label of each class, a number or an array. By default it is `c`.
+        order: Of the minibatches, as in `Dataset`.
     """
 
     means: Float[Array, "classes *input"]
@@ -51,6 +55,7 @@ class Mixture(AbstractData):
     batch_size: int | None = eqx.field(static=True)
     _largest_share: float = eqx.field(static=True, repr=False)
     _roots: Float[Array, "..."] = eqx.field(repr=False)
+    order: Order = eqx.field(static=True, default="random")
 
     def __init__(
         self,
@@ -62,7 +67,10 @@ class Mixture(AbstractData):
         weights: Numbers | None = None,
         labels: Numbers | None = None,
         batch_size: int | None = None,
+        order: Order = "random",
     ) -> None:
+        check_choice("order", order, ORDERS)
+        self.order = order
         self.means, self.covariances = (
             as_float("means", means),
             as_float("covariances", covariances),
@@ -100,17 +108,28 @@ class Mixture(AbstractData):
         return len(self.means)
 
     @property
-    def dimension(self) -> int:
+    def inputs(self) -> int:
         """The number `d` of entries of an input."""
         return math.prod(self.means.shape[1:])
 
-    def draw(self, task: "Task", instance: "Instance", key: PRNGKeyArray, count: int) -> Examples:
+    @property
+    def known(self) -> list[Examples]:
+        return [Examples(self.means, self.labels)]
+
+    def for_learner(self, learner: Learner, first_layer: Any, **labelling: Any) -> Self:
+        super().for_learner(learner, first_layer, **labelling)
+        return self._read_by(learner, named_places(*learner[:2], first_layer), self.means.shape[1:])
+
+    def label(self, z: Int[Array, " 1"], noise: Array) -> Array:
+        return self.labels[z[0]]
+
+    def draw(self, key: PRNGKeyArray, count: int) -> Examples:
         class_key, noise_key = jax.random.split(key)
         classes, places = self.draw_classes(class_key, count)
         if self._roots.ndim < 3:  # One covariance needs no block for each class.
-            white = normals(noise_key, (1, count, self.dimension), task.dtype)
+            white = normals(noise_key, (1, count, self.inputs), self.dtype)
             return self.examples(classes, self.times_roots(white)[0])
-        white = normals(noise_key, (self.classes, self.room(count), self.dimension), task.dtype)
+        white = normals(noise_key, (self.classes, self.room(count), self.inputs), self.dtype)
         return self.examples(classes, self.times_roots(white)[classes, places])
 
     def examples(self, classes: Int[Array, " n"], noise: Float[Array, "n d"]) -> Examples:
@@ -138,12 +157,16 @@ class Mixture(AbstractData):
         return rows * roots if roots.ndim == 1 else jnp.matmul(rows, roots, precision=HIGHEST)
 
 
-def twin_of(data: Dataset, pooled: bool) -> Mixture:
+def twin_of(data: AbstractData, pooled: bool) -> Mixture:
     """The mixture with each class's share, mean and covariance in the training examples.
 
     Covariances divide by the count, so that the mixture has exactly the examples' first two
     moments.
     """
+    if not isinstance(data, Dataset):
+        raise TypeError(
+            f"A twin is made from a hf.Dataset, but this task has a {type(data).__name__}."
+        )
     if not (eqx.is_array(data.x) and eqx.is_array(data.y)) or data.x.ndim < 2:
         raise ValueError("A twin needs one array of inputs, (examples, ...), and one of labels.")
     labels, classes, counts = np.unique(data.y, axis=0, return_inverse=True, return_counts=True)
@@ -172,6 +195,7 @@ def twin_of(data: Dataset, pooled: bool) -> Mixture:
         weights=counts,
         labels=labels,
         batch_size=data.batch_size,
+        order=data.order,
     )
 
 

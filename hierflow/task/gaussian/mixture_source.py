@@ -19,11 +19,12 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 from ..._core.gaussian import normals, shifted_normals, weighted_mean
 from ..._core.linalg import dot, inner
 from ..._core.matrices import row_basis, symmetric_factor
+from ...dynamics.calling import Observables
+from ...dynamics.engine.process import Records
 from ..data.base import Examples
-from ..method import Observables, Snapshot
 from ..observables import means_over
 from ..sources import AbstractSource, BatchGradient, RunProblem
-from .batches import Batch, effective_samples, gradients, losses
+from .batches import Batch, effective_samples, gradients, losses, sample_means
 from .matrix import DenseMatrix, LazyMatrix
 
 
@@ -67,7 +68,7 @@ class MixtureSource(AbstractSource):
     ) -> tuple[BatchGradient, _Held]:
         task, data, copies = problem.task, problem.task.data, problem.copies
         matrices, classes, places = held.training or self._draw(problem, key)
-        weights, head = task.reader.split(parameters)
+        weights, head = task.data.reader.split(parameters)
         m, means = len(weights), data.means.reshape(data.classes, -1).astype(weights.dtype)
 
         centres = inner(means, weights.reshape(m, copies, -1).mean(1))
@@ -86,23 +87,23 @@ class MixtureSource(AbstractSource):
         of_noise = data.times_roots(of_white.reshape(rows.shape)).sum(0).reshape(weights.shape)
         of_weights = jnp.tile(dot(slopes.sum(2).T, means), copies) + copies**0.5 * of_noise
 
-        def describe(observables: Observables) -> Snapshot:
+        def describe(observables: Observables) -> Records:
             test, shares = _test_batch(problem, centres, white, held.test_points)
             records = {"test_loss": weighted_mean(losses(problem.loss, head, test), shares)}
             for kind, (samples, weights) in {
                 "training": (batch, None),
                 "test": (test, shares),
             }.items():
-                for name, mean in means_over(observables, kind).items():
-                    records[name] = mean(task, problem.instance.fixed, head, samples, weights)
-            loss = found.losses.mean()
-            effective = effective_samples(found.g) if copies > 1 else jnp.full_like(loss, jnp.inf)
-            return Snapshot(None, None, None, loss, effective, records)
+                means = means_over(observables, kind)
+                records |= sample_means(means, task, problem.instance.fixed, head, samples, weights)
+            if copies > 1:
+                records["effective_samples"] = effective_samples(found.g)
+            return records | {"train_loss": found.losses.mean()}
 
         loss = jnp.mean(found.losses if chosen is None else chosen * found.losses)
         if data.reuse:
             held = held._replace(training=ClassSamples(matrices, classes, places))
-        return BatchGradient(loss, task.reader.join(of_weights, found.head), describe), held
+        return BatchGradient(loss, task.data.reader.join(of_weights, found.head), describe), held
 
     def _draw(self, problem: RunProblem, key: PRNGKeyArray) -> ClassSamples:
         task, data, (class_key, matrix_key) = problem.task, problem.task.data, jax.random.split(key)
@@ -111,7 +112,7 @@ class MixtureSource(AbstractSource):
         def matrix(key: PRNGKeyArray) -> DenseMatrix | LazyMatrix:
             if self.dense:
                 return DenseMatrix(normals(key, shape, task.dtype))
-            return LazyMatrix.empty(key, shape, self.queries, task.reader.width, task.dtype)
+            return LazyMatrix.empty(key, shape, self.queries, task.data.reader.width, task.dtype)
 
         matrices = jax.vmap(matrix)(jax.random.split(matrix_key, data.classes))
         return ClassSamples(matrices, *data.draw_classes(class_key, problem.samples))

@@ -16,13 +16,15 @@ from ..._core.matrices import psd_power, row_basis
 from ..._core.parameters import value_and_gradient
 from ..._core.polynomials import growth_degree, polynomial_degree
 from ..._core.stepping import Loss
+from ..._core.tracing import jit_anew
+from ...dynamics.calling import Observables
+from ...dynamics.engine.process import Records
 from ...hermite import PopulationRisk
 from ..data.base import Examples
-from ..method import Observables, Snapshot
 from ..observables import means_over
 from ..sources import AbstractSource, BatchGradient, RunProblem
-from ..task import Instance, Task, to_teacher
-from .batches import Batch, losses
+from ..task import Instance, Task
+from .batches import Batch, losses, model_of, sample_loss, sample_means, snapshot
 from .sectors import risk_of, sector_risk
 
 _STAND_IN_SAMPLES = 1024
@@ -56,13 +58,13 @@ class Nodes(NamedTuple):
         return points, jnp.ones(points.shape[1], dtype)
 
 
-@eqx.filter_jit  # The answer is static, and this caches it.
+@jit_anew
 def loss_degree(task: Task) -> int | None:
     """A bound on the degree of the loss in `h`, `z` and the noise, if it is a polynomial."""
     return polynomial_degree(*_loss_and_inputs(task))
 
 
-@eqx.filter_jit  # The answer is static, and this caches it.
+@jit_anew
 def has_heavy_tails(task: Task) -> bool:
     """Whether the loss may grow faster than a square, so that rare inputs can carry its mean."""
     return growth_degree(*_loss_and_inputs(task)) > 2
@@ -72,16 +74,18 @@ def sample_tails(
     instance: Instance, rows: Float[Array, "m r"], points: Float[Array, "axes n"]
 ) -> tuple[Float[Array, "axes n"], Float[Array, " n"]]:
     """Weighted points that reach far out along each coordinate of the teacher and row of `W`."""
-    axes, parts = len(points), (instance.root, rows)
+    axes, parts = len(points), (instance.frame.root, rows)
     directions = jnp.vstack([jnp.pad(x, ((0, 0), (0, axes - x.shape[1]))) for x in parts])
-    return with_tails(points, jnp.eye(len(instance.root), axes, dtype=points.dtype), directions)
+    return with_tails(
+        points, jnp.eye(len(instance.frame.root), axes, dtype=points.dtype), directions
+    )
 
 
 def _loss_and_inputs(task: Task) -> tuple:
-    head = task.reader.split(task.parameters)[1]
-    sizes = task.reader.width, task.k, task.noisy
+    head = task.data.reader.split(task.parameters)[1]
+    sizes = task.data.reader.width, task.data.k, task.data.noisy
     inputs = [jax.ShapeDtypeStruct((size,), task.dtype) for size in sizes]
-    return functools.partial(task.sample_loss, task.rebuild, head), *inputs
+    return functools.partial(sample_loss, task, task.rebuild.arrays, head), *inputs
 
 
 class Population(AbstractSource):
@@ -101,8 +105,8 @@ class Population(AbstractSource):
     @classmethod
     def of(cls, task: Task, points: int) -> "Population":
         """An exact grid for a polynomial loss if it is small enough, or `points` Sobol points."""
-        axes = min(task.reader.width + task.k, task.dimension) + task.noisy
-        risk = sector_risk(task, task.sector_weights) if task.has_exact_risk else None
+        axes = min(task.data.reader.width + task.data.k, task.dimension) + task.data.noisy
+        risk = sector_risk(task, task.data.sector_weights) if task.data.has_exact_risk else None
         degree = loss_degree(task)
         if degree is not None and (degree // 2 + 1) ** axes <= MOST_NODES:
             return cls(Nodes.exact_grid(axes, degree // 2 + 1), risk)
@@ -113,18 +117,18 @@ class Population(AbstractSource):
 
     def examples(self, problem: RunProblem, held: PyTree, key: PRNGKeyArray) -> Examples:
         """New samples, since training has none."""
-        return problem.task.data.draw(problem.task, problem.instance, key, _STAND_IN_SAMPLES)
+        return problem.data.draw(key, _STAND_IN_SAMPLES)
 
     def gradient(
         self, problem: RunProblem, held: PyTree, parameters: PyTree, key: PRNGKeyArray
     ) -> tuple[BatchGradient, PyTree]:
-        task, k, (weights, head) = problem.task, problem.task.k, problem.white(parameters)
+        task, k, (weights, head) = problem.task, problem.task.data.k, problem.white(parameters)
         rows, basis = _in_span(problem, weights)
 
         def risk(parts: tuple[Float[Array, "m span"], PyTree]) -> Array:
             if self.risk is None:
                 return self._mean(problem, held, *parts)
-            model = task.build(problem.instance.fixed, *parts)
+            model = model_of(task, problem.instance.fixed, *parts)
             return risk_of(self.risk, task, problem.instance)(model) + task.data.noise**2 / 2
 
         loss, (of_rows, of_head) = value_and_gradient(risk, (rows, head))
@@ -135,15 +139,11 @@ class Population(AbstractSource):
             of_rows = of_rows.at[:, k:].set(dot(of_rows[:, k:], occupied))
         gradient = problem.gradient_of(dot(of_rows, basis), of_head)
 
-        def describe(observables: Observables) -> Snapshot:
+        def describe(observables: Observables) -> Records:
             batch, shares = self._batch(problem, held, rows)
-            means = {
-                name: mean(task, problem.instance.fixed, head, batch, shares)
-                for name, mean in means_over(observables, "training").items()
-            }
-            return Snapshot(
-                rows[:, :k], rows[:, k:], head, loss, jnp.full_like(loss, jnp.inf), means
-            )
+            means = means_over(observables, "training")
+            records = sample_means(means, task, problem.instance.fixed, head, batch, shares)
+            return snapshot(rows[:, :k], rows[:, k:], head, loss) | records
 
         # The span is held fixed above, so the derivative of the gradient must come from `loss`.
         gradient = _with_curvature(self, problem, held, parameters, gradient)
@@ -161,7 +161,7 @@ class Population(AbstractSource):
                     lambda r: r.teacher.basis, exact, problem.basis, is_leaf=_is_none
                 )
                 return (
-                    exact(task.build(problem.instance.fixed, weights, head))
+                    exact(model_of(task, problem.instance.fixed, weights, head))
                     + task.data.noise**2 / 2
                 )
             rows, basis = _in_span(problem, weights)
@@ -183,7 +183,7 @@ class Population(AbstractSource):
         (points, shares), span = held, rows.shape[1]
         if self.heavy_tails:
             points, shares = sample_tails(problem.instance, rows, points)
-        z = to_teacher(problem.instance, points[: problem.task.k])
+        z = problem.instance.frame.to_teacher(points[: problem.task.data.k])
         return Batch(dot(rows, points[:span]), z, points[span:]), shares
 
     def _mean(
@@ -218,7 +218,7 @@ def _curvature_times_change(primals: tuple, tangents: tuple) -> tuple[PyTree, Py
 def _in_span(problem: RunProblem, weights: Float[Array, "m d"]) -> tuple[Array, Array]:
     """`W` in an orthonormal basis that starts with the teacher's rows, and that basis."""
     coordinates, basis = row_basis(jnp.vstack([problem.basis, weights]))
-    return coordinates[problem.task.k :], basis
+    return coordinates[problem.task.data.k :], basis
 
 
 def _is_none(node: object) -> bool:

@@ -21,6 +21,7 @@ from ..._core.checks import is_traced
 from ..._core.linalg import dot
 from ..._core.parameters import Rebuild
 from ..._core.polynomials import only_multiplied
+from ..._core.tracing import exact_products, jit_anew
 from ...models import ThreeLayer
 
 FirstLayer = Callable[[PyTree], Array | tuple[Array, ...]]
@@ -69,9 +70,9 @@ class Reader(eqx.Module):
             leaves[place] = jnp.moveaxis(block, -1, self._input_axis)
         return structure.unflatten(leaves)
 
-    def output(self, rebuild: Rebuild, head: PyTree, h: Float[Array, " m"]) -> PyTree:
+    def output(self, rebuild: Callable, head: PyTree, h: Float[Array, " m"]) -> PyTree:
         """The model's output on an input with `W x = h`."""
-        with jax.default_matmul_precision("highest"):
+        with exact_products():
             return rebuild(self.join(jnp.eye(len(h), dtype=h.dtype), head))(self.gain * h)
 
     @property
@@ -179,7 +180,7 @@ def _gain(
     return None
 
 
-@eqx.filter_jit
+@jit_anew
 def _both_outputs(
     reader: Reader, parameters: PyTree, rebuild: Rebuild, inputs: Any, gains: Any
 ) -> tuple[Float[Array, " outputs"], Float[Array, "gains outputs"]]:
@@ -193,8 +194,7 @@ def _both_outputs(
         return flat(jax.vmap(lambda h: reader.output(rebuild, head, h))(gain * h))
 
     with jax.default_matmul_precision("highest"):
-        own = flat(jax.vmap(lambda x: rebuild(parameters)(x))(inputs))
-    return own, jax.vmap(through_h)(gains)
+        return flat(jax.vmap(lambda x: rebuild(parameters)(x))(inputs)), jax.vmap(through_h)(gains)
 
 
 def _usual_first_layer(model: PyTree) -> Array | tuple[Array, ...]:

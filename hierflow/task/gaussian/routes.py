@@ -1,9 +1,10 @@
 """Choosing where a run's gradients come from, and estimating what that costs.
 
 All routes give the same distribution of results, so a poor estimate here costs time, never
-accuracy. Costs count the numbers that are read from memory.
+accuracy. Costs count the numbers that are read from memory, and those that are held.
 """
 
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import equinox as eqx
@@ -12,13 +13,13 @@ import jax.numpy as jnp
 from jaxtyping import PyTree
 
 from ..._core.gaussian import sobol_grid
-from ..._core.polynomials import growth_degree
+from ...dynamics.engine.footprint import PRODUCTS_PER_READ
+from ...dynamics.engine.process import Cost
 from ...models import ThreeLayer
-from ..data.base import Dataset, Gaussian
-from ..method import Cost, Request
+from ..method import Request
 from ..sources import AbstractSource, RunProblem
 from ..task import Task
-from ..whole_model import WholeModel
+from ..whole_model import WholeModel, activations_of
 from .batches import Batch, losses
 from .mixture import Mixture
 from .mixture_source import MixtureSource
@@ -33,8 +34,6 @@ NARROW = 32
 _DRAW = 30  # One normal.
 _LAZY_PASSES = 5  # A step reads the revealed directions eight times, and 60% exist on average.
 _LAZY_STEP = 2e5  # The small factorisations and calls of a lazy step.
-_PRODUCTS_PER_READ = 8  # A core multiplies this many numbers while it reads one.
-_MOST_ACTIVATIONS = 2**26  # Larger batches are differentiated in chunks.
 _FEWEST_POINTS_PER_CLASS = 256
 _TRIAL_SAMPLES = 2**16  # So many that the weights do not count in a sample's footprint.
 
@@ -42,16 +41,13 @@ _TRIAL_SAMPLES = 2**16  # So many that the weights do not count in a sample's fo
 class Route(NamedTuple):
     """A source of gradients, and the cost of one run on it."""
 
-    source: AbstractSource
+    source: Callable[[], AbstractSource]  # Only the chosen route makes its points.
     cost: Cost
 
 
 def simulation_routes(request: Request, test_samples: int, moments: bool) -> dict[str, Route]:
-    """The "dense" route of a task with samples, and a "lazy" one if it has a first layer."""
-    task = request.task
-    if not task.has_first_layer:
-        return {"dense": whole_model_route(request, test_samples)}
-    routes = first_layer_routes(request, 1, test_samples)
+    """The "dense" and the "lazy" route of a task with samples and a first layer."""
+    task, routes = request.task, first_layer_routes(request, 1, test_samples)
     # Through the head alone a sample costs `m^2`, which pays only for the moments and for a
     # `ThreeLayer`'s sector errors.
     if isinstance(task.data, Mixture) or not (moments or type(task.parameters) is ThreeLayer):
@@ -74,71 +70,69 @@ def fits(request: Request, cost: Cost) -> bool:
 
 def whole_model_route(request: Request, test_samples: int) -> Route:
     """The model on real arrays."""
-    data, sizes = request.task.data, _sizes(request.task)
-    batch, chunk = data.batch_size or data.samples, max(1, int(_MOST_ACTIVATIONS / sizes.kept))
-    if isinstance(data, Dataset):
-        tested, drawn = len(jax.tree.leaves(data.held_out)[0]) if data.held_out else 0, 0
-    else:
-        tested, drawn = test_samples, data.samples + test_samples
-    forward = sizes.kept + sizes.parameters / _PRODUCTS_PER_READ / 3
-    step = (3 * batch + tested / request.stride) * forward
+    task, data = request.task, request.task.data
+    source, activations = WholeModel.of(task, test_samples), activations_of(task)[0]
+    batch = data.batch_size or data.samples
+    forward = activations + _count(task.parameters) / PRODUCTS_PER_READ / 3
+    step = (3 * batch + test_samples * request.schedule.records / (request.steps + 1)) * forward
     if not data.reuse:
-        step += _DRAW * batch * sizes.example
-    held = 2 * min(max(batch, tested), chunk) * sizes.kept + 2 * drawn * sizes.example
-    heavy_tails = sizes.growth > 2
-    source = WholeModel(test_samples, chunk, heavy_tails)
-    return Route(source, Cost(step, held).plus(_optimizer_cost(request, 1)))
+        step += _DRAW * batch * task.dimension
+    held = 2 * min(max(batch, test_samples), source.chunk_size) * activations
+    held += 2 * (data.samples + test_samples) * task.dimension
+    return Route(lambda: source, Cost(step, held).plus(_optimizer_cost(request, 1)))
 
 
 def population_route(request: Request, points: int) -> Route:
     """The population risk of Gaussian data."""
     source = Population.of(request.task, points)
     nodes = 0 if source.risk is not None else source.nodes.grid.shape[1]
-    return Route(source, _head_cost(request.task, nodes).plus(_optimizer_cost(request, 1)))
+    return Route(lambda: source, _head_cost(request.task, nodes).plus(_optimizer_cost(request, 1)))
 
 
 def first_layer_routes(request: Request, copies: int, test_samples: int) -> dict[str, Route]:
     """The "dense" and the "lazy" matrix of `copies` copies of a task with a first layer."""
     task, data = request.task, request.task.data
-    n, d, m = copies * data.samples, copies * task.dimension, task.reader.width
+    n, d, m = copies * data.samples, copies * task.dimension, task.data.reader.width
     common = _head_cost(task, n).plus(_optimizer_cost(request, copies))
     # Weights that are averaged for scoring need a query of their own.
     per_step = 2 if request.optimizer_traits.averages else 1
     queries = per_step * (request.steps + 1 if data.reuse else 1)
     # A product with few rows waits for memory, and one with many for arithmetic.
-    per_pass = max(1, m / _PRODUCTS_PER_READ)
+    per_pass = max(1, m / PRODUCTS_PER_READ)
     rows, columns = n, d
     if isinstance(data, Mixture):
         rows, columns = data.classes * data.room(n), data.classes * d
     used = rows if data.batch_size is None or rows > n else copies * data.batch_size
     draws = _DRAW * rows * d / (request.steps + 1 if data.reuse else 1)
     dense = Cost(2 * per_pass * used * d + draws, 2 * rows * d)
-    revealed = (rows + columns) * (m * queries + task.k)
+    revealed = (rows + columns) * (m * queries + task.data.k)
     lazy = Cost(
         _LAZY_PASSES * per_pass * revealed + _DRAW * m * (rows + columns) + _LAZY_STEP, 3 * revealed
     )
-    sources: tuple[AbstractSource, AbstractSource]
-    if isinstance(data, Mixture):
-        grid = sobol_grid(m, max(test_samples // data.classes, _FEWEST_POINTS_PER_CLASS))
-        sources = MixtureSource(True, grid, queries), MixtureSource(False, grid, queries)
-    elif data.reuse:
-        sources = Reused(True), Reused(False, queries)
-    else:
-        visible = (m + task.k) * n + m * d
+    if not data.reuse and not isinstance(data, Mixture):
+        visible = (m + task.data.k) * n + m * d
         lazy = Cost(2 * per_pass * _DRAW * visible + _LAZY_STEP / 4, 2 * visible)
-        sources = Fresh(True), Fresh(False)
+
+    def source(is_dense: bool) -> AbstractSource:
+        if isinstance(data, Mixture):
+            grid = sobol_grid(m, max(test_samples // data.classes, _FEWEST_POINTS_PER_CLASS))
+            return MixtureSource(is_dense, grid, queries)
+        return Reused(is_dense, 0 if is_dense else queries) if data.reuse else Fresh(is_dense)
+
     return {
-        "dense": Route(sources[0], common.plus(dense)),
-        "lazy": Route(sources[1], common.plus(lazy)),
+        "dense": Route(lambda: source(True), common.plus(dense)),
+        "lazy": Route(lambda: source(False), common.plus(lazy)),
     }
 
 
-@eqx.filter_jit  # The answer is static, and this caches it.
+@eqx.filter_jit  # This caches the answer. Only speed and memory depend on it.
 def sample_footprint(task: Task) -> float:
     """How many numbers differentiating the head's loss keeps for each sample."""
-    fields = jax.ShapeDtypeStruct((task.reader.width, _TRIAL_SAMPLES), task.dtype)
-    noise = jax.ShapeDtypeStruct((task.noisy, _TRIAL_SAMPLES), task.dtype)
-    z = jax.ShapeDtypeStruct((task.k or 1, _TRIAL_SAMPLES), task.dtype if task.k else jnp.int32)
+    fields = jax.ShapeDtypeStruct((task.data.reader.width, _TRIAL_SAMPLES), task.dtype)
+    noise = jax.ShapeDtypeStruct((task.data.noisy, _TRIAL_SAMPLES), task.dtype)
+    z = jax.ShapeDtypeStruct(
+        (task.data.k or 1, _TRIAL_SAMPLES), task.dtype if task.data.k else jnp.int32
+    )
     problem = RunProblem(task, task.draw(jax.random.key(0))[1], 1)
 
     def kept(head: PyTree, batch: Batch) -> list:
@@ -147,14 +141,16 @@ def sample_footprint(task: Task) -> float:
 
         return [batch, jax.tree.leaves(jax.vjp(mean, head, batch.h)[1])]
 
-    shapes = jax.eval_shape(kept, task.reader.split(task.parameters)[1], Batch(fields, z, noise))  # type: ignore[arg-type]
+    shapes = jax.eval_shape(
+        kept, task.data.reader.split(task.parameters)[1], Batch(fields, z, noise)
+    )  # type: ignore[arg-type]
     return _count(shapes) / _TRIAL_SAMPLES
 
 
 def _head_cost(task: Task, samples: int) -> Cost:
     """The passes of the head over the samples, which begin with the identity in place of `W`."""
     numbers = 3 * sample_footprint(task) * samples
-    return Cost(numbers + samples * task.reader.width**2 / _PRODUCTS_PER_READ, numbers)
+    return Cost(numbers + samples * task.data.reader.width**2 / PRODUCTS_PER_READ, numbers)
 
 
 def _optimizer_cost(request: Request, copies: int) -> Cost:
@@ -163,41 +159,6 @@ def _optimizer_cost(request: Request, copies: int) -> Cost:
     state = request.optimizer_traits.state_bytes / task.dtype.itemsize
     numbers = copies * (8 * _count(task.parameters) + 2 * state)
     return Cost(numbers + 4 * copies * _count(task.parameters), numbers)
-
-
-class _Sizes(NamedTuple):
-    """Of a model: numbers in all, in one example, and kept to differentiate one; and a bound on the
-    power of a Gaussian input at which the loss grows."""
-
-    parameters: int
-    example: int
-    kept: float
-    growth: float
-
-
-@eqx.filter_jit  # The answer is static, and this caches it.
-def _sizes(task: Task) -> _Sizes:
-    one = jax.eval_shape(lambda: task.examples(jax.random.key(0), 1))
-    many = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct((_TRIAL_SAMPLES, *x.shape[1:]), x.dtype), one
-    )
-    problem = RunProblem(task, task.instance(task.rebuild, jax.random.key(0)), 1)
-
-    def kept(examples: PyTree) -> list:
-        pullback = jax.vjp(lambda p: problem.losses(p, examples).mean(), task.parameters)[1]
-        return [examples, jax.tree.leaves(pullback)]
-
-    def loss_on_white(white: jax.Array, noise: jax.Array) -> jax.Array:
-        return problem.losses(
-            task.parameters, task.data.labelled(task, problem.instance, white, noise)
-        )
-
-    growth = 0.0
-    if isinstance(task.data, Gaussian):
-        inputs = [jax.ShapeDtypeStruct((1, n), task.dtype) for n in (task.dimension, task.noisy)]
-        growth = growth_degree(loss_on_white, *inputs)
-    footprint = _count(jax.eval_shape(kept, many)) / _TRIAL_SAMPLES
-    return _Sizes(_count(task.parameters), _count(one), footprint, growth)
 
 
 def _count(tree: PyTree) -> int:

@@ -13,12 +13,12 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 from ..._core.gaussian import normals
 from ..._core.linalg import dot, inner
 from ..._core.matrices import row_basis, turning_row_basis
+from ...dynamics.calling import Observables
+from ...dynamics.engine.process import Records
 from ..data.base import Examples
-from ..method import Observables, Snapshot
 from ..observables import means_over
 from ..sources import AbstractSource, BatchGradient, RunProblem
-from ..task import to_teacher
-from .batches import Batch, Gradients, effective_samples, gradients, losses
+from .batches import Batch, Gradients, effective_samples, gradients, losses, sample_means, snapshot
 from .matrix import DenseMatrix, LazyMatrix
 
 
@@ -46,20 +46,19 @@ class Reused(AbstractSource):
         else:
             matrix = LazyMatrix.empty(matrix_key, shape, 1, len(basis), basis.dtype)
         white, matrix = matrix.right(basis)
-        matrix = matrix.grown(self.queries, problem.task.reader.width)
+        matrix = matrix.grown(self.queries, problem.task.data.reader.width)
         return GaussianSamples(
-            matrix, to_teacher(problem.instance, white), problem.label_noise(noise_key)
+            matrix, problem.instance.frame.to_teacher(white), problem.label_noise(noise_key)
         )
 
     def examples(self, problem: RunProblem, held: GaussianSamples, key: PRNGKeyArray) -> Examples:
-        task = problem.task
-        return task.data.labelled(task, problem.instance, held.matrix.whole(), held.noise.T)
+        return problem.data.labelled(held.matrix.whole(), held.noise.T)
 
     def gradient(
         self, problem: RunProblem, held: GaussianSamples, parameters: PyTree, key: PRNGKeyArray
     ) -> tuple[BatchGradient, GaussianSamples]:
         weights, head = problem.white(parameters)
-        rows = problem.task.data.minibatch(key, problem.copies)
+        rows = problem.rows(key)
         if isinstance(held.matrix, DenseMatrix) and rows is not None:
             # A dense matrix can leave out the other samples, where a lazy one weighs them by zero.
             used = GaussianSamples(
@@ -72,7 +71,7 @@ class Reused(AbstractSource):
         found = gradients(problem.loss, head, Batch(h, used.z, used.noise), chosen)
         of_weights, matrix = matrix.left(found.g)
 
-        def describe(observables: Observables) -> Snapshot:
+        def describe(observables: Observables) -> Records:
             everywhere = h if used is held else held.matrix.right(weights)[0]
             batch = Batch(everywhere, held.z, held.noise)
             each = found.losses if used is held else losses(problem.loss, head, batch)
@@ -108,10 +107,10 @@ class Fresh(AbstractSource):
             return Reused(dense=True).gradient(problem, samples, parameters, key)[0], None
         visible_key, noise_key, hidden_key = jax.random.split(jax.random.split(key)[0], 3)
         weights, head = problem.white(parameters)
-        k, n, dtype = problem.task.k, problem.samples, weights.dtype
+        k, n, dtype = problem.task.data.k, problem.samples, weights.dtype
         coordinates, basis = turning_row_basis(jnp.vstack([problem.basis, weights]))
         visible = normals(visible_key, (len(basis), n), dtype)
-        z = to_teacher(problem.instance, visible[:k])
+        z = problem.instance.frame.to_teacher(visible[:k])
         batch = Batch(dot(coordinates[k:], visible), z, problem.label_noise(noise_key))
         found = gradients(problem.loss, head, batch, None)
         factor = turning_row_basis(found.g)[0]
@@ -120,7 +119,7 @@ class Fresh(AbstractSource):
         of_weights = dot(along / n, basis) + dot(factor / n, hidden)
         loss = found.losses.mean()
 
-        def describe(observables: Observables) -> Snapshot:
+        def describe(observables: Observables) -> Records:
             moments = coordinates[k:, :k], coordinates[k:, k:]
             return _snapshot(problem, moments, head, batch, loss, found, observables)
 
@@ -144,11 +143,9 @@ def _snapshot(
     loss: Array,
     found: Gradients,
     observables: Observables,
-) -> Snapshot:
+) -> Records:
     # Few samples carrying the gradient is a fact about one copy, and a failure only of a limit.
-    effective = effective_samples(found.g) if problem.copies > 1 else jnp.full_like(loss, jnp.inf)
-    means = {
-        name: mean(problem.task, problem.instance.fixed, head, batch, None)
-        for name, mean in means_over(observables, "training").items()
-    }
-    return Snapshot(*moments, head, loss, effective, means)
+    records = {"effective_samples": effective_samples(found.g)} if problem.copies > 1 else {}
+    means = means_over(observables, "training")
+    records |= sample_means(means, problem.task, problem.instance.fixed, head, batch, None)
+    return snapshot(*moments, head, loss) | records

@@ -21,6 +21,8 @@ def risk_of(risk: PopulationRisk, task: Task, instance: Instance) -> PopulationR
         return risk
     target = risk.teacher.target
     if isinstance(target, ThreeLayer) and target.is_quartic:
-        mixed = ThreeLayer.from_parts(dot(target.W, instance.root), target.head)
+        mixed = ThreeLayer.from_parts(dot(target.W, instance.frame.root), target.head)
         return eqx.tree_at(lambda r: r.teacher.target, risk, mixed)
-    return PopulationRisk(Teacher(lambda white: target(dot(instance.root, white)), k=task.k))
+    return PopulationRisk(
+        Teacher(lambda white: target(dot(instance.frame.root, white)), k=task.data.k)
+    )

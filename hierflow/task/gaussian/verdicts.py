@@ -8,7 +8,8 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from ..._core.checks import numpy_for
 from ..._core.results import Status
-from ..method import Records, Request
+from ...dynamics.engine.process import Records
+from ..method import Request
 from ..task import Task
 from .batches import FEWEST_EFFECTIVE_SAMPLES
 
@@ -59,7 +60,7 @@ def parted(overlap: Array, gram: Array, steps: Int[np.ndarray, " time"]) -> Stat
 def scattered(request: Request, limit: Records, single: Records) -> Status:
     """Whether single runs stray from the limit. Runs of equal index share their start and frame."""
     names = [name for name in JUDGED if limit.get(name) is not None]
-    paired = request.task.init is not None or request.task.random_frame
+    paired = request.task.draws_its_start
     return scattered_in(names, request.task, limit, single, request.record_steps, paired)
 
 
@@ -113,6 +114,6 @@ def _teacher_variance(task: Task) -> ArrayLike:
     variances = task.data.variances
     if variances is None:
         return 1.0
-    if task.random_frame:
+    if task.data.random_frame:
         return variances.mean()
     return (task.teacher.frame(task.dimension) ** 2 @ variances).max()

@@ -7,8 +7,8 @@ import numpy as np
 from jaxtyping import Float, PyTree
 
 from ..._core.trees import flatten_named
+from ...dynamics.calling import Observables
 from ..evolution import Evolution
-from ..method import Observables
 
 Errors = str | Sequence[str] | Callable[..., PyTree] | Mapping[str, Callable[..., PyTree]] | None
 

@@ -22,12 +22,13 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from ..._core.checks import check_count, check_key, check_positive
 from ..._core.signatures import accepted
-from ..._core.stepping import Stepper, relies_on_its_steps
+from ..._core.stepping import Stepper, TrainingPoint, relies_on_its_steps
+from ..._core.tracing import one_trace
 from ..._core.trees import flatten_named
+from ...dynamics.calling import Observables
 from ...dynamics.comparison.factories import Factory, at_rate
 from ..evolution import evolve
-from ..method import Observables
-from ..observables import FunctionStep
+from ..observables import FunctionStep, outputs_at
 from ..simulate import Simulate
 from ..task import Task
 
@@ -100,6 +101,7 @@ class Matched(eqx.Module):
         return "Matched(\n" + "".join(f"  {line},\n" for line in lines) + ")"
 
 
+@one_trace()
 def matched(
     factory: Factory,
     *,
@@ -219,9 +221,11 @@ def _trial_runs(
     return run
 
 
-def _some_outputs(inputs: PyTree, model: PyTree) -> Float[Array, " outputs"]:
+def _some_outputs(
+    inputs: PyTree, model: PyTree, *, point: TrainingPoint
+) -> Float[Array, " outputs"]:
     """A fixed sample of the outputs. All of a language model's would not fit into the records."""
-    outputs = ravel_pytree(jax.vmap(model)(inputs))[0]
+    outputs = ravel_pytree(outputs_at(point, point.parameters, inputs))[0]
     count = min(len(outputs), _MOST_OUTPUTS)
     return outputs[np.random.default_rng(0).choice(len(outputs), count, replace=False)]
 

@@ -6,19 +6,22 @@ from typing import NamedTuple
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import ArrayLike, Float, Int, PRNGKeyArray, PyTree
+from jaxtyping import ArrayLike, Float, Int, PRNGKeyArray
 
-from ..._core.checks import MAX_BYTES, check_choice, check_count, check_key, check_positive
+from ..._core.checks import check_choice, check_count, check_key, check_positive
 from ..._core.results import Status
+from ..._core.sharding import memory_budget
+from ..._core.tracing import one_trace
 from ...dynamics import SampleThreshold, Sweep, Transfer
+from ...dynamics.calling import Observables
 from ...dynamics.comparison.factories import Factory, at_rate
 from ...dynamics.comparison.sweeps import Goal
 from ...dynamics.comparison.transfer import best_rate_draws
-from ..evolution import Evolution, evolve
-from ..method import AbstractMethod, AbstractProcess, Observables, Request
+from ...dynamics.engine.process import Schedule
+from ..evolution import Evolution, Evolving, evolve
+from ..method import AbstractMethod, Request
 from ..simulate import Simulate
 from ..task import Task
 from .errors import Curves, Errors, check_errors, observables_for, read_curves
@@ -92,6 +95,7 @@ class Tuning(eqx.Module):
     pilot: Pilot | None = eqx.field(default=None, kw_only=True)
     stride: int = eqx.field(default=1, kw_only=True)
     mesh: Mesh | None = eqx.field(default=None, kw_only=True)
+    max_bytes: float | None = eqx.field(default=None, kw_only=True)
 
     def __check_init__(self) -> None:
         if self.key is None:
@@ -109,6 +113,7 @@ class Tuning(eqx.Module):
         if self.goal == "time" and self.thresholds is None:
             raise ValueError('The goal "time" needs thresholds. Give them, or goal="risk".')
 
+    @one_trace()
     def __call__(self, task: Task, factory: Factory) -> Sweep:
         """Run `factory(rate)`, such as `optax.adam` or `Aids().muon`, at each rate."""
         if self.pilot is None:
@@ -139,6 +144,7 @@ class Tuning(eqx.Module):
             observables={**observables_for(self.errors), **(observables or {})},
             stride=self.stride,
             mesh=self.mesh,
+            max_bytes=self.max_bytes,
         )
 
     def over_samples(
@@ -173,6 +179,7 @@ class Tuning(eqx.Module):
             sweeps[low] = self(task_of(ordered[low]), factory)
         return found()
 
+    @one_trace()
     def over_sizes(
         self,
         task_of: Callable[[int], Task],
@@ -236,10 +243,12 @@ class Tuning(eqx.Module):
         rate = np.asarray(self.rates, float)[0]
         for name, factory in factories.items():
             try:
-                request = Request(
-                    task, at_rate(factory, rate), {}, self.steps, self.stride, MAX_BYTES
+                schedule, budget = (
+                    Schedule(self.steps, self.stride),
+                    memory_budget(self.max_bytes, self.mesh),
                 )
-                eqx.filter_eval_shape(_first_step, self.method.prepare(request)[0], task, self.key)
+                request = Request(task, at_rate(factory, rate), {}, schedule, budget)
+                Evolving(request, self.method, self.key, self.mesh)
             except (TypeError, ValueError, AttributeError, KeyError) as error:
                 raise ValueError(f"The optimizer {name} cannot train this task: {error}") from error
 
@@ -321,7 +330,3 @@ def _has_enough_samples(found: SampleThreshold) -> bool:
 
 def _shares_learned(sweep: Sweep) -> np.ndarray:
     return sweep.learned[np.isfinite(sweep.thresholds)] / sweep.seeds
-
-
-def _first_step(process: AbstractProcess, task: Task, key: PRNGKeyArray) -> PyTree:
-    return process.step(process.begin(*task.draw(key), key), jnp.int32(0), jnp.int32(1))[0]
