@@ -25,7 +25,7 @@ MEASURED = hf.Evidence.MEASUREMENT
 INPUTS, WIDTH, CLASSES, BATCH_SIZE = 16, 32, 10, 32
 COLUMNS = {"range_residual": "saliency", "random_gate_residual": "random_gates", "gain": "gain"}
 COLUMNS |= {"random_field_residual": "random_field", "clipped_residual": "clipped"}
-LIMITS = {"batches": 1000, "draws": 1000, "depth": 64, "training_steps": 10**6}
+LIMITS = {"batches": (1, 1000), "draws": (1, 1000), "depth": (1, 64), "training_steps": (0, 10**6)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,13 +50,12 @@ class Options:
     """Adam steps that the built-in network takes before it is frozen."""
 
     def __post_init__(self) -> None:
-        if min(self.batches, self.draws, *self.budgets) < 1 or not self.budgets:
-            raise ValueError("--batches, --draws and each of --budgets must be at least 1.")
-        if min(self.depth - 1, self.training_steps) < 0:
-            raise ValueError("--depth must be at least 1, and --training-steps at least 0.")
-        for name, limit in LIMITS.items():
-            if getattr(self, name) > limit:
-                raise ValueError(f"--{name.replace('_', '-')} must be at most {limit:,}.")
+        if min(self.budgets, default=0) < 1:
+            raise ValueError("Give one or more --budgets, each at least 1.")
+        for name, (least, most) in LIMITS.items():
+            if not least <= getattr(self, name) <= most:
+                flag = name.replace("_", "-")
+                raise ValueError(f"--{flag} must be at most {most:,}, and at least {least}.")
 
 
 QUICK = {"budgets": (8, 32), "batches": 3, "draws": 2, "depth": 1, "training_steps": 30}
@@ -168,10 +167,9 @@ def run(options: Options, study: hf.runner.Study) -> None:
                 random_gates=options.draws,
                 key=jax.random.fold_in(study.key, index),
             )
-            at_random = float(np.mean(np.asarray(result.random_gate_residuals)))
-            row = {"hook": hook, "metric": metric, "batch": index} | result.summary()
-            gain = at_random - float(result.range_residual)
-            rows.append(row | {"random_gate_residual": at_random, "gain": gain})
+            gain = float(np.mean(result.random_gate_residuals - result.range_residual))
+            labels = {"hook": hook, "metric": metric, "batch": index}
+            rows.append(labels | result.summary() | {"gain": gain})
         return rows
 
     every, table = [], []

@@ -18,8 +18,8 @@ import hierflow as hf
 
 COORDINATES, ORDERS = 3, range(5)
 MEASURED = hf.Evidence.MEASUREMENT
-LIMITS = {"steps": 10**7, "checkpoints": 1000, "seeds": 1000}
-LIMITS |= {"first_width": 256, "second_width": 256}
+LIMITS = {"steps": (1, 10**7), "checkpoints": (2, 1000), "seeds": (1, 1000)}
+LIMITS |= {"first_width": (1, 256), "second_width": (1, 256)}
 COLUMNS = ["loss", "range_residual", "random_field_residual"]
 COLUMNS += [f"{kind}_{order}" for kind in ("residual", "field_share") for order in ORDERS]
 
@@ -54,13 +54,10 @@ class Options:
     """The absolute ridge. It is small because a young student's gates are nearly collinear."""
 
     def __post_init__(self) -> None:
-        if min(self.steps, self.seeds) < 1 or self.checkpoints < 2:
-            raise ValueError(
-                "--steps and --seeds must be at least 1, and --checkpoints at least 2."
-            )
-        for name, limit in LIMITS.items():
-            if getattr(self, name) > limit:
-                raise ValueError(f"--{name.replace('_', '-')} must be at most {limit:,}.")
+        for name, (least, most) in LIMITS.items():
+            if not least <= getattr(self, name) <= most:
+                flag = name.replace("_", "-")
+                raise ValueError(f"--{flag} must be at most {most:,}, and at least {least}.")
 
 
 QUICK = {"steps": 400, "checkpoints": 3, "seeds": 3}

@@ -7,8 +7,6 @@ Those gates are then fitted to the task, and their held-out loss is set against 
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
 
 import jax
 
@@ -82,7 +80,8 @@ def is_block_matrix(path: str) -> bool:
 
 def run(options: Options, study: hf.runner.Study) -> None:
     language, thresholds = hf.language, hf.control.Thresholds(epsilon=options.epsilon)
-    packing = language.Packing(options.batch_tokens, chat=options.chat)
+    # The fits see the very tokens of the weight step, which has no end token.
+    packing = language.Packing(options.batch_tokens, chat=options.chat, end_token=False)
     logits = language.LogitObservable(top_k=options.top_k)
     training = language.Training(options.fit_steps, options.learning_rate)
     others = {
@@ -99,6 +98,7 @@ def run(options: Options, study: hf.runner.Study) -> None:
     else:
         model = language.load(options.model, dtype=study.dtype)
     sites = model.sites(options.families)
+    kinds = dict.fromkeys(name.replace("-", "_") for name in ("top_k", *options.observables))
 
     def split(task: str, batch: int) -> tuple[list, list]:
         aside = min(max(len(set(tasks[task])) // 2, 1), HELD_OUT)
@@ -119,10 +119,9 @@ def run(options: Options, study: hf.runner.Study) -> None:
         chosen = budget.controller(family, min(k, budget.ranked[family].size))
         # With the same sites on offer, all fits of one size share their compiled programs.
         start = hf.Controller(chosen.sites, chosen.channels, box=BOX, widths=sites)
-        gates = language.fit_controller(
-            model, train, start, training, packing=packing, validation=None, retention=None
-        ).controller
-        scores = language.evaluate(model, held_out[:SCORED], gates, **vars(packing))
+        plain: dict = {"packing": packing, "validation": None, "retention": None}
+        gates = language.fit_controller(model, train, start, training, **plain).controller
+        scores = language.evaluate(model, held_out[:SCORED], gates, answers=None, **vars(packing))
         row = {"gates": gates.size, "residual": budget.residuals[family][gates.size]}
         row |= {"fitted_residual": budget.fitted[family][gates.size]}
         row |= {"loss": scores.loss, "base_loss": scores.base_loss}
@@ -133,20 +132,15 @@ def run(options: Options, study: hf.runner.Study) -> None:
         return row
 
     def verdicts(train: list, held_out: list) -> dict:
-        common: dict = {"gates": language.Gates(options.families[0], options.gates)}
-        common |= {"packing": packing}
-        common |= {"solver": hf.control.AutoSolver(options.ridge), "thresholds": thresholds}
+        gates = language.Gates(options.families[0], options.gates)
+        common: dict = {"gates": gates, "packing": packing, "thresholds": thresholds}
+        common["solver"] = hf.control.AutoSolver(options.ridge)
         support, rows = language.Support(train, size=None, eta=options.eta, etas=[]), []
-        for kind in dict.fromkeys(
-            name.replace("-", "_") for name in ("top_k", *options.observables)
-        ):
+        controls = language.Controls(random_gates=1, secant_steps=0, budget=None)
+        for kind in kinds:
             seen = language.Calibration(held_out, language.LogitObservable(kind, options.top_k))
-            controls = language.Controls(random_gates=1, secant_steps=0, budget=None)
-            found = language.diagnose_step(
-                model, support, seen, controls=controls, **common
-            ).diagnosis
-            random_gates = {"random_gate_residual": float(found.random_gate_residuals[0])}
-            rows.append({"observable": kind} | found.summary() | random_gates)
+            found = language.diagnose_step(model, support, seen, controls=controls, **common)
+            rows.append({"observable": kind} | found.diagnosis.summary())
         sets = dataclasses.replace(support, eta=LOCKED_ETA), language.Calibration(held_out, logits)
         following = hf.control.Following(options.locked_steps)
         locked = language.follow_field(model, *sets, following=following, **common).locked
@@ -154,19 +148,19 @@ def run(options: Options, study: hf.runner.Study) -> None:
         steps = zip(locked.ledger["range_residual"].tolist(), locked.weight_gap.tolist())
         return {"verdicts": rows, "locked": [{"residual": r, "weight_gap": g} for r, g in steps]}
 
-    def stage(name: str, function: Callable, *arguments: object) -> Any:
-        return study.stage(name, functools.partial(function, *arguments))
-
-    first = stage("verdicts and field-locked fit", verdicts, *split(next(iter(tasks)), 0))
+    on_first_split = functools.partial(verdicts, *split(next(iter(tasks)), 0))
+    first = study.stage("verdicts and field-locked fit", on_first_split)
     budgets: dict[str, list] = {task: [] for task in tasks}
     fits = []
     splits = [(task, batch) for batch in range(options.batches) for task in tasks]
     for task, batch in study.progress(splits, "Splits"):
         sets, name = split(task, batch), f"{task} split {batch}"
-        budgets[task].append(budget := stage(f"held-out budget of {name}", measure, *sets))
+        budget = study.stage(f"held-out budget of {name}", functools.partial(measure, *sets))
+        budgets[task].append(budget)
         for k in sorted(set(options.budgets)):
             for family in budget.ranked:
-                row = stage(f"{k} gates fitted in {family}, {name}", fit, *sets, budget, family, k)
+                fitting = functools.partial(fit, *sets, budget, family, k)
+                row = study.stage(f"{k} gates fitted in {family}, {name}", fitting)
                 fits.append({"task": task, "batch": batch, "family": family, "budget": k} | row)
     report(options, study, budgets, fits, first)
 
@@ -204,10 +198,8 @@ def report(
     study.answer(f"This is {options.model}, over {options.batches} split(s) of each task.")
     pairs = functools.partial(hf.control.concordance, fits, "residual", "loss")
     by_size, by_sites = (pairs(("task", "batch", same)) for same in ("family", "budget"))
-    locked = first["locked"]
-    figure, axes = hf.plot.subplots(
-        len(budgets), 3, squeeze=False, figsize=(11, 3.7 * len(budgets))
-    )
+    size = (11, 3.7 * len(budgets))
+    figure, axes = hf.plot.subplots(len(budgets), 3, squeeze=False, figsize=size)
     fields = {"sgd": None} | {name: name for name in options.optimizers}
     for (task, repeats), row in zip(budgets.items(), axes):
         hf.plot.gate_budget(*repeats, title=f"{task}: SGD, by sites", ax=row[0])
@@ -217,12 +209,8 @@ def report(
     caption = "Means and ranges over splits. On the right, a line joins the budgets of one split."
     study.figure("budget", figure, caption=caption, evidence=MEASURED)
     study.table("fits", fits, caption="Each fit, beside its gates' residual.", evidence=MEASURED)
-    study.table(
-        "steps",
-        steps,
-        caption="By optimizer; `matrices` is the blocks' matrices' part.",
-        evidence=MEASURED,
-    )
-    study.table("locked", locked, caption="Each field-locked step.", evidence=MEASURED)
+    caption = "By optimizer; `matrices` is the blocks' matrices' part."
+    study.table("steps", steps, caption=caption, evidence=MEASURED)
+    study.table("locked", first["locked"], caption="Each field-locked step.", evidence=MEASURED)
     study.table("diagnoses", first["verdicts"], evidence=MEASURED, report=False)
     study.summary(fits=fits, by_size=by_size, by_sites=by_sites)

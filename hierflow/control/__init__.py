@@ -1,16 +1,22 @@
 """Log-gate controllers, and the test of whether they can imitate a weight step."""
 
 from .duality.budget import GateBudget, gate_budget
-from .duality.chart import outputs
 from .duality.checked_cg import CheckedCG
 from .duality.diagnosis import Diagnosis, diagnose_step
 from .duality.field import TargetField, step_field
 from .duality.kernels import Kernel, alignment, gate_kernel, ntk, ntk_operator
 from .duality.locked import Following, LockedFit, follow_field
-from .duality.probe import Probe
+from .duality.probe import Probe, outputs
 from .duality.projection import Projection, project
 from .duality.secant import Secant, secant
-from .duality.solvers import AutoSolver, DirectSolver, DualCG, PrimalCG
+from .duality.solvers import (
+    AbstractSolver,
+    AutoSolver,
+    DirectSolver,
+    DualCG,
+    LineaxSolver,
+    PrimalCG,
+)
 from .duality.step import WeightStep
 from .duality.summaries import concordance, summarise
 from .duality.verdict import Thresholds, Verdict
@@ -24,6 +30,7 @@ from .gates.selection import saliency, select_gates
 from .gates.taps import list_sites
 
 __all__ = [
+    "AbstractSolver",
     "Attached",
     "AutoSolver",
     "CheckedCG",
@@ -36,6 +43,7 @@ __all__ = [
     "GateBudget",
     "GateFit",
     "Kernel",
+    "LineaxSolver",
     "LockedFit",
     "PrimalCG",
     "Probe",

@@ -8,6 +8,7 @@ from .duality.observables import LogitObservable as LogitObservable
 from .duality.setting import Calibration as Calibration
 from .duality.setting import Support as Support
 from .duality.setting import weight_optimizer as weight_optimizer
+from .gating.answers import answer_probabilities as answer_probabilities
 from .gating.evaluation import Evaluation as Evaluation
 from .gating.evaluation import evaluate as evaluate
 from .gating.export import export_merged as export_merged

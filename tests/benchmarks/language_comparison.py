@@ -68,7 +68,7 @@ def gates(seed):
     model, (train, validation, test) = hf.language.load(MODEL), split(seed)
     options = {"validation": hf.language.Validation(validation), "key": jax.random.key(seed)}
     fit = hf.language.fit_controller(model, train, **options, retention=None)
-    scores = hf.language.evaluate(model, test, fit.controller)
+    scores = hf.language.evaluate(model, test, fit.controller, answers=None)
     other = hf.language.evaluate(model, OTHER, fit.controller, end_token=False)
     best = fit.validation.best
     result = {"size": fit.controller.size, "validation": best.loss, "step": best.step}

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 import hierflow as hf
 from hierflow import control
 from hierflow.control.duality.chart import Chart
-from hierflow.control.duality.ladder import Settings, measure_ladder, observed_space
+from hierflow.control.duality.ladder import measure_ladder, observed_space
 from tests.control.helpers import CLASSES, HIDDEN, loss, problem, ridge_solve
 
 PARAMS, SUPPORT, (INPUTS, _) = problem(examples=11)
@@ -90,9 +90,9 @@ def test_the_sharded_ladder_lowers_for_accelerators():
     def ladder(params, inputs, field):
         chart = Chart(centred, (inputs, KEPT), GATES, 2, hf.device_mesh())
         others = field.reshape(1, -1)
-        settings = Settings(hf.control.AutoSolver(), np.asarray(False), np.asarray(1e-3))
-        result = measure_ladder(params, chart, GATES, field, others, settings, np.asarray(0.05))
-        return result.projection.range_residual, result.clipped_residual
+        settings = hf.control.AutoSolver(), np.asarray(1e-3), np.asarray(0.05)
+        result = measure_ladder(params, chart, GATES, field, others, *settings)
+        return result["range_residual"], result["clipped_residual"]
 
     arguments = jax.tree.map(np.float32, (PARAMS, INPUTS, np.ones((11, CLASSES))))
     exported = jax.export.export(jax.jit(ladder), platforms=("cuda", "tpu"))(*arguments)

@@ -10,7 +10,6 @@ import pytest
 import hierflow as hf
 from hierflow.control import Probe, WeightStep
 from hierflow.control.gates.selection import gate_gradient
-from tests.dynamics.test_kinds_of_model import TABLE, TOKENS, Tied
 
 X = np.array([[1.0, 2], [0, 1], [-1, 1]])
 WEIGHTS = {"W": jnp.array([[0.3, -0.2], [0.1, 0.4]]), "b": jnp.ones(2)}
@@ -25,6 +24,8 @@ def loss(model, x, tap):
 
 
 def test_the_kernel_and_the_field_of_an_nnx_model_respect_its_ties_and_statistics():
+    from tests.dynamics.test_kinds_of_model import TABLE, TOKENS, Tied  # It skips without NNX.
+
     observable = lambda model, tokens, tap: model(tokens)
     logits = lambda table: (jnp.tanh(table) @ table.T - 0.5).ravel()
     jacobian = np.reshape(jax.jit(jax.jacobian(logits))(TABLE), (16, 8))
@@ -89,3 +90,22 @@ def test_a_mistyped_site_and_an_empty_batch_are_refused():
     ):
         with pytest.raises(ValueError, match="The batch is empty"):
             call()
+
+
+def test_a_custom_vjp_gives_the_numbers_of_the_plain_function():
+    custom = jax.custom_vjp(lambda h: jnp.tanh(h))
+    custom.defvjp(lambda h: (jnp.tanh(h), h), lambda h, slope: (slope / jnp.cosh(h) ** 2,))
+    weights, gates = {"w": jnp.array([[1.0, -0.5], [0.3, 0.8]])}, hf.Controller(["h"], [1], [0.03])
+
+    def numbers(activation):
+        def observable(weights, x, tap):
+            return activation(tap("h", x @ weights["w"]))
+
+        step = WeightStep(lambda *given: observable(*given).sum(), X, etas=[])
+        found = hf.control.diagnose_step(weights, Probe(X, observable), step, gates)
+        kernel = hf.control.ntk(weights, X, observable=observable).matrix
+        ray = hf.control.secant(weights, observable, X, gates)
+        return found.target.exact, found.range_residual, kernel, ray.errors
+
+    for ours, plain in zip(numbers(custom), numbers(jnp.tanh)):
+        np.testing.assert_allclose(ours, plain, rtol=1e-8)

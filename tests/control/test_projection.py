@@ -174,6 +174,77 @@ def test_float32_gives_the_right_update_and_residual_or_says_that_it_cannot(meth
     assert trusted[:2] == [True, True] and not (trusted[-1] and ridge < 1e-4)
 
 
+def test_float32_cg_that_runs_out_of_steps_on_a_spread_spectrum_claims_nothing():
+    random = np.random.default_rng(2)
+    left, right = (np.linalg.qr(random.normal(size=(n, 40)))[0] for n in (60, 40))
+    field, metric = np.float32(random.normal(size=60)), np.ones(40, np.float32)
+    trusted = []
+    for condition in (1e2, 1e4, 1e5, 1e6):
+        matrix = np.float32(left * np.geomspace(1e4, 1e4 / condition, 40) @ right.T)
+        fit = project(matrix, field, metric, method="primal")
+        update, residual = ridge_solve(matrix, field, metric, 1e-4)
+        assert fit.least_residual <= residual + 2e-3
+        if fit.converged:
+            assert np.linalg.norm(fit.update - update) < 0.2 * np.linalg.norm(update)
+        trusted.append(bool(fit.converged))
+    assert trusted[0] and not trusted[-1]
+
+
+class Dense(hf.control.AbstractSolver):
+    stretch: float = eqx.field(converter=jnp.asarray, default=1.0)
+
+    def solve(self, tangent, field, ridge):
+        matrix = tangent.as_matrix()
+        normal = matrix.T @ matrix + ridge * jnp.eye(GATES)
+        return self.stretch * jnp.linalg.solve(normal, field @ matrix)
+
+
+@pytest.mark.parametrize(
+    ("solver", "ridge"),
+    [
+        (lx.CG(1e-12, 1e-12), 1e-4),
+        (hf.control.LineaxSolver(0.1, solver=lx.QR()), 0.1),
+        (hf.control.CheckedCG(0.1), 0.1),
+        (Dense(0.1), 0.1),
+    ],
+)
+def test_a_solver_of_lineax_or_of_the_user_matches_a_dense_solve(solver, ridge):
+    matrix, field, metric = draw(0)
+    given = eqx.Partial(jnp.matmul, matrix), np.zeros(GATES), field, metric
+    fit = hf.control.project(*given, solver=solver)
+    assert fit.converged and fit.distance_converged
+    assert_allclose(fit.update, ridge_solve(matrix, field, metric, ridge)[0], atol=1e-8)
+    if isinstance(solver, Dense):
+        for stretch in (1.01, np.nan):
+            wrong = hf.control.project(*given, solver=Dense(0.1, stretch))
+            assert wrong.status.name == "not_converged"
+
+
+@pytest.mark.parametrize("differentiate", [jax.jacfwd, jax.jacrev])
+def test_checked_cg_has_the_derivative_of_a_dense_ridge_solve(differentiate):
+    matrix, field, _ = draw(0, rank=5)
+
+    def dense(matrix, field, ridge):
+        return jnp.linalg.solve(matrix.T @ matrix + ridge * jnp.eye(GATES), field @ matrix)
+
+    def checked(matrix, field, ridge):
+        return hf.control.CheckedCG(ridge).linear_solve(lx.MatrixLinearOperator(matrix), field)
+
+    found, expected = (
+        jax.jit(differentiate(solve, (0, 1, 2)))(matrix, field, 0.5) for solve in (checked, dense)
+    )
+    for ours, exact in zip(found, expected):
+        assert_allclose(ours, exact, atol=1e-7)
+
+
+def test_the_derivative_of_a_pseudoinverse_is_not_given_for_a_ridge_solve():
+    matrix, field, _ = draw(0)
+    solver = hf.control.CheckedCG(0.5)
+    solve = lambda matrix: lx.linear_solve(lx.MatrixLinearOperator(matrix), field, solver).value
+    with pytest.raises(ValueError, match=r"CheckedCG.ridge..linear_solve"):
+        jax.eval_shape(jax.jacrev(solve), matrix)
+
+
 def test_too_few_dual_steps_return_the_iterate_marked_unconverged():
     fit = project(REAL["tangent"], REAL["field"], REAL["metric"], method="dual", max_steps=16)
     assert fit.steps == 16 and not fit.converged and fit.status.name == "not_converged"

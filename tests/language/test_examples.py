@@ -223,3 +223,25 @@ def test_a_split_is_disjoint_even_with_copies(key):
         rest, aside = hf.language.split_examples(examples + respaced, 5, key=key)
     assert len(aside) == 5 and len(rest) == 2 * (len(examples) - 5)
     assert not set(rest) & set(aside)
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        '{"item": "café", "price": 1.50, "tags": [], "colour": null}',
+        '[{"from": "Oslo", "value": 3}, {"role": "cook"}]',
+        '["a", true]',
+    ],
+)
+def test_an_answer_that_is_an_object_or_a_list_is_its_json_text(tmp_path, answer):
+    row = f'{{"instruction": "Order", "output": {answer}}}'
+    columns = f'{{"prompt": ["Order", "Order"], "completion": [{answer}, {answer}]}}'
+    for text in (f"[{row}, {row}]", columns):
+        assert read(tmp_path, "a.json", text) == [Example("Order", answer)] * 2
+
+
+def test_a_reply_that_is_an_object_is_its_json_text_and_a_message_stays_a_turn():
+    asked, reply = {"role": "user", "content": "Order"}, {"role": "assistant", "content": {"n": 2}}
+    rows = [{"messages": [asked, reply]}, {"prompt": [asked], "completion": reply}]
+    for example in as_examples(rows):
+        assert example.messages == (("user", "Order"), ("assistant", '{"n": 2}'))

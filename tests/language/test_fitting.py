@@ -19,13 +19,14 @@ PAIRS = [(f"{i:02}?", " yes" if i % 2 else " yep") for i in range(16)]
 NEAR = [(f"{i}?", " yes") for i in range(20, 24)]
 FAR = [(f"{i}?", " NO!") for i in range(20, 24)]
 OTHER = [f"{word} {i}" for i, word in enumerate(["ferry", "tides", "winds", "boats"] * 2)]
-PACKING = Packing(batch_tokens=24)
+PACKING = Packing(batch_tokens=24, end_token=False)
 DATA = Path(__file__).parents[1] / "data"
 
 
 def fit(model, box=1.0, steps=12, rate=0.1, **options):
     gates, options = Gates("foldable", box=box), {"retention": None} | options
-    return fit_controller(model, PAIRS, gates, Training(steps, rate), packing=PACKING, **options)
+    options = {"packing": PACKING} | options
+    return fit_controller(model, PAIRS, gates, Training(steps, rate), **options)
 
 
 def loss(model, examples, controller):
@@ -138,11 +139,29 @@ def test_a_checkpoint_of_another_optimizer_is_refused(gpt2, tmp_path):
 def test_a_released_checkpoint_resumes(gpt2, tmp_path):
     path, labels = shutil.copy(DATA / "fit_checkpoint_v1.safetensors", tmp_path), []
     options = {"checkpoint": path, "progress": lambda label, *_: labels.append(label)}
+    options["packing"] = Packing(batch_tokens=24)  # Which then meant no end token.
     result = fit(
         gpt2, validation=Validation(NEAR, every=5), retention=Retention(weight=0), **options
     )
     assert result.losses[-1] == pytest.approx(5.425139133311831, rel=1e-9)
     assert labels[0] == "Training gates from step 7"
+
+
+def test_a_released_checkpoint_of_an_own_optimizer_resumes_under_any_jax(gpt2, tmp_path):
+    def run(rate):
+        path = shutil.copy(DATA / "fit_checkpoint_v1_adamw.safetensors", tmp_path)
+        training = Training(8, optimizer=optax.adamw(optax.cosine_decay_schedule(rate, 8)))
+        options = {"retention": None, "checkpoint": path}
+        return fit_controller(gpt2, PAIRS, Gates(box=1.0), training, **options)
+
+    assert run(0.1).losses[-1] == pytest.approx(5.594630936245679, rel=1e-8)
+    with pytest.raises(ValueError, match="differs in the optimizer"):
+        run(0.12)
+
+
+def test_a_packing_of_ones_own_keeps_the_end_token(gpt2):
+    result = fit(gpt2, steps=1, packing=Packing(batch_tokens=24))
+    assert result.controller.origin.end_token and result.usage.tokens == 16 * (4 + 1)
 
 
 def test_a_fit_with_no_options_validates_stops_and_can_be_exported(gpt2, tmp_path):

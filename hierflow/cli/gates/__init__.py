@@ -1,7 +1,6 @@
 """`hierflow gates`: controllers for language models, from files of examples."""
 
 import contextlib
-import importlib
 import sys
 
 import tyro
@@ -10,10 +9,24 @@ from ..._core import display
 from ...runner.store.values import plain, to_json
 from ..cache import keeping_compiled_programs
 from ..errors import interruptible
+from . import diagnose, files, fit, use
 from .console import Console
-from .options import COMMANDS, Output, Weights
+from .options import Command, Weights
 
 _HELP = ("-h", "--help", "help")
+COMMANDS: dict[str, type[Command]] = {
+    "fit": fit.Fit,
+    "eval": use.Eval,
+    "diagnose": diagnose.Diagnose,
+    "generate": use.Generate,
+    "compose": files.Compose,
+    "inspect": files.Inspect,
+    "export": files.Export,
+    "import": files.Import,
+    "memory add": files.MemoryAdd,
+    "memory list": files.MemoryList,
+    "memory remove": files.MemoryRemove,
+}
 
 
 @interruptible()
@@ -24,16 +37,15 @@ def main(arguments: list[str]) -> int:
         action, *flags = flags or ["--help"]
         name = action if action in _HELP else f"memory {action}"
     if name not in COMMANDS:
-        lines = [f"  {command:<15}{_summary(own)}" for command, (own, _) in COMMANDS.items()]
+        lines = [f"  {command:<15}{own.__doc__}" for command, own in COMMANDS.items()]
         usage = "\n".join(["usage: hierflow gates COMMAND ...", "", "commands:", *lines])
         if name in _HELP:
             print(f"{usage}\n\n`hierflow gates COMMAND --help` lists its options.")
             return 0
         print(f"hierflow gates: unknown command {name!r}.\n\n{usage}", file=sys.stderr)
         return 2
-    kind, module = COMMANDS[name]
-    options: Output = tyro.cli(
-        kind,
+    options = tyro.cli(
+        COMMANDS[name],
         args=flags,
         prog=f"hierflow gates {name}",
         config=(tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone),
@@ -41,16 +53,12 @@ def main(arguments: list[str]) -> int:
     console = Console()
     if isinstance(options, Weights):
         console.held.enter_context(keeping_compiled_programs(not options.no_cache))
-    # Imported late, so that help and mistyped flags do not wait for JAX.
-    function = f"run_{name.replace(' ', '_')}"
-    command = getattr(importlib.import_module(f".{module}", __package__), function)
     with console.held:
         with contextlib.closing(console), console.keeping_warnings():
-            result, text = command(options, console)
+            result, text = options.run(console)
         if options.json:
-            text = (
-                to_json(plain({**result, "notes": console.notes}, "The result")).decode().rstrip()
-            )
+            whole = plain({**result, "notes": console.notes}, "The result")
+            text = to_json(whole).decode().rstrip()
         else:
             encoding = sys.stdout.encoding or "utf-8"
             text = display.printable(text).encode(encoding, "backslashreplace").decode(encoding)
@@ -58,7 +66,3 @@ def main(arguments: list[str]) -> int:
         for file in console.obsolete:
             file.unlink(missing_ok=True)
     return 0
-
-
-def _summary(options: type) -> str:
-    return (options.__doc__ or "").splitlines()[0]

@@ -2,8 +2,11 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from ..._core import display
 
@@ -48,3 +51,21 @@ class Console:
         with warnings.catch_warnings(action="always", category=UserWarning):
             warnings.showwarning = note
             yield
+
+
+def rows_of(**columns: object) -> list[dict[str, Any]]:
+    """Columns of equal length as rows of plain values."""
+    rows = zip(*(np.asarray(column).tolist() for column in columns.values()))
+    return [dict(zip(columns, row)) for row in rows]
+
+
+def table(rows: Sequence[Mapping[str, Any]], columns: Sequence[str] = ()) -> str:
+    """The rows as aligned text."""
+    names = list(columns or rows[0])
+    cells = [names, *([_cell(row[name]) for name in names] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    return "\n".join("  ".join(map(str.rjust, line, widths)) for line in cells)
+
+
+def _cell(value: object) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else str(value)

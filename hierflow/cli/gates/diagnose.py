@@ -1,33 +1,72 @@
 """`hierflow gates diagnose`."""
 
+import dataclasses
+from pathlib import Path
+from typing import Any, Literal
+
 from ... import control, language, runner
-from . import options as flags
+from ...control.duality.solvers import Solver
 from .console import Console
+from .options import Experiment, File, Outcome, flags_of
 from .report import write_report
-from .shared import Outcome, duality_arguments, given, precision, read, with_gates
+
+_SOLVERS = {
+    "auto": control.AutoSolver,
+    "direct": control.DirectSolver,
+    "primal": control.PrimalCG,
+    "dual": control.DualCG,
+}
+_Support: Any = flags_of(language.Support, support_size="size")
+_Step: Any = flags_of(control.WeightStep, "field", "blocks")
+_Probe: Any = flags_of(control.Probe, "metric")
+_Solve: Any = flags_of(Solver, "max_steps")
+_Goal: Any = flags_of(control.Thresholds, "epsilon")
+_Controls: Any = flags_of(language.Controls, "random_gates", "secant_steps")
+_Budget: Any = flags_of(language.Budget, "families")
 
 
-def run_diagnose(options: flags.Diagnose, console: Console) -> Outcome:
-    """Run the duality test and write its run folder."""
-    if options.no_budget and options.families:
-        raise ValueError("Give --families or --no-budget, not both.")
-    budget = None if options.no_budget else language.Budget(**given(options, ("families",)))
-    controls = language.Controls(options.random_gates, options.secant_steps, budget)
-    thresholds = control.Thresholds(epsilon=options.epsilon)
-    examples = read(options.support, options)
-    with runner.open_study(
-        options.out,
-        "gates diagnose",
-        description=f"Can log-gates on {options.model} imitate one weight step?",
-        options={k: v for k, v in vars(options).items() if k not in ("json", "out", "overwrite")},
-        seed=options.seed,
-        dtype=precision(options),
-        platform=options.platform,
-        overwrite=options.overwrite,
-    ) as study:
-        arguments = duality_arguments(options, examples, size=options.support_size, mesh=study.mesh)
-        model, gates = with_gates(options)
-        arguments |= {"gates": gates, "controls": controls, "thresholds": thresholds}
-        report = language.diagnose_step(model, **arguments, key=study.key, progress=console)
-        result, answer = write_report(study, report, options, console.notes)
-    return {**result, "out": options.out}, f"{answer}\n\nReport: {options.out / 'report.html'}"
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Diagnose(_Budget, _Controls, _Goal, _Solve, _Probe, _Step, _Support, Experiment):
+    """Test whether gates can imitate one weight step, and write a report."""
+
+    support: File
+    """The examples that the weight step learns from, or `sample` for the built-in set."""
+    out: Path = Path("runs/diagnose")
+    """The run folder."""
+    overwrite: bool = False
+    """Replace the run at --out."""
+    method: Literal["auto", "direct", "primal", "dual"] = "auto"
+    """The route of the projection."""
+    no_budget: bool = False
+    """Leave out the gate budget, which costs one backward pass for each observed number."""
+
+    def run(self, console: Console) -> Outcome:
+        self.refuse_both("families", "no_budget")
+        budget = None if self.no_budget else language.Budget(**self.given(language.Budget))
+        options: dict[str, Any] = {
+            "controls": language.Controls(**self.given(language.Controls), budget=budget),
+            "thresholds": control.Thresholds(**self.given(control.Thresholds)),
+        }
+        examples, settings = self.read(self.support), self._settings()
+        with runner.open_study(
+            self.out,
+            "gates diagnose",
+            description=f"Can log-gates on {self.model} imitate one weight step?",
+            options=settings,
+            seed=self.seed,
+            dtype=self.precision,
+            platform=self.platform,
+            overwrite=self.overwrite,
+        ) as study:
+            options |= self.duality(examples, study.mesh)
+            options["solver"] = _SOLVERS[self.method](**self.given(Solver))
+            model, options["gates"] = self.model_and_gates()
+            report = language.diagnose_step(model, **options, key=study.key, progress=console)
+            result, answer = write_report(study, report, settings, console.notes)
+        return {**result, "out": self.out}, f"{answer}\n\nReport: {self.out / 'report.html'}"
+
+    def _settings(self) -> dict[str, Any]:
+        """What the run folder records: each flag, or the library's default in its place."""
+        usual = {field.name: field.metadata.get("usual") for field in dataclasses.fields(self)}
+        settings = {name: usual[name] if v is None else v for name, v in vars(self).items()}
+        return {name: v for name, v in settings.items() if name not in ("json", "out", "overwrite")}

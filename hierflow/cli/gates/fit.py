@@ -12,147 +12,142 @@ from jaxtyping import PRNGKeyArray
 from ... import control, language
 from ..._core.checks import check_count
 from ..._core.results import Estimate
+from ...control.duality.solvers import Solver
+from ...language.gating.answers import small_set_of_answers
 from ...language.gating.fitting import usual_packing
 from ...language.text.splits import unseen
-from . import options as flags
-from .console import Console
-from .shared import (
-    Outcome,
-    claim_target,
-    computing,
-    duality_arguments,
-    given,
-    key_of,
-    packing_flags,
-    read,
-    table,
-    with_gates,
-)
-from .use import numbers, score
+from .console import Console, rows_of, table
+from .options import Duality, Experiment, File, Outcome, Writer, flags_of, key_of
+from .use import describe_scores, numbers
 
-_VALIDATION = ("validation", "validation_size", "validate_every", "patience")
-_ORDINARY = ("learning_rate", *_VALIDATION, "retain", "retain_weight")
-_OBSERVED = ("calibration", "calibration_size", "observable", "top_k")
-_LOCKED = (*_OBSERVED, "optimizer", "warm_up", "eta", "parameters", "ridge")
 _LOCKED_STEPS, _LOCKED_ETA = 5, 1e-4
+_Rate: Any = flags_of(language.Training, "learning_rate")
+_Validation: Any = flags_of(language.Validation, "patience", validate_every="every")
+_Retention: Any = flags_of(language.Retention, retain_weight="weight")
+_Steps: Any = flags_of(language.Training, "steps")
 
 
-def run_fit(options: flags.Fit, console: Console) -> Outcome:
-    """Fit a controller and write it."""
-    # The controller is written before the last scores, so an interrupted fit may have left one.
-    is_resumed = options.resume and _checkpoint(options).exists()
-    claim_target(options.out, options.overwrite or is_resumed, console)
-    _check_flags(options)
-    examples = read(options.examples, options)
-    held_out: list[language.Example] = []
-    with computing(options):
-        split_key, key = jax.random.split(key_of(options.seed))
-        if check_count("--held-out", options.held_out, 0):
-            examples, held_out = language.split_examples(examples, options.held_out, key=split_key)
-        if options.field_locked:
-            model, fit = _locked(options, examples, key, console)
-        else:
-            model, fit = _ordinary(options, examples, held_out, key, console)
-            console.obsolete.append(_checkpoint(options))
-        if fit.status or fit.status.step > 0:
-            _save(fit.controller, options)
-        if not fit.status:
-            for file in console.obsolete:
-                file.unlink(missing_ok=True)
-            kept = f"; {options.out} holds the gates until then" if fit.status.step > 0 else ""
-            raise RuntimeError(f"The fit stopped ({fit.status.message}){kept}.")
-        result, lines = _describe(fit)
-        if held_out:
-            result["held_out"], text = score(model, held_out, fit.controller, options, console)
-            lines.append(f"Held out: {text}")
-    lines += [f"Advice: {fit.advice}"] if fit.advice else []
-    return {"out": options.out, **result}, "\n".join([*lines, f"Wrote {options.out}."])
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Ordinary(_Retention, _Validation, _Rate):
+    """The flags that a field-locked fit has no use for."""
+
+    validation: Path | None = None
+    """Score these examples during the fit, and keep the gates that do best on them."""
+    validation_size: int | None = None
+    """Or split this many off the examples; by default a fifth of 25 or more. 0 is none."""
+    retain: Path | None = None
+    """Other text, or `sample`, on which to penalise change. By default it is only reported."""
+    resume: bool = False
+    """Go on from the checkpoint that an interrupted fit left beside --out."""
 
 
-def _check_flags(options: flags.Fit) -> None:
-    misplaced = list(given(options, _ORDINARY if options.field_locked else _LOCKED))
-    if options.resume and options.field_locked:
-        misplaced.append("resume")
-    if misplaced:
-        kind = "an ordinary fit" if options.field_locked else "a fit with --field-locked"
-        raise ValueError(f"--{misplaced[0].replace('_', '-')} applies only to {kind}.")
-    if options.validation and options.validation_size is not None:
-        raise ValueError("Give --validation or --validation-size, not both.")
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Fit(Experiment, Ordinary, _Steps, Writer):
+    """Teach a model examples with gates, or lock the gates to the field of a weight step."""
 
+    examples: File
+    """A JSONL, JSON, CSV or text file; or sample, sample:routing or sample:extraction."""
+    held_out: int = 0
+    """Keep this many examples out of the fit, and score them afterwards."""
+    field_locked: bool = False
+    """Imitate weight steps, by default 5 with --eta 1e-4. Only this takes the flags of the step."""
 
-def _save(controller: control.Controller, options: flags.Fit) -> None:
-    is_kept = options.out.exists() and not options.overwrite
-    if is_kept and not np.array_equal(controller.load(options.out).values, controller.values):
-        raise FileExistsError(f"{options.out} is not from this fit. Move it, or --overwrite.")
-    controller.save(options.out)
+    @property
+    def _checkpoint(self) -> Path:
+        return self.out.with_name(f"{self.out.name}.checkpoint")
 
+    def run(self, console: Console) -> Outcome:
+        # The controller is written before the last scores, so an interrupted fit may have left one.
+        self.claim_out(console, may_exist=self.resume and self._checkpoint.exists())
+        for field in dataclasses.fields(Ordinary if self.field_locked else Duality):
+            if self.is_given(field.name):
+                kind = "an ordinary fit" if self.field_locked else "a fit with --field-locked"
+                raise ValueError(f"--{field.name.replace('_', '-')} applies only to {kind}.")
+        examples = self.read(self.examples)
+        # A few held-out examples may lack some of the labels.
+        options = self.packing() | {"answers": small_set_of_answers(examples), "progress": console}
+        held_out: list[language.Example] = []
+        with self.computing():
+            order, key = jax.random.split(key_of(self.seed))
+            if check_count("--held-out", self.held_out, 0):
+                examples, held_out = language.split_examples(examples, self.held_out, key=order)
+            if self.field_locked:
+                model, fit = self._locked(examples, key, console)
+            else:
+                model, fit = self._ordinary(examples, held_out, key, console)
+                console.obsolete.append(self._checkpoint)
+            if fit.status or fit.status.step > 0:
+                self._save(fit.controller)
+            if not fit.status:
+                for file in console.obsolete:
+                    file.unlink(missing_ok=True)
+                kept = f"; {self.out} holds the gates until then" if fit.status.step > 0 else ""
+                raise RuntimeError(f"The fit stopped ({fit.status.message}){kept}.")
+            result, lines = _describe(fit)
+            if held_out:
+                scores = language.evaluate(model, held_out, fit.controller, **options)
+                result["held_out"], text = describe_scores(scores)
+                lines.append(f"Held out: {text}")
+        lines += [f"Advice: {fit.advice}"] if fit.advice else []
+        return {"out": self.out, **result}, "\n".join([*lines, f"Wrote {self.out}."])
 
-def _checkpoint(options: flags.Fit) -> Path:
-    return options.out.with_name(f"{options.out.name}.checkpoint")
+    def _save(self, controller: control.Controller) -> None:
+        is_kept = self.out.exists() and not self.overwrite
+        if is_kept and not np.array_equal(controller.load(self.out).values, controller.values):
+            raise FileExistsError(f"{self.out} is not from this fit. Move it, or --overwrite.")
+        controller.save(self.out)
 
+    def _ordinary(
+        self, examples: list, held_out: list, key: PRNGKeyArray, console: Console
+    ) -> tuple[language.LanguageModel, language.Fit]:
+        checkpoint = self._checkpoint
+        if checkpoint.exists() and not (self.resume or self.overwrite):
+            raise FileExistsError(
+                f"{checkpoint} holds an interrupted fit. Give --resume to go on with it, or "
+                "--overwrite to start again."
+            )
+        if self.resume and not checkpoint.exists():
+            warnings.warn(f"There is no {checkpoint}, so the fit starts afresh.", stacklevel=1)
+        training = language.Training(**self.given(language.Training))
+        settings: dict = {"checkpoint": checkpoint, "key": key, "progress": console}
+        settings |= {"validation": self._validation(held_out), "retention": self._retention()}
+        model, gates = self.model_and_gates()
+        settings["packing"] = dataclasses.replace(usual_packing(model), **self.packing())
+        if not self.resume:
+            checkpoint.unlink(missing_ok=True)
+        try:
+            return model, language.fit_controller(model, examples, gates, training, **settings)
+        except KeyboardInterrupt as stop:
+            if checkpoint.exists():
+                stop.add_note(f"The same command with --resume goes on from {checkpoint}.")
+            raise
 
-def _ordinary(
-    options: flags.Fit,
-    examples: list[language.Example],
-    held_out: list[language.Example],
-    key: PRNGKeyArray,
-    console: Console,
-) -> tuple[language.LanguageModel, language.Fit]:
-    checkpoint = _checkpoint(options)
-    if checkpoint.exists() and not (options.resume or options.overwrite):
-        raise FileExistsError(
-            f"{checkpoint} holds an interrupted fit. Give --resume to go on with it, or "
-            "--overwrite to start again."
-        )
-    if options.resume and not checkpoint.exists():
-        warnings.warn(f"There is no {checkpoint}, so the fit starts afresh.", stacklevel=1)
-    training = language.Training(**given(options, ("steps", "learning_rate")))
-    settings: dict = {"checkpoint": checkpoint, "key": key, "progress": console}
-    settings |= {"validation": _validation(options, held_out), "retention": _retention(options)}
-    model, gates = with_gates(options)
-    settings["packing"] = dataclasses.replace(usual_packing(model), **packing_flags(options))
-    if not options.resume:
-        checkpoint.unlink(missing_ok=True)
-    try:
-        return model, language.fit_controller(model, examples, gates, training, **settings)
-    except KeyboardInterrupt as stop:
-        if checkpoint.exists():
-            stop.add_note(f"The same command with --resume goes on from {checkpoint}.")
-        raise
+    def _validation(self, held_out: list) -> language.Validation | Literal["auto"] | None:
+        self.refuse_both("validation", "validation_size")
+        examples: list[language.Example] | int | None = self.validation_size
+        if self.validation:
+            examples = unseen(self.read(self.validation), held_out, "validation", "held out")
+        if examples is None and not self.given(language.Validation):
+            return "auto"
+        if examples == 0:
+            return None
+        return language.Validation(examples, **self.given(language.Validation))
 
+    def _retention(self) -> language.Retention:
+        text, usual = None, {} if self.retain else {"weight": 0.0}
+        if self.retain and (str(self.retain) != "sample" or self.retain.is_file()):
+            text = self.read(self.retain)
+        return language.Retention(text, **usual | self.given(language.Retention))
 
-def _validation(
-    options: flags.Fit, held_out: list[language.Example]
-) -> language.Validation | Literal["auto"] | None:
-    if not given(options, _VALIDATION):
-        return "auto"
-    if options.validation_size == 0:
-        return None
-    examples: list[language.Example] | int | None = options.validation_size
-    if options.validation:
-        examples = unseen(read(options.validation, options), held_out, "validation", "held out")
-    every = language.Validation.every if options.validate_every is None else options.validate_every
-    return language.Validation(examples, every, options.patience)
-
-
-def _retention(options: flags.Fit) -> language.Retention:
-    text, weight = None, options.retain_weight
-    if options.retain and (str(options.retain) != "sample" or options.retain.is_file()):
-        text = read(options.retain, options)
-    if weight is None:
-        weight = language.Retention.weight if options.retain else 0.0
-    return language.Retention(text, weight)
-
-
-def _locked(
-    options: flags.Fit, examples: list[language.Example], key: PRNGKeyArray, console: Console
-) -> tuple[language.LanguageModel, language.Fit]:
-    arguments = duality_arguments(options, examples, size=None, eta=_LOCKED_ETA)
-    following = control.Following(_LOCKED_STEPS if options.steps is None else options.steps)
-    model, gates = with_gates(options)
-    return model, language.follow_field(
-        model, **arguments, gates=gates, following=following, key=key, progress=console
-    )
+    def _locked(
+        self, examples: list, key: PRNGKeyArray, console: Console
+    ) -> tuple[language.LanguageModel, language.Fit]:
+        options = self.duality(examples, size=None, eta=_LOCKED_ETA)
+        options["solver"] = control.AutoSolver(**self.given(Solver))
+        steps = _LOCKED_STEPS if self.steps is None else self.steps
+        options["following"] = control.Following(steps)
+        model, options["gates"] = self.model_and_gates()
+        return model, language.follow_field(model, **options, key=key, progress=console)
 
 
 def _describe(fit: language.Fit) -> tuple[dict[str, Any], list[str]]:
@@ -165,8 +160,13 @@ def _describe(fit: language.Fit) -> tuple[dict[str, Any], list[str]]:
         f"The loss was {fit.losses[0]:.4f} on the first batch and {fit.losses[-1]:.4f} on the "
         f"last; {on_box:.0%} of the gates are on the box.",
     ]
-    if fit.locked is not None:
-        result.update(calibration=fit.calibration, ledger=(ledger := _ledger(fit.locked)))
+    if (locked := fit.locked) is not None:
+        verdicts = [verdict.value for verdict in locked.verdicts]
+        gaps = {"tracking_error": locked.tracking_error, "weight_gap": locked.weight_gap}
+        ledger = rows_of(
+            step=range(1, len(verdicts) + 1), verdict=verdicts, **locked.ledger, **gaps
+        )
+        result.update(calibration=fit.calibration, ledger=ledger)
         shown = ("step", "verdict", "range_residual", "clipped_residual", "weight_gap")
         lines += [f"Observed {fit.calibration}.", table(ledger, shown)]
     if (seen := fit.validation) is not None:
@@ -188,10 +188,3 @@ def _describe(fit: language.Fit) -> tuple[dict[str, Any], list[str]]:
             f"{other.base_loss:.4f} changed by {change:.4f} ({other.usage})."
         )
     return result, lines
-
-
-def _ledger(locked: control.LockedFit) -> list[dict[str, Any]]:
-    columns = {"verdict": [verdict.value for verdict in locked.verdicts], **locked.ledger}
-    columns |= given(locked, ("tracking_error", "weight_gap"))
-    rows = zip(*(np.asarray(column).tolist() for column in columns.values()))
-    return [{"step": step, **dict(zip(columns, row))} for step, row in enumerate(rows, 1)]

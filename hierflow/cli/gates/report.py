@@ -7,7 +7,7 @@ import numpy as np
 
 from ... import control, language, plot, runner
 from ..._core.results import Evidence
-from .options import Diagnose
+from .console import rows_of
 
 _MEASURED = Evidence.MEASUREMENT
 _GOALS = (0.7, 0.5, 0.3, 0.2)
@@ -27,18 +27,18 @@ _LADDER = {
 
 
 def write_report(
-    study: runner.Study, report: language.DualityReport, options: Diagnose, notes: Sequence[str]
+    study: runner.Study, report: language.DualityReport, options: dict, notes: Sequence[str]
 ) -> tuple[dict[str, Any], str]:
     """Fill the study, and return its summary and its answer."""
     diagnosis, target = report.diagnosis, report.diagnosis.target
     summary = diagnosis.summary()
-    sweep = _rows(eta=target.etas, gap=target.gaps, plateau=target.plateau)
-    secant = report.secant and _rows(
+    sweep = rows_of(eta=target.etas, gap=target.gaps, plateau=target.plateau)
+    secant = report.secant and rows_of(
         fraction=report.secant.fractions, error=report.secant.errors, cosine=report.secant.cosines
     )
     summary.update(
-        observable=options.observable or "top-k",
-        optimizer=options.optimizer or "sgd",
+        observable=options["observable"] or "top-k",
+        optimizer=options["optimizer"] or "sgd",
         model_fingerprint=report.controller.identity,
         support=report.support,
         calibration=report.calibration,
@@ -73,7 +73,7 @@ def write_report(
         evidence=_MEASURED,
     )
     if parts := diagnosis.block_residuals:
-        rows = _rows(weights=list(parts), range_residual=list(parts.values()))
+        rows = rows_of(weights=list(parts), range_residual=list(parts.values()))
         caption = "The range residual of the part of the field that comes from these weights."
         study.table("blocks", rows, caption=caption, evidence=_MEASURED)
     study.heading("The step size")
@@ -85,7 +85,7 @@ def write_report(
         evidence=_MEASURED,
     )
     if secant:
-        trained = f"these gates after {options.secant_steps} steps of training on the support"
+        trained = f"these gates after {options['secant_steps']} steps of training on the support"
         study.heading("The secant")
         study.table(
             "secant",
@@ -98,15 +98,14 @@ def write_report(
     return summary, "\n\n".join(answer)
 
 
-def _answer(
-    report: language.DualityReport, summary: dict[str, Any], options: Diagnose
-) -> list[str]:
+def _answer(report: language.DualityReport, summary: dict[str, Any], options: dict) -> list[str]:
     diagnosis = report.diagnosis
     draws = ", ".join(f"{value:.3g}" for value in np.asarray(diagnosis.random_gate_residuals))
     controls = f"A random field leaves {diagnosis.random_field_residual:.3g}".replace("nan", "?")
     controls += f"; random gates leave {draws.replace('nan', '? (unconverged)')}." if draws else "."
-    moved = f"the weights {', '.join(options.parameters)}" if options.parameters else "all weights"
-    moved += f" after {options.warm_up} rows of warm-up," if options.warm_up else ""
+    parameters, warm_up = options["parameters"], options["warm_up"]
+    moved = f"the weights {', '.join(parameters)}" if parameters else "all weights"
+    moved += f" after {warm_up} rows of warm-up," if warm_up else ""
     return [
         f"Verdict: {diagnosis.verdict.value.replace('_', ' ')}. {diagnosis.reason} {controls}",
         f"This is one measurement, of one {summary['optimizer']} step on {moved} with eta = "
@@ -130,8 +129,3 @@ def _write_budget(study: runner.Study, budget: control.GateBudget) -> None:
     caption = "The fewest gates that reach each residual. An empty cell means that none tested do."
     study.table("gates_needed", rows, caption=caption, evidence=_MEASURED)
     study.table("budget", budget.rows(), evidence=_MEASURED, report=False)
-
-
-def _rows(**columns: object) -> list[dict[str, Any]]:
-    rows = zip(*(np.asarray(column).tolist() for column in columns.values()))
-    return [dict(zip(columns, row)) for row in rows]

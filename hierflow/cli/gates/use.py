@@ -1,45 +1,37 @@
 """`hierflow gates eval` and `generate`."""
 
 import dataclasses
+from pathlib import Path
 from typing import Any
 
-from ... import control, language
+from ... import language
 from ..._core.results import Estimate
 from ...language.gating.generation import as_prompt
 from ...language.text.examples import read_prompts
-from . import options as flags
-from .console import Console
-from .shared import Outcome, computing, given, key_of, load, packing_flags, read, table
+from .console import Console, table
+from .options import File, Outcome, Packer, Reader, flags_of, key_of
+
+_SCORES = {"loss": "loss", "token accuracy": "accuracy", "exact match": "exact_match"}
 
 
-def run_eval(options: flags.Eval, console: Console) -> Outcome:
-    """Score examples."""
-    examples = read(options.examples, options)
-    with computing(options):
-        model, controller = load(options, options.controller)
-        return score(model, examples, controller, options, console)
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Eval(Packer):
+    """Give the loss, the accuracy and the exact match, with and without a controller."""
 
+    examples: File
+    """Examples that the controller was not fitted on."""
+    controller: Path | None = None
+    """A controller file."""
+    answers: tuple[str, ...] = ()
+    """Both models choose among these; by default the completions, if 2 to 16 and they repeat."""
 
-def score(
-    model: language.LanguageModel,
-    examples: list[language.Example],
-    controller: control.Controller | None,
-    options: flags.Examples,
-    console: Console,
-) -> Outcome:
-    """The scores of the base model and of any controller, and their table."""
-    packing = packing_flags(options)
-    scores = language.evaluate(model, examples, controller, **packing, progress=console)
-    scores.status.raise_if_failed("The evaluation")
-    result, patterns = numbers(scores), {"base": "base_{}"}
-    if controller is not None:
-        patterns |= {"gated": "{}", "change": "{}_change"}
-    columns = {"loss": "loss", "token accuracy": "accuracy", "exact match": "exact_match"}
-    rows = [{"": label} for label in patterns]
-    for row, pattern in zip(rows, patterns.values()):
-        for title, name in zip(columns, map(pattern.format, columns.values())):
-            row[title] = f"{Estimate(result[name], result[f'{name}_error']):.4f}"
-    return result, f"{scores.usage}. Errors are standard errors over examples.\n{table(rows)}"
+    def run(self, console: Console) -> Outcome:
+        examples, options = self.read(self.examples), self.packing()
+        options["answers"] = self.answers or "auto"
+        with self.computing():
+            model, controller = self.load(self.controller)
+            scores = language.evaluate(model, examples, controller, **options, progress=console)
+        return describe_scores(scores, is_gated=controller is not None)
 
 
 def numbers(scores: language.Evaluation) -> dict[str, Any]:
@@ -47,42 +39,83 @@ def numbers(scores: language.Evaluation) -> dict[str, Any]:
     return {name: v for name, v in vars(scores).items() if name not in ("status", "evidence")}
 
 
-def run_generate(options: flags.Generate, console: Console) -> Outcome:
-    """Continue one prompt, or a file of them."""
-    if (options.prompt is None) == (options.prompts is None):
-        raise ValueError("Give either --prompt TEXT or --prompts FILE.")
-    if options.controller and options.memory:
-        raise ValueError("Give --controller or --memory, not both.")
-    if options.compare and not (options.controller or options.memory):
-        raise ValueError("--compare needs a --controller or a --memory to compare with.")
-    names = [field.name for field in dataclasses.fields(language.Decoding)]
-    decoding = language.Decoding(**given(options, names))
-    prompts: list[Any] = [options.prompt]
-    if options.prompts is not None:
-        prompts = read_prompts(options.prompts, encoding=options.encoding)
-    with computing(options):
-        common: dict[str, Any] = {"key": key_of(options.seed), "progress": console}
-        model, controller = load(options, options.controller)
-        if options.memory:
-            texts = language.Memory(options.memory).generate(model, prompts, decoding, **common)
-        else:
-            texts = language.generate_batch(model, prompts, controller, decoding, **common)
-        results = [dataclasses.asdict(text) for text in texts]
-        if options.compare:
-            bases = language.generate_batch(model, prompts, None, decoding, **common)
-            results = [{**result, "base": base} for result, base in zip(results, bases)]
-    shown = [_shown(result, options) for result in results]
-    if options.prompts is None:
-        return results[0], shown[0]
-    asked: list[Any] = [as_prompt(prompt, options.chat)[0] for prompt in prompts]
-    titles = [own if isinstance(own, str) else own[-1].get("content") for own in asked]
-    listed = [{"prompt": prompt, **result} for prompt, result in zip(asked, results)]
-    return {"generations": listed}, "\n\n".join(map("=== {}\n{}".format, titles, shown))
+def describe_scores(scores: language.Evaluation, is_gated: bool = True) -> Outcome:
+    """The scores of the base model and of any controller, and their tables."""
+    scores.status.raise_if_failed("The evaluation")
+    result = numbers(scores)
+    patterns = {"base": "base_{}"} | ({"gated": "{}", "change": "{}_change"} if is_gated else {})
+    columns = _SCORES | ({"likeliest answer": "choice_accuracy"} if scores.answers else {})
+    rows = [{"": label} for label in patterns]
+    for row, pattern in zip(rows, patterns.values()):
+        for title, name in zip(columns, map(pattern.format, columns.values())):
+            row[title] = f"{Estimate(result[name], result[f'{name}_error']):.4f}"
+    text = f"{scores.usage}. Errors are standard errors over examples.\n{table(rows)}"
+    if scores.answers:
+        text += "\nCompare the models by the likeliest answer, which needs no skill at the format."
+        labels = list(map(repr, scores.answers))
+        for name in ("base", "gated")[: 1 + is_gated]:
+            counts = zip(labels, result[patterns[name].format("confusions")])
+            lines = [{"": label, **dict(zip(labels, own))} for label, own in counts]
+            text += f"\n\nRight answers (rows) and the {name} model's choices:\n{table(lines)}"
+    return result, text
 
 
-def _shown(result: dict[str, Any], options: flags.Generate) -> str:
-    label = "gated"
-    if options.memory:
-        label = f"controller {result['controller']}" if result["controller"] else "no controller"
-    text = f"--- {label}\n{result['text']}" if options.memory or options.compare else result["text"]
-    return f"--- base\n{result['base'].text}\n{text}" if options.compare else text
+_Decoding: Any = flags_of(
+    language.Decoding, "max_tokens", "temperature", "top_k", "top_p", "stop", "chat", "batch_size"
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Generate(_Decoding, Reader):
+    """Continue prompts, with a controller, with a memory of them, or with neither."""
+
+    prompt: str | None = None
+    """The text to continue."""
+    prompts: Path | None = None
+    """Or a file of them: one to a line in a .txt file, or examples with or without completions."""
+    controller: Path | None = None
+    """A controller file."""
+    memory: Path | None = None
+    """Or a folder of controllers, of which each prompt gets the nearest, or none."""
+    compare: bool = False
+    """Also show the base model's text, from the same seed."""
+    seed: int = 0
+    """The seed of the sampling."""
+
+    def run(self, console: Console) -> Outcome:
+        if (self.prompt is None) == (self.prompts is None):
+            raise ValueError("Give either --prompt TEXT or --prompts FILE.")
+        self.refuse_both("controller", "memory")
+        if self.compare and not (self.controller or self.memory):
+            raise ValueError("--compare needs a --controller or a --memory to compare with.")
+        decoding = language.Decoding(**self.given(language.Decoding))
+        prompts: list[Any] = [self.prompt]
+        if self.prompts is not None:
+            prompts = read_prompts(self.prompts, encoding=self.encoding)
+        with self.computing():
+            common: dict[str, Any] = {"key": key_of(self.seed), "progress": console}
+            model, controller = self.load(self.controller)
+            if self.memory:
+                texts = language.Memory(self.memory).generate(model, prompts, decoding, **common)
+            else:
+                texts = language.generate_batch(model, prompts, controller, decoding, **common)
+            results = [dataclasses.asdict(text) for text in texts]
+            if self.compare:
+                bases = language.generate_batch(model, prompts, None, decoding, **common)
+                results = [{**result, "base": base} for result, base in zip(results, bases)]
+        shown = [self._shown(result) for result in results]
+        if self.prompts is None:
+            return results[0], shown[0]
+        asked: list[Any] = [as_prompt(prompt, self.chat)[0] for prompt in prompts]
+        titles = [own if isinstance(own, str) else own[-1].get("content") for own in asked]
+        listed = [{"prompt": prompt, **result} for prompt, result in zip(asked, results)]
+        return {"generations": listed}, "\n\n".join(map("=== {}\n{}".format, titles, shown))
+
+    def _shown(self, result: dict[str, Any]) -> str:
+        label = "gated"
+        if self.memory:
+            label = (
+                f"controller {result['controller']}" if result["controller"] else "no controller"
+            )
+        text = f"--- {label}\n{result['text']}" if self.memory or self.compare else result["text"]
+        return f"--- base\n{result['base'].text}\n{text}" if self.compare else text

@@ -18,11 +18,11 @@ from ..gates.selection import saliency
 from ..gates.taps import SiteName, list_sites, refuse_unreached, site_name
 from .field import step_field
 from .ladder import observed_space
-from .probe import Probe, chart_of
+from .probe import Probe, chart_of, check_kind
 from .ridge import NOISE_ROUNDINGS
 from .rows import tangent_rows
-from .step import WeightStep, checked_step
-from .verdict import Thresholds, checked_thresholds, is_zero_field, rounding_of
+from .step import WeightStep
+from .verdict import Thresholds, is_zero_field, rounding_of
 
 Family = Sequence[SiteName] | Controller
 Gate = tuple[SiteName, int]
@@ -159,10 +159,12 @@ def gate_budget(
         key: For the random field; a fixed one by default.
         progress: Called with the count of the tangent's rows so far, and their total.
     """
-    thresholds, chart = checked_thresholds(thresholds), chart_of(model, probe, None)
+    thresholds, chart = thresholds or Thresholds(), chart_of(model, probe, None)
+    check_kind("thresholds", thresholds, Thresholds)
+    check_kind("step", step, WeightStep)
     widths = list_sites(chart.observable, model, chart.batch)
     families = _checked(families, widths)
-    support = list(each_batch(checked_step(step).support))
+    support = list(each_batch(step.support))
 
     def fresh_step() -> WeightStep:
         """An iterator of batches serves one call, and the support is needed twice."""
@@ -192,8 +194,8 @@ def gate_budget(
         used = {site: widths[site] for site in widths if site in set(sites)}
         return Controller(sites, channels, np.zeros(len(gates), field.dtype), widths=used)
 
-    moving = np.asarray(fields.any(0))
-    matrix, kept = tangent_rows(model, chart, as_controller(list(union)), moving, progress)
+    moving, report = np.asarray(fields.any(0)), progress or (lambda done, total: None)
+    matrix, kept = tangent_rows(model, chart, as_controller(list(union)), moving, report)
     if not np.isfinite(matrix).all():
         raise ValueError("The gate tangent is not finite on this batch.")
     columns = {gate: column for column, gate in enumerate(union)}

@@ -1,5 +1,6 @@
 """The observable as a function of gate updates, and the activation energies that measure them."""
 
+import functools
 from collections.abc import Callable
 
 import equinox as eqx
@@ -8,26 +9,12 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from ..._core.checks import check_count, leading_size
+from ..._core.checks import leading_size
 from ..._core.chunks import chunked_map, chunked_sum
 from ..._core.sharding import device_count
-from ..._core.signatures import takes
-from ..gates.batches import as_batch, widen
+from ..gates.batches import widen
 from ..gates.controller import Controller, spread
-from ..gates.taps import GatedFunction, Index, Tap, Tapped, check_gated, position_mask
-
-
-def outputs(model: PyTree, batch: PyTree, tap: Tap) -> Array:
-    """The default observable: `model(x, tap)` for each input of a batch `x` or `(x, y, ...)`.
-
-    The model is mapped over the leading axis, unless it has a true attribute `batched`. One that
-    takes no tap is called without it.
-    """
-    inputs = batch[0] if isinstance(batch, tuple | list) else batch
-    if not callable(model):
-        raise TypeError(f"A {type(model).__name__} cannot be called as a model; pass observable=.")
-    call = (lambda x: model(x, tap)) if takes(model, 2) else (lambda x: model(x))
-    return call(inputs) if getattr(model, "batched", False) else jax.vmap(call)(inputs)
+from ..gates.taps import GatedFunction, Index, Tap, Tapped, position_mask
 
 
 class Chart(eqx.Module):
@@ -39,29 +26,10 @@ class Chart(eqx.Module):
     observable: GatedFunction
     batch: PyTree
     state: Controller
-    chunk_size: int | None = eqx.field(static=True, default=None)
-    mesh: Mesh | None = eqx.field(static=True, default=None)
-
-    def __check_init__(self) -> None:
-        check_gated("observable", self.observable)
-        device_count(self.mesh)
-        if self.chunk_size is not None:
-            check_count("chunk_size", self.chunk_size)
-
-    @classmethod
-    def of(
-        cls,
-        model: PyTree,
-        observable: GatedFunction,
-        batch: PyTree,
-        controller: Controller | None,
-        chunk_size: int | None,
-        mesh: Mesh | None,
-    ) -> "Chart":
-        """The chart of a user's arguments. The identity is checked, then dropped: it is static."""
-        controller = Controller([], []) if controller is None else controller
-        controller.check_model(model)
-        return cls(observable, as_batch(batch), controller.without_identity(), chunk_size, mesh)
+    chunk_size: int | None = eqx.field(static=True)
+    mesh: Mesh | None = eqx.field(static=True)
+    has_identity_metric: ArrayLike = False
+    """As an array, it lets both metrics share one compiled program."""
 
     def __call__(self, model: PyTree, step: Controller | None = None) -> Array:
         def on_rows(batch: PyTree) -> Array:
@@ -77,12 +45,10 @@ class Chart(eqx.Module):
         """The flat observable as a function of the values of a step of these gates."""
         return lambda values: self(model, gates.with_values(values)).ravel()
 
-    def metric(
-        self, model: PyTree, gates: Controller, is_identity: ArrayLike
-    ) -> Float[Array, " gates"]:
+    def metric(self, model: PyTree, gates: Controller) -> Float[Array, " gates"]:
         """The diagonal of the activation or the identity metric; zero for a silent gate in both."""
         energies = self._energies(model, gates)
-        return jnp.where(is_identity, jnp.sign(energies), energies)
+        return jnp.where(self.has_identity_metric, jnp.sign(energies), energies)
 
     def _energies(self, model: PyTree, gates: Controller) -> Float[Array, " gates"]:
         """The mean square of each gated channel of `gates`, over its unmasked positions.
@@ -91,24 +57,25 @@ class Chart(eqx.Module):
         `vmap`, `scan`, `remat` and `jit` alike. The compiler drops the rest of the backward pass.
         """
 
+        def record(
+            sinks: Array,
+            site: Tapped,
+            hidden: Array,
+            *,
+            axis: int = -1,
+            mask: ArrayLike | None = None,
+            index: Index = None,
+        ) -> Array:
+            sink = spread(gates, sinks, site, hidden, axis, index)
+            if sink is None:
+                return hidden
+            kept = position_mask(site, hidden, axis, mask).astype(sink.dtype)
+            last = [jnp.moveaxis(array, axis, -1) for array in (hidden, kept)]
+            return jnp.moveaxis(_record(*last, sink), -1, axis)
+
         def on_rows(batch: PyTree) -> Array:
             def total(sinks: Array) -> Array:
-                def record(
-                    site: Tapped,
-                    hidden: Array,
-                    *,
-                    axis: int = -1,
-                    mask: ArrayLike | None = None,
-                    index: Index = None,
-                ) -> Array:
-                    sink = spread(gates, sinks, site, hidden, axis, index)
-                    if sink is None:
-                        return hidden
-                    kept = position_mask(site, hidden, axis, mask).astype(sink.dtype)
-                    last = [jnp.moveaxis(array, axis, -1) for array in (hidden, kept)]
-                    return jnp.moveaxis(_record(*last, sink), -1, axis)
-
-                return self._observe(model, batch, record).sum()
+                return self._observe(model, batch, functools.partial(record, sinks)).sum()
 
             return jax.grad(total)(jnp.zeros((gates.size, 2), gates.values.dtype))
 
@@ -142,6 +109,12 @@ class Chart(eqx.Module):
                 f"but it has shape {value.shape}."
             )
         return value
+
+
+@eqx.filter_jit
+def observe(model: PyTree, chart: Chart, step: Controller | None = None) -> Array:
+    """`chart(model, step)`, compiled."""
+    return chart(model, step)
 
 
 @jax.custom_vjp

@@ -1,6 +1,7 @@
 """The checked conjugate gradients of `project`, as a Lineax solver."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -8,12 +9,11 @@ import jax
 import jax.numpy as jnp
 import lineax as lx
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, ArrayLike, PyTree
+from jaxtyping import Array, PyTree
 
-from ..._core.checks import check_choice, check_positive
-from .inputs import Inputs
-from .projection import Projection, project_on
-from .solvers import AbstractCG, DualCG, PrimalCG
+from ..._core.checks import Numbers, check_choice, check_positive, is_traced
+from .projection import Inputs, Projection, project_on, retraced
+from .solvers import DualCG, PrimalCG, checked_solver
 from .tangent import Tangent
 
 
@@ -22,8 +22,8 @@ class CheckedCG(lx.AbstractLinearSolver):
 
     It rescales the system, probes the operator against its transpose, and judges convergence from
     the recomputed optimality residual. Under `lineax.linear_solve` a failed probe is reported as
-    `RESULTS.breakdown`, and `stats` holds the checks. Lineax differentiates a solve as if the ridge
-    were zero, so a derivative with respect to `A` is right only to the order of the ridge.
+    `RESULTS.breakdown`, and `stats` holds the checks. For a derivative in `A`, call `linear_solve`
+    here: Lineax's own rule is that of a pseudoinverse, and is refused unless the ridge is zero.
 
     Attributes:
         ridge: The absolute ridge.
@@ -42,14 +42,50 @@ class CheckedCG(lx.AbstractLinearSolver):
     def __check_init__(self) -> None:
         check_choice("method", self.method, ("primal", "dual"))
         check_positive("probe_tolerance", self.probe_tolerance)
-        self._solver()
+        checked_solver(self)
+
+    @property
+    def ridge_solver(self) -> PrimalCG:
+        """The same method, as `project` takes it."""
+        kind = PrimalCG if self.method == "primal" else DualCG
+        return kind(self.ridge, tolerance=self.tolerance, max_steps=self.max_steps)
+
+    def linear_solve(self, operator: lx.AbstractLinearOperator, vector: PyTree) -> PyTree:
+        """The minimiser, with exact derivatives in the operator, the vector and a positive ridge.
+
+        A derivative costs one more solve. A solve that fails raises an error.
+        """
+        check_positive("ridge", self.ridge)
+        fixed, wanted, solver = _constant((operator, vector, self))
+        found, as_input = ravel_pytree(lx.linear_solve(fixed, wanted, solver).value)
+        field = ravel_pytree(vector)[0]
+        plain = dataclasses.replace(solver, ridge=0.0, method="primal")
+
+        def stacked(matrix: lx.AbstractLinearOperator, ridge: float) -> lx.AbstractLinearOperator:
+            return lx.FunctionLinearOperator(
+                lambda x: jnp.append(ravel_pytree(matrix.mv(as_input(x)))[0], ridge**0.5 * x),
+                jax.ShapeDtypeStruct(found.shape, found.dtype),
+            )
+
+        def invert(_: Callable, gradient: Array) -> Array:
+            """`(A^T A + ridge)^-1 gradient`, as least squares on `A` stacked on `sqrt(ridge)`."""
+            target = jnp.pad(gradient / solver.ridge**0.5, (field.size, 0))
+            return lx.linear_solve(stacked(fixed, solver.ridge), target, plain).value
+
+        # The objective is quadratic, so one Newton step follows the minimiser as the inputs move.
+        # At their present values the step is zero.
+        moving = stacked(operator, self.ridge)
+        gradient = moving.T.mv(jnp.pad(field, (0, found.size)) - moving.mv(found))
+        change = gradient - _constant(gradient)
+        step = jax.lax.custom_linear_solve((moving.T @ moving).mv, change, invert, symmetric=True)
+        return as_input(found + step)
 
     def solve(
         self,
         forward: Callable[[Array], Array],
         transpose: Callable[[Array], Array],
-        field: ArrayLike | Sequence[float],
-        metric: ArrayLike | Sequence[float] | None = None,
+        field: Numbers,
+        metric: Numbers | None = None,
     ) -> Projection:
         """`project` for your own pair of products, which the probes then check.
 
@@ -63,14 +99,9 @@ class CheckedCG(lx.AbstractLinearSolver):
             The projection, whose status is "failed_probe" if the two are not adjoint.
         """
         inputs = Inputs.checked(field, metric)
-        # Trace both functions again, so that the arrays they capture become arguments. A cached
-        # trace would keep the old values of arrays that the caller has since replaced.
-        pull = eqx.filter_closure_convert(lambda y: transpose(y), inputs.field)
-        update = eqx.filter_eval_shape(pull, inputs.field)
-        push = eqx.filter_closure_convert(
-            lambda v: forward(v), jnp.zeros(update.shape, update.dtype)
-        )
-        return _solve_pair(push, pull, update.size, inputs, self._solver(), self.probe_tolerance)
+        pull = retraced(transpose, inputs.field)
+        zero = jnp.zeros_like(eqx.filter_eval_shape(pull, inputs.field))
+        return _solve_pair(retraced(forward, zero), pull, zero, inputs, self)
 
     def init(self, operator: lx.AbstractLinearOperator, options: dict[str, Any]) -> Any:
         return lx.linearise(operator)
@@ -88,8 +119,9 @@ class CheckedCG(lx.AbstractLinearSolver):
             zero.size,
             field.dtype,
         )
+        solver = dataclasses.replace(self.ridge_solver, measure_bias=False)
         with jax.default_matmul_precision("highest"):
-            fit = project_on(tangent, Inputs(field), self._solver(False), self.probe_tolerance)
+            fit = project_on(tangent, Inputs(field), solver, self.probe_tolerance)
         gap = jnp.maximum(fit.adjoint_gap, fit.symmetry_gap)
         result = lx.RESULTS.where(
             fit.converged, lx.RESULTS.successful, lx.RESULTS.max_steps_reached
@@ -105,34 +137,29 @@ class CheckedCG(lx.AbstractLinearSolver):
         return state.transpose(), options
 
     def conj(self, state: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        # Lineax asks for this only to differentiate in the operator.
+        if is_traced(self.ridge) or self.ridge:
+            raise ValueError(
+                "lineax.linear_solve differentiates in the operator as if the ridge were zero. "
+                "For the right derivative, call CheckedCG(ridge).linear_solve(operator, vector)."
+            )
         return lx.conj(state), options
 
     def assume_full_rank(self) -> bool:
         return False
 
-    def _solver(self, measure_bias: bool = True) -> AbstractCG:
-        kind = PrimalCG if self.method == "primal" else DualCG
-        return kind(
-            self.ridge,
-            tolerance=self.tolerance,
-            max_steps=self.max_steps,
-            measure_bias=measure_bias,
-        )
+
+def _constant(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: jax.lax.stop_gradient(x) if eqx.is_array(x) else x, tree)
 
 
 @eqx.filter_jit
 def _solve_pair(
-    forward: Callable,
-    transpose: Callable,
-    columns: int,
-    inputs: Inputs,
-    solver: AbstractCG,
-    probe_tolerance: float,
+    forward: Callable, transpose: Callable, zero: Array, inputs: Inputs, solver: CheckedCG
 ) -> Projection:
-    dtype = jax.eval_shape(transpose, inputs.field).dtype
     pair = (
-        lambda v: forward(v).astype(dtype),
+        lambda v: forward(v).astype(zero.dtype),
         lambda y: transpose(y.astype(inputs.field.dtype)),
     )
-    tangent = Tangent(*pair, inputs.field.size, columns, dtype)
-    return project_on(tangent, inputs, solver, probe_tolerance)
+    tangent = Tangent(*pair, inputs.field.size, zero.size, zero.dtype)
+    return project_on(tangent, inputs, solver.ridge_solver, solver.probe_tolerance)

@@ -18,12 +18,12 @@ from ..gates.selection import draw_gates
 from ..gates.taps import list_sites
 from .chart import Chart
 from .field import TargetField, step_field
-from .ladder import Ladder, Settings, measure_ladder, observed_space
-from .probe import Probe, chart_of
+from .ladder import measure_ladder, observed_space
+from .probe import Probe, chart_of, check_kind
 from .projection import Projection
-from .solvers import AbstractSolver, checked_solver
+from .solvers import AnySolver, checked_solver
 from .step import WeightStep
-from .verdict import Thresholds, Verdict, checked_thresholds, power_of, read_ladder, rounding_of
+from .verdict import Thresholds, Verdict, power_of, read_ladder, rounding_of
 
 
 class Diagnosis(AbstractResult):
@@ -128,6 +128,8 @@ def scalars(diagnosis: Diagnosis) -> dict[str, Any]:
         "support_batches": target.batches,
         "epsilon": diagnosis.thresholds.epsilon,
     }
+    if diagnosis.random_gate_residuals.size:
+        values["random_gate_residual"] = np.mean(np.asarray(diagnosis.random_gate_residuals))
     del values["active"], values["evidence"]
     return {
         name: np.asarray(value).item()
@@ -142,7 +144,7 @@ def diagnose_step(
     step: WeightStep,
     controller: Controller,
     *,
-    solver: AbstractSolver | None = None,
+    solver: AnySolver = None,
     thresholds: Thresholds | None = None,
     random_gates: int = 0,
     key: PRNGKeyArray | None = None,
@@ -166,11 +168,9 @@ def diagnose_step(
     Returns:
         The verdict, the residual ladder and the controls.
     """
-    check_gates(controller)
-    check_count("random_gates", random_gates, 0)
-    thresholds, chart = checked_thresholds(thresholds), chart_of(model, probe, controller)
-    test = DualityTest(probe, step, checked_solver(solver), thresholds, random_gates)
-    target = step_field(model, probe, step, chart.state, plateau_tolerance=thresholds.plateau)
+    test = DualityTest(probe, step, controller, solver, thresholds, random_gates)
+    chart = chart_of(model, probe, controller)
+    target = step_field(model, probe, step, chart.state, plateau_tolerance=test.thresholds.plateau)
     if not target.status:
         raise ValueError(
             f"The target field is not finite (the support loss is {float(target.loss):g}). Look "
@@ -182,21 +182,25 @@ def diagnose_step(
     return diagnosis
 
 
-def check_gates(controller: Controller) -> None:
-    """Refuse anything but a controller with at least one gate."""
-    if not isinstance(controller, Controller) or not controller.size:
-        raise ValueError("controller must be a Controller with gates, as select_gates returns.")
-
-
-@dataclasses.dataclass(frozen=True)
 class DualityTest:
-    """How a field is tested against the controller of a chart."""
+    """The checked arguments of `diagnose_step`, which test a field against a chart's controller."""
 
-    probe: Probe
-    step: WeightStep
-    solver: AbstractSolver
-    thresholds: Thresholds
-    random_gates: int = 0
+    def __init__(
+        self,
+        probe: Probe,
+        step: WeightStep,
+        controller: Controller,
+        solver: AnySolver,
+        thresholds: Thresholds | None,
+        random_gates: int = 0,
+    ):
+        if not isinstance(controller, Controller) or not controller.size:
+            raise ValueError("controller must be a Controller with gates, as select_gates returns.")
+        self.probe, self.step, self.solver = probe, step, checked_solver(solver)
+        self.thresholds = thresholds or Thresholds()
+        self.random_gates = check_count("random_gates", random_gates, 0)
+        check_kind("step", step, WeightStep)
+        check_kind("thresholds", self.thresholds, Thresholds)
 
     def run(
         self, model: PyTree, chart: Chart, target: TargetField, key: PRNGKeyArray | None
@@ -206,12 +210,11 @@ class DualityTest:
         dimension, noise = observed_space(target.baseline, target.exact, noise_generator)
         dimension = self.probe.dimension or dimension
         others = np.stack([noise, *map(np.ravel, target.blocks.values())])
-        field = target.exact if self.step.field == "exact" else target.measured
-        is_identity = np.asarray(self.probe.metric == "identity")
-        settings = Settings(self.solver, is_identity, np.asarray(self.thresholds.probe))
+        field = getattr(target, self.step.field)
 
-        def ladder_of(gates: Controller, box: float) -> Ladder:
-            return measure_ladder(model, chart, gates, field, others, settings, np.asarray(box))
+        def ladder_of(gates: Controller, box: float) -> dict[str, Any]:
+            limits = np.asarray(self.thresholds.probe), np.asarray(box)  # Arrays do not recompile.
+            return measure_ladder(model, chart, gates, field, others, self.solver, *limits)
 
         ladder, controls = ladder_of(controller, controller.box), []
         if self.random_gates:
@@ -220,37 +223,23 @@ class DualityTest:
             for _ in range(self.random_gates):
                 gates = draw_gates(widths, controller.size, gate_generator, controller.box)
                 gates = gates.with_values(np.zeros(gates.size, controller.values.dtype))
-                control = ladder_of(gates, np.inf).projection
-                is_known = (
-                    control.converged
-                    or (control.least_residual or 0) > 0.9 * control.range_residual
-                )
-                controls.append(control.range_residual if is_known else np.nan)
+                control = ladder_of(gates, np.inf)["projection"]
+                # A residual is known to a tenth even where rounding leaves the update in doubt.
+                is_close = control.least_residual > 0.9 * control.range_residual
+                controls.append(control.range_residual if control.converged or is_close else np.nan)
 
-        projection = ladder.projection
-        random_field_residual, *block_residuals = map(
-            jax.device_put, np.asarray(projection.other_residuals)
-        )
+        projection = ladder["projection"]
+        of_noise, *of_blocks = map(jax.device_put, np.asarray(projection.other_residuals))
         unread = Diagnosis(
+            **ladder,
             verdict=Verdict.FAILED_PROBE,
             reason="",
             advice="",
             power=power_of(dimension, int(projection.active), self.thresholds),
-            range_residual=projection.range_residual,
-            realized_residual=ladder.realized_residual,
-            clipped_residual=ladder.clipped_residual,
-            bounded_residual=projection.bounded_residual,  # type: ignore[arg-type]
-            bounded_realized_residual=ladder.bounded_realized_residual,
-            clipped_fraction=ladder.clipped_fraction,
-            boundary_fraction=ladder.boundary_fraction,
-            clipped_norm=ladder.clipped_norm,
-            random_field_residual=random_field_residual,
+            random_field_residual=of_noise,
             random_gate_residuals=jnp.asarray(np.array(controls, field.dtype)),
-            block_residuals=dict(zip(target.blocks, block_residuals)),
-            metric=ladder.metric,
-            projection=projection,
+            block_residuals=dict(zip(target.blocks, of_blocks)),
             target=target,
-            status=projection.status,
             dimension=dimension,
             gates=controller.size,
             eta=float(self.step.eta),

@@ -5,8 +5,6 @@ the update by `H^-1 (E^T r - B^T E u)`, where `H = B^T B + ridge` and `r` is the
 is unrelated to `r`, so along any one direction `E^T r` has the size `|E| |r| / sqrt(D)`.
 """
 
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +12,7 @@ from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Array
 
 from ..._core.linalg import dot, norm
-from .ridge import PRODUCT_ROUNDINGS, Doubt, RidgeProblem, Solve
+from .ridge import PRODUCT_ROUNDINGS, Doubt, RidgeProblem, Solved
 from .tangent import Tangent
 
 # A singular value within this factor of the resolution has too few correct digits to solve with.
@@ -23,17 +21,9 @@ _SVD_MARGIN = 1000
 _ERROR_ROUNDINGS = 2
 
 
-class Direct(NamedTuple):
-    """The solves of some unit fields, and the distance of the first from the range."""
-
-    problem: RidgeProblem
-    solves: Solve
-    distance: Array
-    singular_values: Array
-    doubt: Doubt | None
-
-
-def solve_directly(matrix: Array, fields: Array, ridges: Array, tolerance: Array) -> Direct:
+def solve_directly(
+    matrix: Array, probed: Tangent, fields: Array, ridges: Array, tolerance: Array
+) -> Solved:
     """Solve each field at its ridge with one SVD, or with QR if the columns differ much in size."""
     # LAPACK can hang on a NaN, so it gets zeros. The caller still sees the NaN in the products.
     finite = jnp.where(jnp.isfinite(matrix), matrix, 0)
@@ -69,13 +59,10 @@ def solve_directly(matrix: Array, fields: Array, ridges: Array, tolerance: Array
         )
     solves = jax.vmap(problem.check)(fields, ridges, updates, jnp.zeros(len(ridges), jnp.int32))
     residuals = jnp.linalg.norm(solves.remainder, axis=1)
-    return Direct(
-        problem,
-        solves.pick(slice(-1)),
-        residuals[-1],
-        jnp.where(values > problem.resolution * problem.top, values, 0),
-        Doubt(error, noise * residuals[0]) if is_single else None,
-    )
+    resolved = jnp.where(values > problem.resolution * problem.top, values, 0)
+    doubt = Doubt(error, noise * residuals[0]) if is_single else None
+    asked = solves.pick(slice(-1))
+    return Solved(problem, asked, residuals[-1], jnp.asarray(True), resolved, probed, doubt)
 
 
 def _by_qr(

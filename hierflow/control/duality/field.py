@@ -8,12 +8,13 @@ from jaxtyping import Array, Bool, Float, PyTree
 
 from ..._core.checks import check_positive
 from ..._core.results import AbstractResult, Evidence, Status
+from ..._core.tangents import jvp
 from ..gates.batches import widen
 from ..gates.controller import Controller
 from ..gates.weights import Weights, block_members, keep, only
 from .chart import Chart
-from .probe import Probe, chart_of
-from .step import Update, WeightStep, checked_step, eta_sweep, take
+from .probe import Probe, chart_of, check_kind
+from .step import Update, WeightStep, eta_sweep, take
 from .tangent import relative_error
 
 
@@ -86,7 +87,8 @@ def step_field(
     """
     chart, weights = chart_of(model, probe, controller), Weights.of(model)
     check_positive("plateau_tolerance", plateau_tolerance)
-    block_members(weights, (), checked_step(step).blocks)  # Refuses a bad pattern before any work.
+    check_kind("step", step, WeightStep)
+    block_members(weights, (), step.blocks)  # Refuses a bad pattern before any work.
     return measure(weights, chart, step, take(step, weights, chart.state), plateau_tolerance)
 
 
@@ -137,7 +139,7 @@ def _displacements(
 
     def velocity(tangent: PyTree) -> Array:
         chosen = keep(weights.parameters, names)
-        return jax.jvp(lambda point: chart(weights.model(point)), (chosen,), (tangent,))[1]
+        return jvp(lambda point: chart(weights.model(point)), (chosen,), (tangent,))[1]
 
     if len(members) == 1:  # No masked copy of the step is needed.
         velocities = velocity(direction)[None]

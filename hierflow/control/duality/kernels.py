@@ -1,7 +1,9 @@
 """The empirical neural tangent kernel, the gate kernel, and their alignment."""
 
+import dataclasses
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Literal
 
 import equinox as eqx
 import jax
@@ -11,17 +13,19 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from ..._core.checks import MAX_BYTES, as_float, check_choice, check_count, check_memory
+from ..._core.checks import MAX_BYTES, as_float, check_count, check_memory
 from ..._core.linalg import dot, normalise
 from ..._core.parameters import as_real, from_real
 from ..._core.patterns import Selection
 from ..._core.results import AbstractResult, Evidence, Status
+from ..._core.tangents import Linear, linearise
 from ..._core.trees import all_finite
 from ..gates.batches import as_batch, widen
 from ..gates.controller import Controller
 from ..gates.taps import GatedFunction
 from ..gates.weights import Blocks, Weights, block_members, keep, only
-from .chart import Chart, outputs
+from .chart import Chart
+from .probe import Probe, chart_of, outputs
 from .tangent import Tangent, map_basis, whitening
 
 _SMALLER = "use smaller batches, or ntk_operator"
@@ -76,18 +80,14 @@ def ntk(
     Returns:
         The kernel and its parts.
     """
-    product = _Product.of(
-        model, first, second, observable, controller, parameters, chunk_size, mesh
-    )
+    probe = Probe(first, observable, chunk_size=chunk_size, mesh=mesh)
+    product = _Product(model, chart_of(model, probe, controller), second, parameters)
     labels, members = block_members(product.weights, product.names, blocks)
-    rows, columns = (
-        eqx.filter_eval_shape(chart, model) for chart in (product.first, product.second)
-    )
+    rows = eqx.filter_eval_shape(product.first, model)
+    columns = eqx.filter_eval_shape(product.second, model)
     check_memory(len(members) * rows.size * columns.size * rows.dtype.itemsize, max_bytes, _SMALLER)
     total, *parts = _dense_ntk(product, members, columns, check_count("tangents", tangents))
-    return Kernel(
-        total, dict(zip(labels, parts)), Status.of("non_finite", where=~all_finite(total))
-    )
+    return _kernel(total, dict(zip(labels, parts)))
 
 
 def ntk_operator(
@@ -108,9 +108,8 @@ def ntk_operator(
     Returns:
         An operator on flat vectors, tagged positive semidefinite when there is one batch.
     """
-    product = _Product.of(
-        model, first, second, observable, controller, parameters, chunk_size, mesh
-    )
+    probe = Probe(first, observable, chunk_size=chunk_size, mesh=mesh)
+    product = _Product(model, chart_of(model, probe, controller), second, parameters)
     columns = eqx.filter_eval_shape(product.second, model)
     structure = jax.ShapeDtypeStruct((columns.size,), columns.dtype)
     tags = (lx.positive_semidefinite_tag,) if second is None else ()
@@ -123,7 +122,7 @@ def gate_kernel(
     controller: Controller,
     *,
     observable: GatedFunction = outputs,
-    metric: str = "activation",
+    metric: Literal["activation", "identity"] = "activation",
     tangents: int = 16,
     max_bytes: int = MAX_BYTES,
     chunk_size: int | None = None,
@@ -145,15 +144,13 @@ def gate_kernel(
     Returns:
         The kernel, with no blocks.
     """
-    check_choice("metric", metric, ("activation", "identity"))
     check_count("The number of gates", controller.size)
-    chart = Chart.of(model, observable, calibration, controller, chunk_size, mesh)
+    probe = Probe(calibration, observable, metric=metric, chunk_size=chunk_size, mesh=mesh)
+    chart = chart_of(model, probe, controller)
     rows = eqx.filter_eval_shape(chart, model)
-    check_memory(
-        rows.size * (rows.size + controller.size) * rows.dtype.itemsize, max_bytes, _SMALLER
-    )
-    matrix = _dense_gate_kernel(model, chart, metric, rows, check_count("tangents", tangents))
-    return Kernel(matrix, {}, Status.of("non_finite", where=~all_finite(matrix)))
+    entries = rows.size * (rows.size + controller.size)
+    check_memory(entries * rows.dtype.itemsize, max_bytes, _SMALLER)
+    return _kernel(_dense_gate_kernel(model, chart, rows, check_count("tangents", tangents)), {})
 
 
 def alignment(first: Kernel | ArrayLike, second: Kernel | ArrayLike) -> Float[Array, ""]:
@@ -164,6 +161,10 @@ def alignment(first: Kernel | ArrayLike, second: Kernel | ArrayLike) -> Float[Ar
     return jnp.sum(normalise(pair[0])[0] * normalise(pair[1])[0])
 
 
+def _kernel(matrix: Array, blocks: dict[str, Array]) -> Kernel:
+    return Kernel(matrix, blocks, Status.of("non_finite", where=~all_finite(matrix)))
+
+
 class _Product(eqx.Module):
     """`y -> J_first J_second^T y`."""
 
@@ -172,25 +173,14 @@ class _Product(eqx.Module):
     second: Chart
     names: tuple[str, ...] = eqx.field(static=True)
 
-    @classmethod
-    def of(
-        cls,
-        model: PyTree,
-        first: PyTree,
-        second: PyTree,
-        observable: GatedFunction,
-        controller: Controller | None,
-        parameters: Selection,
-        chunk_size: int | None,
-        mesh: Mesh | None,
-    ) -> "_Product":
-        rows = Chart.of(model, observable, first, controller, chunk_size, mesh)
-        other = Chart(observable, as_batch(second), rows.state, chunk_size, mesh)
-        weights = Weights.of(model)
-        columns = rows if second is None else other
-        return cls(widen(weights), rows, columns, weights.names(parameters))
+    def __init__(self, model: PyTree, chart: Chart, second: PyTree, parameters: Selection):
+        self.weights = widen(Weights.of(model))
+        self.names = self.weights.names(parameters)
+        self.first = chart
+        batch = chart.batch if second is None else as_batch(second)
+        self.second = dataclasses.replace(chart, batch=batch)
 
-    def linearised(self) -> tuple[Any, Any]:
+    def linearised(self) -> tuple[Linear, Callable]:
         """In real coordinates, so that a complex weight counts as two."""
         chosen = keep(self.weights.parameters, self.names)
 
@@ -198,7 +188,7 @@ class _Product(eqx.Module):
             return chart(self.weights.model(from_real(point, chosen))).ravel()
 
         point = as_real(chosen)
-        push = jax.linearize(functools.partial(observe, self.first), point)[1]
+        push = linearise(functools.partial(observe, self.first), point)[1]
         return push, jax.vjp(functools.partial(observe, self.second), point)[1]
 
     @eqx.filter_jit
@@ -222,10 +212,10 @@ def _dense_ntk(
 
 @eqx.filter_jit
 def _dense_gate_kernel(
-    model: PyTree, chart: Chart, metric: str, rows: jax.ShapeDtypeStruct, tangents: int
+    model: PyTree, chart: Chart, rows: jax.ShapeDtypeStruct, tangents: int
 ) -> Array:
     zero = chart.state.with_values(jnp.zeros(chart.state.size, rows.dtype))
-    tangent = Tangent.of_function(chart.of_values(model, zero), zero.values)[1]
-    scales = whitening(chart.metric(model, zero, metric == "identity"))
+    tangent = Tangent.of_function(chart.of_values(model, zero), zero.values)
+    scales = whitening(chart.metric(model, zero))
     matrix = tangent.scaled(scales).dense(tangents)[0]
     return dot(matrix, matrix.T)

@@ -1,6 +1,6 @@
 """The compiled core of a diagnosis: project a field, then take the steps and see what they do."""
 
-from typing import NamedTuple
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -11,31 +11,9 @@ from jaxtyping import Array, PyTree
 from ..gates.composition import clipping_statistics
 from ..gates.controller import Controller
 from .chart import Chart
-from .inputs import Inputs
-from .projection import Projection, project_on
-from .solvers import AbstractSolver
+from .projection import Inputs, project_on
+from .solvers import Solver
 from .tangent import Tangent, relative_error
-
-
-class Ladder(NamedTuple):
-    """A projection with its realized residuals and clipping statistics."""
-
-    projection: Projection
-    metric: Array
-    realized_residual: Array
-    clipped_residual: Array
-    bounded_realized_residual: Array
-    clipped_fraction: Array
-    boundary_fraction: Array
-    clipped_norm: Array
-
-
-class Settings(NamedTuple):
-    """How a field is projected. The last two are arrays, so that a new value does not compile."""
-
-    solver: AbstractSolver
-    identity_metric: np.ndarray
-    probe_tolerance: np.ndarray
 
 
 @eqx.filter_jit
@@ -45,10 +23,11 @@ def measure_ladder(
     gates: Controller,
     field: Array,
     other_fields: np.ndarray,
-    settings: Settings,
+    solver: Solver,
+    probe_tolerance: np.ndarray,
     box: np.ndarray,
-) -> Ladder:
-    """The ladder of `field` for steps of `gates`, whose values say where each starts in its box.
+) -> dict[str, Any]:
+    """The fields of a `Diagnosis` for steps of `gates`, whose values say where each starts.
 
     The chart holds the attached controller. `gates` is that one, or a random control beside it.
     An infinite `box` skips the box-constrained solve without another compilation.
@@ -56,11 +35,11 @@ def measure_ladder(
     start = gates.values.astype(field.dtype)
     zero = jnp.zeros_like(start)
     observe = chart.of_values(model, gates)
-    weights = chart.metric(model, gates.with_values(zero), settings.identity_metric)
+    weights = chart.metric(model, gates.with_values(zero))
     bounds = (-box.astype(field.dtype) - start, box.astype(field.dtype) - start)
     inputs = Inputs(field.ravel(), weights, bounds, jnp.asarray(other_fields))
-    tangent = Tangent.of_function(observe, zero)[1]
-    projection = project_on(tangent, inputs, settings.solver, settings.probe_tolerance)
+    tangent = Tangent.of_function(observe, zero)
+    projection = project_on(tangent, inputs, solver, probe_tolerance)
 
     update, wanted = projection.update, start + projection.update
     values = jnp.clip(wanted, -gates.box, gates.box)
@@ -69,8 +48,17 @@ def measure_ladder(
     observed = jax.lax.map(observe, steps)
     displacements = observed[1:] - observed[0]
     free, clipped, bounded = jax.vmap(relative_error, (0, None))(displacements, inputs.field)
-    statistics = clipping_statistics(wanted, values, update, gates.box)
-    return Ladder(projection, weights, free, clipped, bounded, *statistics)
+    return {
+        "projection": projection,
+        "metric": weights,
+        "range_residual": projection.range_residual,
+        "realized_residual": free,
+        "clipped_residual": clipped,
+        "bounded_residual": projection.bounded_residual,
+        "bounded_realized_residual": bounded,
+        "status": projection.status,
+        **clipping_statistics(wanted, values, update, gates.box),
+    }
 
 
 def observed_space(

@@ -14,17 +14,16 @@ from ..._core.results import AbstractResult, Evidence, Status
 from ..._core.stepping import Stepper
 from ..gates.batches import widen
 from ..gates.controller import Controller
-from ..gates.fitting import Progress, steps_and_one_more
-from ..gates.identity import fingerprint
+from ..gates.fitting import Progress, starting_gates, steps_and_one_more
 from ..gates.weights import Weights
-from .chart import Chart
-from .diagnosis import DualityTest, check_gates, scalars
+from .chart import observe
+from .diagnosis import DualityTest, scalars
 from .field import measure
-from .probe import Probe, chart_of
-from .solvers import AbstractSolver, checked_solver
-from .step import WeightStep, checked_step, take
+from .probe import Probe, chart_of, check_kind
+from .solvers import AnySolver
+from .step import WeightStep, take
 from .tangent import relative_error
-from .verdict import Thresholds, Verdict, checked_thresholds
+from .verdict import Thresholds, Verdict
 
 _LEDGER = (
     "range_residual",
@@ -99,7 +98,7 @@ def follow_field(
     controller: Controller,
     following: Following,
     *,
-    solver: AbstractSolver | None = None,
+    solver: AnySolver = None,
     thresholds: Thresholds | None = None,
     progress: Progress | None = None,
 ) -> LockedFit:
@@ -123,17 +122,12 @@ def follow_field(
     Returns:
         The controller, the ledger and the comparison.
     """
-    if not isinstance(following, Following):
-        raise TypeError(f"following must be like hf.control.Following(5), not {following!r}.")
-    check_gates(controller)
+    check_kind("following", following, Following)
+    test = DualityTest(probe, step, controller, solver, thresholds)
     gain, move_weights = following.gain, following.move_weights
-    step = dataclasses.replace(checked_step(step), etas=[], blocks=None, weight=None)
-    test = DualityTest(probe, step, checked_solver(solver), checked_thresholds(thresholds))
-    identity = fingerprint(model)
-    controller.check_model(identity)
-    first = controller.without_identity().clip()
-    # Python floats are weakly typed in JAX, so the second step would compile again.
-    first = gates = first.with_values(np.asarray(first.values))
+    step = dataclasses.replace(step, etas=[], blocks=None, weight=None)
+    first, identity = starting_gates(model, controller)
+    gates = first
     start = chart_of(model, probe, first)
     frozen = trained = widen(Weights.of(model))
     model = frozen.model()
@@ -145,7 +139,7 @@ def follow_field(
         return dataclasses.replace(step, support=batch, optimizer_state=state)
 
     rows, losses, weight_losses, tracking, gaps, status = [], [], [], [], [], Status.of()
-    origin = np.asarray(_observe(model, start))
+    origin = np.asarray(observe(model, start))
     wanted = np.zeros_like(origin)
     for index, (batch, is_extra) in enumerate(steps_and_one_more(step.support, following.steps)):
         if move_weights:
@@ -172,10 +166,10 @@ def follow_field(
         gates = gates.with_values(gates.values + gain * update).clip()
         rows.append(scalars(diagnosis))
         wanted += gain * np.asarray(getattr(target, step.field))
-        reached = np.asarray(_observe(model, dataclasses.replace(start, state=gates))) - origin
+        reached = np.asarray(observe(model, dataclasses.replace(start, state=gates))) - origin
         tracking.append(_distance(reached, wanted))
         if move_weights:
-            gaps.append(_distance(reached, np.asarray(_observe(trained.model(), start)) - origin))
+            gaps.append(_distance(reached, np.asarray(observe(trained.model(), start)) - origin))
         if progress is not None:
             progress(index + 1, losses[-1])
 
@@ -197,8 +191,3 @@ def follow_field(
 
 _moved = eqx.filter_jit(Weights.moved)
 _distance = jax.jit(relative_error)
-
-
-@eqx.filter_jit
-def _observe(model: PyTree, chart: Chart) -> Array:
-    return chart(model)

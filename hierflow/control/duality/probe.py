@@ -1,14 +1,33 @@
 """What a duality test observes."""
 
 import dataclasses
+from typing import Literal
 
+import jax
+import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
 from ..._core.checks import check_choice, check_count
+from ..._core.sharding import device_count
+from ..._core.signatures import takes
+from ..gates.batches import as_batch
 from ..gates.controller import Controller
-from ..gates.taps import GatedFunction
-from .chart import Chart, outputs
+from ..gates.taps import GatedFunction, Tap, check_gated
+from .chart import Chart
+
+
+def outputs(model: PyTree, batch: PyTree, tap: Tap) -> Array:
+    """The default observable: `model(x, tap)` for each input of a batch `x` or `(x, y, ...)`.
+
+    The model is mapped over the leading axis, unless it has a true attribute `batched`. One that
+    takes no tap is called without it.
+    """
+    inputs = batch[0] if isinstance(batch, tuple | list) else batch
+    if not callable(model):
+        raise TypeError(f"A {type(model).__name__} cannot be called as a model; pass observable=.")
+    call = (lambda x: model(x, tap)) if takes(model, 2) else (lambda x: model(x))
+    return call(inputs) if getattr(model, "batched", False) else jax.vmap(call)(inputs)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -30,20 +49,32 @@ class Probe:
     calibration: PyTree = dataclasses.field(repr=False)
     observable: GatedFunction = outputs
     _: dataclasses.KW_ONLY
-    metric: str = "activation"
+    metric: Literal["activation", "identity"] = "activation"
     dimension: int | None = None
     chunk_size: int | None = None
     mesh: Mesh | None = None
 
     def __post_init__(self) -> None:
         check_choice("metric", self.metric, ("activation", "identity"))
-        if self.dimension is not None:
-            check_count("dimension", self.dimension)
+        check_gated("observable", self.observable)
+        device_count(self.mesh)
+        for name in ("dimension", "chunk_size"):
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name))
 
 
 def chart_of(model: PyTree, probe: Probe, controller: Controller | None) -> Chart:
     """The probe as a function of the model and of a gate step, with `controller` attached."""
-    if not isinstance(probe, Probe):
-        raise TypeError(f"probe must be an hf.control.Probe, but it is a {type(probe).__name__}.")
-    parts = probe.observable, probe.calibration, controller, probe.chunk_size, probe.mesh
-    return Chart.of(model, *parts)
+    check_kind("probe", probe, Probe)
+    controller = Controller([], []) if controller is None else controller
+    controller.check_model(model)
+    # The identity is static, so with it each model would compile anew.
+    batch, state = as_batch(probe.calibration), controller.without_identity()
+    is_identity = np.asarray(probe.metric == "identity")
+    return Chart(probe.observable, batch, state, probe.chunk_size, probe.mesh, is_identity)
+
+
+def check_kind(name: str, value: object, kind: type) -> None:
+    """Refuse anything else in the place of an option object."""
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be a {kind.__name__}, but it is a {type(value).__name__}.")

@@ -1,7 +1,8 @@
 """The metric ridge projection of a field on the range of a tangent."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -9,13 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from ..._core.checks import as_float, check_finite, check_positive
+from ..._core.checks import Numbers, as_float, check_finite, check_positive, is_traced
 from ..._core.linalg import norm, normalise
 from ..._core.results import AbstractResult, Evidence, Status
 from ..._core.trees import all_finite
-from .inputs import Inputs
-from .ridge import TRUSTED_SHARE, solve_in_box
-from .solvers import AbstractSolver, Solved, checked_solver
+from .ridge import TRUSTED_SHARE, Solved, solve_in_box
+from .solvers import AnySolver, Solver, checked_solver
 from .tangent import Tangent, whitening
 
 
@@ -52,7 +52,7 @@ class Projection(AbstractResult):
         field_norm: `|d|`.
         ridge: The ridge.
         tolerance: The tolerance on `optimality`.
-        method: The route taken: "direct", "primal" or "dual".
+        method: The route taken: "direct", "primal", "dual", "lineax" or "own".
         update_error: How far rounding could move `u`, relative to its size in the norm of `M`.
             It is estimated in float32, and taken as zero in float64.
         least_residual: The lowest that an exact solve could make `range_residual`, given that
@@ -89,13 +89,45 @@ class Projection(AbstractResult):
     least_residual: Float[Array, ""] | None = None
 
 
+class Inputs(NamedTuple):
+    """What is projected, in which metric, and inside which bounds."""
+
+    field: Array
+    metric: Array | None = None
+    bounds: tuple[Array, Array] | None = None
+    other_fields: Array | None = None
+
+    @classmethod
+    def checked(cls, field: Numbers, metric: Numbers | None) -> "Inputs":
+        field = as_float("field", field)
+        check_finite("field", field)
+        if metric is not None:
+            metric = as_float("metric", metric, ndim=1)
+            check_positive("metric", metric, allow_zero=True)
+        return cls(field, metric)
+
+    def check_shapes(self, rows: int, columns: int) -> None:
+        """Refuse sizes that do not fit a tangent of this shape."""
+        field, metric, bounds, others = self
+        if not rows or not columns:
+            raise ValueError(f"There is nothing to project: {rows} numbers, {columns} gates.")
+        if field.size != rows:
+            raise ValueError(f"field has {field.size} entries, but the observable has {rows}.")
+        if others is not None and others.shape[1] != rows:
+            raise ValueError(f"other_fields needs {rows} columns, not {others.shape[1]}.")
+        if metric is not None and metric.size != columns:
+            raise ValueError(f"metric has {metric.size} entries, but there are {columns} gates.")
+        if any(bound.shape not in ((), (columns,)) for bound in bounds or ()):
+            raise ValueError(f"Each bound must be a number, or have one for all {columns} gates.")
+
+
 def project(
     observable: Callable[[Array], Array],
-    gates: ArrayLike | Sequence[float],
-    field: ArrayLike | Sequence[float],
-    metric: ArrayLike | Sequence[float] | None = None,
+    gates: Numbers,
+    field: Numbers,
+    metric: Numbers | None = None,
     *,
-    solver: AbstractSolver | None = None,
+    solver: AnySolver = None,
     bounds: tuple[ArrayLike, ArrayLike] | None = None,
     other_fields: ArrayLike | None = None,
     probe_tolerance: float = 1e-3,
@@ -125,12 +157,25 @@ def project(
     point = point.astype(jnp.promote_types(point.dtype, jnp.float32))
     check_finite("gates", point)
     if not isinstance(observable, eqx.Module):
-        # Trace the observable again, so that the arrays it captures become arguments. A cached
-        # trace would keep the old values of arrays that the caller has since replaced.
-        function = observable
-        observable = eqx.filter_closure_convert(lambda values: function(values), point)
-    inputs = Inputs.checked(field, metric, bounds, other_fields)
+        observable = retraced(observable, point)
+    inputs = Inputs.checked(field, metric)
+    if bounds is not None:
+        lower, upper = (as_float("bounds", bound) for bound in bounds)
+        if not is_traced(ordered := jnp.all(lower <= upper)) and not ordered:
+            raise ValueError("bounds must be (lower, upper) with lower <= upper and no NaN.")
+        inputs = inputs._replace(bounds=(lower, upper))
+    if other_fields is not None:
+        inputs = inputs._replace(other_fields=as_float("other_fields", other_fields, ndim=2))
+        check_finite("other_fields", inputs.other_fields)
     return _project_function(observable, point, inputs, *settings)
+
+
+def retraced(function: Callable[[Array], Array], point: Array) -> Callable[[Array], Array]:
+    """`function` traced again, with the arrays that it captures as arguments.
+
+    A cached trace would keep the old values of arrays that the caller has since replaced.
+    """
+    return eqx.filter_closure_convert(lambda values: function(values), point)
 
 
 @eqx.filter_jit
@@ -138,7 +183,7 @@ def _project_function(
     observable: Callable,
     gates: Array,
     inputs: Inputs,
-    solver: AbstractSolver,
+    solver: Solver,
     probe_tolerance: Array,
 ) -> Projection:
     with jax.default_matmul_precision("highest"):
@@ -151,16 +196,16 @@ def _project_function(
         def flat(values: Array) -> Array:
             return jnp.ravel(observable(values.astype(gates.dtype))).astype(dtype)
 
-        tangent = Tangent.of_function(flat, gates.astype(dtype))[1]
+        tangent = Tangent.of_function(flat, gates.astype(dtype))
         return project_on(tangent, inputs, solver, probe_tolerance)
 
 
 def project_on(
-    tangent: Tangent, inputs: Inputs, solver: AbstractSolver, probe_tolerance: ArrayLike
+    tangent: Tangent, inputs: Inputs, solver: Solver, probe_tolerance: ArrayLike
 ) -> Projection:
     """`project` on a pair of products. Call it under `jit`."""
     route, dtype = solver.route(tangent), tangent.dtype
-    inputs.check_shapes(tangent)
+    inputs.check_shapes(tangent.rows, tangent.columns)
     cast = functools.partial(jnp.asarray, dtype=dtype)
     metric = jnp.ones(tangent.columns, dtype) if inputs.metric is None else cast(inputs.metric)
     scales = whitening(metric)
@@ -176,7 +221,7 @@ def project_on(
     fields = jnp.concatenate([jnp.tile(field, (1 + len(ridges), 1)), others])
     all_ridges = jnp.concatenate([ridge[None], ridges, jnp.full(len(others), ridge)])
 
-    solved = route.solve(tangent.scaled(scales), fields, all_ridges, tolerance)
+    solved = route.solve_all(tangent.scaled(scales), fields, all_ridges, tolerance)
     solves, distance, singular_values = solved.solves, solved.distance, solved.singular_values
     adjoint_gap, symmetry_gap = solved.probed.probe()
 

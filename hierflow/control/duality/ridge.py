@@ -64,6 +64,18 @@ class Doubt(NamedTuple):
     unseen: Array
 
 
+class Solved(NamedTuple):
+    """The solves of some unit fields, and what the projection needs to check and to bound them."""
+
+    problem: "RidgeProblem"
+    solves: Solve
+    distance: Array
+    distance_converged: Array
+    singular_values: Array | None
+    probed: Tangent
+    doubt: Doubt | None
+
+
 class RidgeProblem(NamedTuple):
     """A tangent, its largest singular value and column norms (or estimates), and when to stop."""
 
@@ -179,11 +191,15 @@ class RidgeProblem(NamedTuple):
         refined, probe = runs.pick(slice(-1)), runs.pick(-1)
         # Near the limit of float32, CG can also run away from the minimum.
         is_better = jnp.linalg.norm(refined.remainder, axis=1) <= residuals + self.tolerance**0.5
-        converged = solves.converged & refined.converged & is_better
+        # A run that uses up its steps has not reached the weak directions. Its gradient can pass
+        # for rounding all the same, so only the count of steps tells.
+        is_finished = runs.steps < self.max_steps
+        converged = solves.converged & refined.converged & is_better & is_finished[:-1]
         at_most = goals[0] / ridges[0]
         # With no field, `optimality` is the size of the gradient that the last solve left.
         rounding = PRODUCT_ROUNDINGS * self.eps * self.top**2 * norm(probe.update)
         is_measured = may_be_blind & (probe.optimality <= _PUSH_GOAL * goals[0] + rounding)
+        is_measured &= is_finished[-1]
         error = jnp.where(is_measured, jnp.fmin(norm(probe.update), at_most), at_most)
         refined = refined._replace(converged=converged, steps=solves.steps + refined.steps)
         return refined, Doubt(jnp.where(goals[0] > 0, error, 0), goals[0])
@@ -210,16 +226,21 @@ class RidgeProblem(NamedTuple):
         )
         return self.check(field, ridge, update, steps)
 
-    def sweep(self, method: str, fields: Array, ridges: Array, bias: bool) -> tuple[Solve, Solve]:
-        """Solve each field at its ridge and, with `bias`, the first again at almost no ridge."""
+    def sweep(
+        self, other: Callable | None, fields: Array, ridges: Array, bias: bool
+    ) -> tuple[Solve, Solve]:
+        """Solve each field at its ridge and, with `bias`, the first again at almost no ridge.
+
+        `other(problem, field, ridge)` takes the place of `primal` in all but that last solve.
+        """
         count, zero = len(fields), jnp.zeros(self.tangent.columns, fields.dtype)
         # The small ridge is also relative to the tangent. A fixed share of the user's ridge could
         # still be far larger than all of the tangent, and would then hide the bias.
         faintest = jnp.min(jnp.where(self.significant, self.norms, self.top))
         shares = _BIAS_RIDGE_SHARE * ridges[0], _BIAS_COLUMN_SHARE * faintest**2
         floor = jnp.min(jnp.stack([*shares, self.eps * self.top**2]))
-        if method == "dual":
-            solves = jax.lax.map(lambda task: self.dual(*task), (fields, ridges))
+        if other is not None:
+            solves = jax.lax.map(lambda task: other(self, *task), (fields, ridges))
             start = jnp.where(solves.converged[0], solves.update[0], zero)
             return solves, self.primal(fields[0], floor, start) if bias else solves.pick(0)
 

@@ -10,8 +10,9 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from ..._core.checks import leading_size
 from ..gates.controller import Controller
-from .chart import Chart
+from .chart import Chart, observe
 
+# Each row in a batch holds its own backward pass, so this trades memory for fewer calls.
 _ROWS_AT_ONCE = 32
 
 
@@ -20,7 +21,7 @@ def tangent_rows(
     chart: Chart,
     gates: Controller,
     wanted: Bool[np.ndarray, " entries"],
-    progress: Callable[[int, int], object] | None,
+    progress: Callable[[int, int], object],
 ) -> tuple[Float[np.ndarray, "rows gates"], Int[np.ndarray, " rows"]]:
     """The rows of the tangent at zero, and their places in the flat observable.
 
@@ -34,7 +35,7 @@ def tangent_rows(
         chunks = [dataclasses.replace(chart, batch=batch) for batch in batches]
     chunks = [dataclasses.replace(chunk, chunk_size=None, mesh=None) for chunk in chunks]
     moved = np.random.default_rng(0).uniform(-0.1, 0.1, gates.size).astype(gates.values.dtype)
-    seen = [np.ravel(_observe(model, chunk, gates.with_values(moved))) != 0 for chunk in chunks]
+    seen = [np.ravel(observe(model, chunk, gates.with_values(moved))) != 0 for chunk in chunks]
     starts_of_chunks = np.cumsum([0, *map(len, seen)])
     kept = np.flatnonzero(wanted | np.concatenate(seen))
 
@@ -42,20 +43,13 @@ def tangent_rows(
     for chunk, start, stop in zip(chunks, starts_of_chunks, starts_of_chunks[1:]):
         own = kept[(start <= kept) & (kept < stop)] - start
         for first in range(0, len(own), _ROWS_AT_ONCE):
-            if progress is not None:
-                progress(done, len(kept))
+            progress(done, len(kept))
             places = own[first : first + _ROWS_AT_ONCE]
             rows = _rows(model, chunk, gates, np.resize(places, _ROWS_AT_ONCE))
             matrix[done : done + len(places)] = np.asarray(rows)[: len(places)]
             done += len(places)
-    if progress is not None:
-        progress(done, len(kept))
+    progress(done, len(kept))
     return matrix, kept
-
-
-@eqx.filter_jit
-def _observe(model: PyTree, chart: Chart, gates: Controller) -> Array:
-    return chart(model, gates)
 
 
 @eqx.filter_jit

@@ -11,10 +11,12 @@ from jaxtyping import Array, Float, PyTree
 from ..._core.checks import as_float, check_positive
 from ..._core.linalg import normalise
 from ..._core.results import AbstractResult, Evidence, Status
+from ..._core.tangents import jvp
 from ..._core.trees import all_finite
 from ..gates.controller import Controller
 from ..gates.taps import GatedFunction
 from .chart import Chart
+from .probe import Probe, chart_of
 from .tangent import relative_error
 
 
@@ -61,7 +63,8 @@ def secant(
         The secant error and the tangent drift at each fraction.
     """
     check_positive("fractions", fractions)
-    chart = Chart.of(model, observable, calibration, controller, chunk_size, mesh)
+    probe = Probe(calibration, observable, chunk_size=chunk_size, mesh=mesh)
+    chart = chart_of(model, probe, controller)
     return _along_ray(model, chart, as_float("fractions", fractions, ndim=1))
 
 
@@ -71,7 +74,7 @@ def _along_ray(model: PyTree, chart: Chart, fractions: Array) -> Secant:
         return eqx.tree_at(lambda c: c.state, chart, chart.state * fraction)(model).ravel()
 
     def with_slope(fraction: Array) -> tuple[Array, Array]:
-        return jax.jvp(observe, (fraction,), (jnp.ones_like(fraction),))
+        return jvp(observe, (fraction,), (jnp.ones_like(fraction),))
 
     values, slopes = jax.lax.map(with_slope, jnp.pad(fractions, (1, 0)))
     fractions = fractions.astype(values.dtype)

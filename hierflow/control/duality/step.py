@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import equinox as eqx
 import jax
@@ -50,7 +50,7 @@ class WeightStep:
     optimizer_state: PyTree = dataclasses.field(default=None, repr=False)
     eta: float = 1e-5
     etas: Sequence[float] | None = None
-    field: str = "exact"
+    field: Literal["exact", "measured"] = "exact"
     parameters: Selection = None
     blocks: Blocks = None
     weight: Weight = None
@@ -76,21 +76,11 @@ class WeightStep:
         if state is None:
             state = Stepper(self.optimizer).init(widen(weights.parameters))
         for batch in map(as_batch, each_batch(batches)):
-            value, descent = _descent(weights, self.loss, batch, ungated, names)
-            given = _UpdateInputs(
-                weights, self.loss, batch, ungated, names, self.optimizer, state, value
-            )
+            objective = _Objective(weights, self.loss, batch, ungated, names)
+            value, descent = _descent(objective)
+            given = objective, self.optimizer, state, value
             state = jax.block_until_ready(_remember(given, descent))
         return dataclasses.replace(self, optimizer_state=state)
-
-
-def checked_step(step: WeightStep) -> WeightStep:
-    """Refuse anything else in a step's place."""
-    if not isinstance(step, WeightStep):
-        raise TypeError(
-            f"step must be an hf.control.WeightStep, but it is a {type(step).__name__}."
-        )
-    return step
 
 
 def eta_sweep(step: WeightStep) -> np.ndarray:
@@ -113,71 +103,62 @@ def take(step: WeightStep, weights: Weights, controller: Controller) -> Update:
     """The update for the mean gradient of the loss on the support, with the controller attached."""
     names, state = weights.names(step.parameters), step.optimizer_state
 
-    def on_batch(batch: PyTree) -> tuple[Array, PyTree]:
-        return _descent(weights, step.loss, batch, controller, names)
+    def on(batch: PyTree) -> _Objective:
+        return _Objective(weights, step.loss, batch, controller, names)
 
-    (value, direction), count = weighted_mean(on_batch, step.support, step.weight)
+    (value, direction), count = weighted_mean(lambda b: _descent(on(b)), step.support, step.weight)
     if step.optimizer is not None:
         batch = None if isinstance(step.support, Iterator) else as_batch(step.support)
-        given = _UpdateInputs(
-            weights, step.loss, batch, controller, names, step.optimizer, state, value
-        )
-        direction, state = _update(given, direction)
+        direction, state = _update((on(batch), step.optimizer, state, value), direction)
     return Update(direction, value, state, count)
 
 
-class _UpdateInputs(NamedTuple):
-    """What an optimizer's update needs besides the gradient, whose memory it takes over."""
+class _Objective(eqx.Module):
+    """The gated loss on a batch, as a function of the weights that move."""
 
     weights: Weights
     loss: GatedFunction
     batch: PyTree
     controller: Controller
     names: tuple[str, ...]
-    optimizer: optax.GradientTransformation
-    state: PyTree
-    value: Array
+
+    def __call__(self, parameters: PyTree) -> Array:
+        model = widen(self.weights).model(keep(parameters, self.names))
+        return self.controller.apply(self.loss, model, widen(self.batch))
 
 
 @eqx.filter_jit
-def _descent(
-    weights: Weights, loss: GatedFunction, batch: PyTree, controller: Controller, names: tuple
-) -> tuple[Array, PyTree]:
-    weights, batch = widen((weights, batch))
-
-    def of_chosen(chosen: PyTree) -> Array:
-        return controller.apply(loss, weights.model(chosen), batch)
-
+def _descent(objective: _Objective) -> tuple[Array, PyTree]:
+    chosen = keep(widen(objective.weights.parameters), objective.names)
     with jax.default_matmul_precision("highest"):
-        value, gradient = value_and_gradient(of_chosen, keep(weights.parameters, names))
+        value, gradient = value_and_gradient(objective, chosen)
     return value, jax.tree.map(jnp.negative, gradient)
 
 
-def _optimize(given: _UpdateInputs, descent: PyTree) -> tuple[PyTree, PyTree]:
-    """The optimizer sees every weight, so that the state of a real run fits under any filter."""
-    (weights, batch), names = widen((given.weights, given.batch)), given.names
-    parameters, stepper = weights.parameters, Stepper(given.optimizer)
+def _optimize(given: tuple, descent: PyTree) -> tuple[PyTree, PyTree]:
+    """The update and the next state. `descent` stands apart so that its memory can be taken over.
+
+    The optimizer sees every weight, so that the state of a real run fits under any filter.
+    """
+    objective, optimizer, state, value = given
+    parameters, stepper = widen(objective.weights.parameters), Stepper(optimizer)
     gradient = eqx.combine(
         jax.tree.map(jnp.negative, descent), jax.tree.map(jnp.zeros_like, parameters)
     )
-
-    def loss_of(other: PyTree) -> Array:
-        return given.controller.apply(given.loss, weights.model(keep(other, names)), batch)
-
-    before = stepper.init(parameters) if given.state is None else as_carry(given.state)
-    slope = Slope(given.value, gradient, None if batch is None else loss_of)
+    before = stepper.init(parameters) if state is None else as_carry(state)
+    slope = Slope(value, gradient, None if objective.batch is None else objective)
     with jax.default_matmul_precision("highest"):
         update, after = stepper.update(slope, parameters, before)
     update = jax.tree.map(lambda new, old: new.astype(old.dtype), update, parameters)
     # A fresh state is not returned, so the compiler need not hold it: Adam's is twice the model.
-    return keep(update, names), None if given.state is None else after
+    return keep(update, objective.names), None if state is None else after
 
 
 _update = eqx.filter_jit(_optimize, donate="all-except-first")
 
 
 @eqx.filter_jit(donate="all-except-first")
-def _remember(given: _UpdateInputs, descent: PyTree) -> PyTree:
+def _remember(given: tuple, descent: PyTree) -> PyTree:
     """The next state alone. With its old status, the compiler can drop Muon's factorisations."""
 
     def is_status(node: PyTree) -> bool:
@@ -186,5 +167,5 @@ def _remember(given: _UpdateInputs, descent: PyTree) -> PyTree:
     def choose(new: PyTree, old: PyTree) -> PyTree:
         return old if is_status(new) else new
 
-    after = _optimize(given, descent)[1]
-    return jax.tree.map(choose, after, as_carry(given.state), is_leaf=is_status)
+    (_, _, before, _), after = given, _optimize(given, descent)[1]
+    return jax.tree.map(choose, after, as_carry(before), is_leaf=is_status)

@@ -9,10 +9,13 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from ..._core.linalg import dot, norm, normalise
+from ..._core.tangents import linearise
 
 Product = Callable[[Array], Array]
 
+# Three vectors a side give nine inner products, which are not all small by chance.
 _PROBES = 3
+# Twelve random products give a column's norm to about a fifth, which is enough to scale it by.
 _ESTIMATES = 12
 
 
@@ -26,21 +29,15 @@ class Tangent(NamedTuple):
     dtype: jnp.dtype
 
     @classmethod
-    def of_function(cls, function: Product, point: Array) -> tuple[Array, "Tangent"]:
-        """The value and the Jacobian at `point`. One linearisation serves both products."""
-        value, forward = jax.linearize(function, point)
-        transpose = jax.linear_transpose(forward, point)
-        return value, cls(forward, lambda y: transpose(y)[0], value.size, point.size, value.dtype)
+    def of_function(cls, function: Product, point: Array) -> "Tangent":
+        """The Jacobian at `point`. One linearisation serves both products."""
+        value, forward, transpose = linearise(function, point)
+        return cls(forward, transpose, value.size, point.size, value.dtype)
 
     @classmethod
     def of_matrix(cls, matrix: Float[Array, "rows columns"]) -> "Tangent":
-        return cls(
-            lambda v: dot(matrix, v),
-            lambda y: dot(y, matrix),
-            matrix.shape[0],
-            matrix.shape[1],
-            matrix.dtype,
-        )
+        rows, columns = matrix.shape
+        return cls(lambda v: dot(matrix, v), lambda y: dot(y, matrix), rows, columns, matrix.dtype)
 
     def scaled(self, scales: Array) -> "Tangent":
         """`B diag(scales)`. Each product is traced once, however often it is used."""

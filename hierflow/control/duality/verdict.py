@@ -62,13 +62,6 @@ class Thresholds:
             )
 
 
-def checked_thresholds(thresholds: Thresholds | None) -> Thresholds:
-    """The caller's thresholds, or the defaults."""
-    if not isinstance(thresholds, Thresholds | None):
-        raise TypeError(f"thresholds must be like Thresholds(epsilon=0.2), not {thresholds!r}.")
-    return thresholds or Thresholds()
-
-
 def power_of(dimension: int, gates: int, thresholds: Thresholds) -> str:
     """How far an observable of this dimension can refute duality for this many gates."""
     if dimension <= gates:

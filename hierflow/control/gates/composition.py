@@ -1,6 +1,7 @@
 """Weighted sums of controllers, and what clipping takes from a step."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -12,16 +13,14 @@ from ..._core.results import AbstractResult, Evidence, Status
 from .controller import Controller
 
 
-def clipping_statistics(
-    wanted: Array, applied: Array, step: Array, box: float
-) -> tuple[Array, Array, Array]:
+def clipping_statistics(wanted: Array, applied: Array, step: Array, box: float) -> dict[str, Any]:
     """The share of gates that a clip changed, the share on the box, and `|lost| / |step|`."""
     size = jnp.linalg.norm(step)
-    return (
-        jnp.mean(wanted != applied, dtype=applied.dtype),
-        jnp.mean(jnp.abs(applied) >= box, dtype=applied.dtype),
-        jnp.linalg.norm(wanted - applied) / jnp.where(size > 0, size, 1),
-    )
+    return {
+        "clipped_fraction": jnp.mean(wanted != applied, dtype=applied.dtype),
+        "boundary_fraction": jnp.mean(jnp.abs(applied) >= box, dtype=applied.dtype),
+        "clipped_norm": jnp.linalg.norm(wanted - applied) / jnp.where(size > 0, size, 1),
+    }
 
 
 class Composition(AbstractResult):
@@ -73,4 +72,6 @@ def compose(
     total = sum(rest, first)
     inside = total.clip(box)
     statistics = clipping_statistics(total.values, inside.values, total.values, inside.box)
-    return Composition(inside, total, total.values != inside.values, *statistics, Status.of())
+    return Composition(
+        inside, total, total.values != inside.values, **statistics, status=Status.of()
+    )

@@ -21,6 +21,8 @@ from .identity import fingerprint
 from .taps import GatedFunction
 
 Progress = Callable[[int, float], object]
+Objective = Callable[[Array], tuple[Array, Array]]
+"""Maps gate values to what is minimised, and to the loss that is reported."""
 
 
 class GateFit(AbstractResult):
@@ -79,22 +81,20 @@ def fit_gates(
         The fitted controller and the losses.
     """
     steps = check_count("steps", steps)
-    identity = fingerprint(model)
-    controller.check_model(identity)
-    gates = controller.without_identity().clip()
-    # Python floats are weakly typed in JAX, so the second step would compile again.
-    gates = gates.with_values(np.asarray(gates.values))
+    gates, identity = starting_gates(model, controller)
     stepper, values = Stepper(optimizer), gates.values
     if isinstance(optimizer_state, _Averaging):
         values, state = optimizer_state
     else:
         state = stepper.init(values) if optimizer_state is None else as_carry(optimizer_state)
+    descent = Descent(stepper, steps, gates.box)
     good, losses, status = (gates.values, values, state), [], Status.of()
-    for step, (batch, is_extra) in enumerate(steps_and_one_more(batches, steps)):
-        objective = eqx.Partial(_gated_loss, gates, loss, model, batch)
-        taken = step_in_box(stepper, objective, values, state, np.asarray(gates.box))
-        is_usable = np.isfinite(taken.loss) or skips_bad_batches(state)
-        if not (is_usable and np.isfinite(taken.scored).all()):
+
+    def objective(step: int, batch: PyTree) -> Objective:
+        return eqx.Partial(gated_loss, gates, loss, model, batch)
+
+    for step, taken, is_extra in descent.run(objective, batches, values, state):
+        if taken.has_failed:
             status = Status.of("diverged", step=step)
             losses += [np.nan] * (steps + 1 - step)
             break
@@ -110,6 +110,23 @@ def fit_gates(
         _Averaging(values, state) if averages(state) else state,
         status,
     )
+
+
+def starting_gates(model: PyTree, controller: Controller) -> tuple[Controller, str]:
+    """The gates as a fit carries them, and the fingerprint to tie its result to."""
+    identity = fingerprint(model)
+    controller.check_model(identity)
+    gates = controller.without_identity().clip()
+    # Python floats are weakly typed in JAX, so the second step would compile again.
+    return gates.with_values(np.asarray(gates.values)), identity
+
+
+def gated_loss(
+    gates: Controller, loss: GatedFunction, model: PyTree, batch: PyTree, values: Array
+) -> tuple[Array, Array]:
+    """The loss at these gate values, as an `Objective`."""
+    value = gates.with_values(values).apply(loss, widen(model), widen(batch))
+    return value, value
 
 
 def steps_and_one_more(batches: Batches, steps: int) -> Iterator[tuple[PyTree, bool]]:
@@ -130,36 +147,54 @@ class GateStep(NamedTuple):
 
     scored: Array
     loss: Array
+    has_failed: Array
     values: Array
     state: PyTree
 
 
+class Descent(NamedTuple):
+    """The loop of every fit on a loss: `steps` of an optimizer, clipped to the box after each."""
+
+    stepper: Stepper
+    steps: int
+    box: float
+
+    def run(
+        self,
+        objective: Callable[[int, PyTree], Objective],
+        batches: Batches,
+        values: Array,
+        state: PyTree,
+        first: int = 0,
+    ) -> Iterator[tuple[int, GateStep, bool]]:
+        """Each step from `first` on, and whether it only takes the final loss.
+
+        `objective` is given the step and its batch. A resumed fit passes over the earlier batches.
+        """
+        numbered = enumerate(steps_and_one_more(batches, self.steps))
+        for step, (batch, is_extra) in itertools.islice(numbered, first, None):
+            taken = _step(self.stepper, objective(step, batch), values, state, np.asarray(self.box))
+            yield step, taken, is_extra
+            values, state = taken.values, taken.state
+
+
 @eqx.filter_jit
-def step_in_box(
-    stepper: Stepper,
-    objective: Callable[[Array], tuple[Array, Array]],
-    values: Array,
-    state: PyTree,
-    box: ArrayLike,
+def _step(
+    stepper: Stepper, objective: Objective, values: Array, state: PyTree, box: ArrayLike
 ) -> GateStep:
-    """One optimizer step on gate values. `objective` gives what to minimise and what to report."""
     bound = jnp.asarray(box, values.dtype)
-    inside = jnp.clip(values, -bound, bound)
+    scored = jnp.clip(values, -bound, bound)
     with jax.default_matmul_precision("highest"):
-        (total, loss), gradient = jax.value_and_grad(objective, has_aux=True)(inside)
+        (total, loss), gradient = jax.value_and_grad(objective, has_aux=True)(scored)
         slope = Slope(total, gradient, lambda other: objective(other)[0])
         update, after = stepper.update(slope, values, state)
         following = values + update.astype(values.dtype)
-        if not averages(state):
-            return GateStep(inside, loss, jnp.clip(following, -bound, bound), after)
-        # An average is recovered from the values and the state together, so clipping the values
-        # alone would corrupt it. They run free, and only what the model sees is clipped.
-        scored = jnp.clip(stepper.evaluation_weights(values, state), -bound, bound)
-        return GateStep(scored, objective(scored)[1], following, after)
-
-
-def _gated_loss(
-    gates: Controller, loss: GatedFunction, model: PyTree, batch: PyTree, values: Array
-) -> tuple[Array, Array]:
-    value = gates.with_values(values).apply(loss, widen(model), widen(batch))
-    return value, value
+        if averages(state):
+            # An average is recovered from the values and the state together, so clipping the values
+            # alone would corrupt it. They run free, and only what the model sees is clipped.
+            scored = jnp.clip(stepper.evaluation_weights(values, state), -bound, bound)
+            loss = objective(scored)[1]
+        else:
+            following = jnp.clip(following, -bound, bound)
+    is_usable = (jnp.isfinite(loss) | skips_bad_batches(state)) & jnp.isfinite(scored).all()
+    return GateStep(scored, loss, ~is_usable, following, after)

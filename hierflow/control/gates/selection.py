@@ -11,8 +11,9 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
 from ..._core.checks import check_choice, check_count, check_finite
 from ..._core.random import generator_of
-from .batches import Batches, Weight, each_batch, weighted_mean, widen
+from .batches import Batches, Weight, each_batch, weighted_mean
 from .controller import Controller
+from .fitting import gated_loss
 from .taps import GatedFunction, SiteName, list_sites, refuse_unreached, site_name
 
 
@@ -114,12 +115,10 @@ def gate_gradient(
     controller: Controller, loss: GatedFunction, model: PyTree, batch: PyTree
 ) -> tuple[Array, Array]:
     """The loss and its gradient in the gate values."""
-
-    def of_values(values: Array) -> Array:
-        return controller.with_values(values).apply(loss, widen(model), widen(batch))
-
+    objective = functools.partial(gated_loss, controller, loss, model, batch)
     with jax.default_matmul_precision("highest"):
-        return jax.value_and_grad(of_values)(controller.values)
+        (value, _), gradient = jax.value_and_grad(objective, has_aux=True)(controller.values)
+    return value, gradient
 
 
 def _candidates(

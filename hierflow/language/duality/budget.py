@@ -21,7 +21,7 @@ class Budget:
     """What a gate budget compares.
 
     Attributes:
-        families: Each is a name for `LanguageModel.sites`, and gets its own curve.
+        families: The sites to compare, each a name for `LanguageModel.sites`; by default four.
         gates: Unless the calibration has a `size`, it gets enough examples to test this many.
         optimizers: Further weight optimizers by name. Their curves come from the same tangent.
     """

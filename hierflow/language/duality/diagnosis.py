@@ -14,7 +14,7 @@ from jaxtyping import PRNGKeyArray
 from ... import control
 from ..._core.checks import check_count
 from ..._core.results import AbstractResult, Evidence, Status
-from ...control.duality.solvers import AbstractSolver
+from ...control.duality.solvers import AnySolver
 from ..gating.fitting import Fit
 from ..gating.losses import completion_loss
 from ..gating.options import Gates
@@ -85,7 +85,7 @@ def diagnose_step(
     *,
     controls: Controls = Controls(),
     packing: Packing = Packing(),
-    solver: AbstractSolver | None = None,
+    solver: AnySolver = None,
     thresholds: control.Thresholds | None = None,
     key: PRNGKeyArray | None = None,
     progress: Progress = silent,
@@ -157,7 +157,7 @@ def follow_field(
     following: control.Following = control.Following(5),
     *,
     packing: Packing = Packing(),
-    solver: AbstractSolver | None = None,
+    solver: AnySolver = None,
     thresholds: control.Thresholds | None = None,
     key: PRNGKeyArray | None = None,
     progress: Progress = silent,

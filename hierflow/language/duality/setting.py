@@ -16,7 +16,8 @@ from jaxtyping import PRNGKeyArray, PyTree
 from ... import control, optim
 from ..._core.checks import check_choice, check_count
 from ..._core.patterns import Selection
-from ...control.duality.solvers import AbstractSolver, checked_solver
+from ...control.duality.probe import check_kind
+from ...control.duality.solvers import AnySolver, Solver, checked_solver
 from ...control.gates.weights import Blocks
 from ..gating.losses import completion_loss
 from ..network.model import LanguageModel
@@ -135,8 +136,7 @@ class Calibration:
     mesh: Mesh | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.observable, LogitObservable):
-            raise TypeError(f"observable must be a LogitObservable, not {self.observable!r}.")
+        check_kind("observable", self.observable, LogitObservable)
         if self.size is not None:
             check_count("calibration_size", self.size)
 
@@ -178,9 +178,8 @@ def draw_split(
     key: PRNGKeyArray,
 ) -> Split:
     """Disjoint random sets. `wanted` is the default `D`, and the most examples to spend on it."""
-    for value, kind in ((support, Support), (calibration, Calibration)):
-        if not isinstance(value, kind):
-            raise TypeError(f"Give the examples as hf.language.{kind.__name__}(examples).")
+    check_kind("support", support, Support)
+    check_kind("calibration", calibration, Calibration)
     given, is_shared = as_examples(support.examples), calibration.examples is None
     rest = shuffled(given, key)[: support.size]
     offered = distinct(
@@ -198,10 +197,10 @@ def draw_split(
     return Split(rest[: support.size], observed, (len(given), len(given)))
 
 
-def solver_for(probe: control.Probe, solver: AbstractSolver | None) -> AbstractSolver:
+def solver_for(probe: control.Probe, solver: AnySolver) -> Solver:
     """The solver, with fewer tangents at once if the probe's rows are long."""
     solver = checked_solver(solver)
-    if not isinstance(solver, control.AutoSolver | control.DirectSolver):
+    if not isinstance(solver, control.DirectSolver):
         return solver
     most = max(_TANGENT_TOKENS // np.shape(probe.calibration.tokens)[1], 1)
     return dataclasses.replace(solver, tangents=min(solver.tangents, most))

@@ -20,11 +20,11 @@ from ..text.encoding import is_templated
 from ..text.examples import Example, Examples, as_examples
 from ..text.samples import other_text
 from ..text.splits import Progress, distinct, shuffled, silent, split_examples, unseen
-from .checkpoints import Checkpoint
+from .checkpoints import Checkpoint, is_from_opt_in_end_token
 from .evaluation import Evaluation, evaluate
 from .inspection import share_on_box
 from .options import Gates, Retention, Training, Validation
-from .trials import LEAST_GAIN, Problem, Trial
+from .trials import LEAST_GAIN, Problem, Setting, Trial
 
 # The defaults come from the measurements of tests/benchmarks/language_defaults.py.
 _SITES, _BOX, _MOST_STREAM_GATES = "foldable", 2.0, 5000
@@ -37,7 +37,6 @@ _ONLY_MEASURED = Retention(weight=0.0)
 # Each box that `box="auto"` tries, with a rate at which Adam can cross it in 10 to 60 steps.
 _AUTOMATIC = ((0.1, 0.01), (0.5, 0.03), (2.0, 0.03), (2.0, 0.1))
 _CROWDED_BOX = 0.5
-_Setting = tuple[float, float | None]
 
 
 class Candidate(NamedTuple):
@@ -120,8 +119,7 @@ def fit_controller(
         examples: As in `pack`.
         gates: How to choose gates, or a controller to go on training.
         training: The optimizer and the number of steps.
-        packing: How examples become rows of tokens. By default a row holds about eight, and each
-            has an end token if the model has one. A `Packing` of your own must ask for that.
+        packing: How examples become rows of tokens. By default a row holds about eight.
         validation: Scores the fit as it goes, and keeps the best gates. By default it takes a
             fifth of the examples, if there are 25 or more. An automatic box always has one.
         retention: Penalises and measures the change on other text; by default it only measures.
@@ -133,6 +131,9 @@ def fit_controller(
     key = jax.random.key(0) if key is None else key
     shuffle_key, choice_key, order_key = jax.random.split(key, 3)
     packing = packing or usual_packing(model)
+    if packing.end_token is None:
+        ends = usual_packing(model).end_token and not is_from_opt_in_end_token(checkpoint)
+        packing = dataclasses.replace(packing, end_token=ends)
     given, checked, checked_usage = as_examples(examples), None, None
     chat, box = is_templated(given, packing.chat), gates.box or _BOX
     if not isinstance(gates, Gates):
@@ -182,7 +183,8 @@ def fit_controller(
     if measured:
         # That built-in sentences were cut to a short `max_length` is nothing for a user to act on.
         with warnings.catch_warnings(action="ignore" if retention == _ONLY_MEASURED else None):
-            forgetting = evaluate(model, measured, controller.without_identity(), **vars(plain))
+            untied = controller.without_identity()
+            forgetting = evaluate(model, measured, untied, answers=None, **vars(plain))
     fit = Fit(controller, jnp.asarray(losses), None, status, taken / len(batch), usage)
     advice = _advice(controller, validated, problem)
     return dataclasses.replace(fit, validation=validated, forgetting=forgetting, advice=advice)
@@ -193,7 +195,7 @@ def usual_packing(model: LanguageModel) -> Packing:
     return Packing(batch_tokens=None, end_token=bool(model.tokenizer.stop_ids))
 
 
-def _candidates(box: float | str, training: Training, blocks: int) -> list[_Setting]:
+def _candidates(box: float | str, training: Training, blocks: int) -> list[Setting]:
     """Each box and rate to try. A rate or an optimizer that the user gave is never changed."""
     usual = _RATE * min(_BLOCKS_AT_RATE / blocks, 1) ** 0.5
     pairs = _AUTOMATIC if isinstance(box, str) else [(box, min(usual, box / 10))]
@@ -228,24 +230,11 @@ def _split_other(
 
 
 def _run(
-    problem: Problem, candidates: list[_Setting], path: str | os.PathLike | None, progress: Progress
+    problem: Problem, candidates: list[Setting], path: str | os.PathLike | None, progress: Progress
 ) -> list[Trial]:
     """Every candidate's finished trial, from where the checkpoint left it."""
-    trials = [problem.start(box, rate) for box, rate in candidates]
-    validation = problem.validation and dataclasses.replace(problem.validation, examples=None)
-    inputs = {
-        "the model": (problem.model.fingerprint, str(problem.model.decoder.dtype)),
-        "the seed": problem.key,
-        "the examples or their packing": (problem.batch, problem.checked),
-        "the steps": problem.steps,
-        "the validation": repr(validation),
-        "the retention": (problem.other, problem.weight),
-        "the gates": (problem.gates, repr(problem.gates.widths)),
-        "the box or the optimizer": (repr(candidates), trials),
-        "the optimizer": path and problem.optimizer and problem.optimizer_digest(trials[0]),
-    }
-    checkpoint = Checkpoint(path, inputs)
-    trials = checkpoint.restore(trials)
+    checkpoint = None if path is None else Checkpoint(path, problem, candidates)
+    trials = checkpoint.restore() if checkpoint else [problem.start(*own) for own in candidates]
     for index, (box, _) in enumerate(candidates):
         first = len(trials[index].losses)
         label = f"Training gates from step {first}" if first else "Training gates"
@@ -255,14 +244,15 @@ def _run(
             progress(label, 0, problem.steps - first)
         for trial in problem.advance(trials[index], box):
             trials[index] = trial
-            checkpoint.store(trials, now=trial.is_done)
+            if checkpoint:
+                checkpoint.store(trials, now=trial.is_done)
             if is_shown and len(trial.losses) <= problem.steps:
                 progress(label, len(trial.losses) - first, problem.steps - first)
     return trials
 
 
 def _choose(
-    problem: Problem, candidates: list[_Setting], trials: list[Trial], usage: Usage
+    problem: Problem, candidates: list[Setting], trials: list[Trial], usage: Usage
 ) -> tuple[int, Validated]:
     """The trial with the lowest validation loss. One that diverged wins only if all did."""
     tried = []

@@ -25,9 +25,9 @@ class Gates:
     """How to choose gates.
 
     Attributes:
-        sites: Where they may be, as for `LanguageModel.sites`. By default `"foldable"` in a fit,
-            and `"residual"` in the duality test and a field-locked fit.
-        count: The budget `k`. By default the duality test takes 128, and a fit takes every
+        sites: Where they may be, such as `"attention.value"`; see `LanguageModel.sites`. By default
+            `"foldable"` in a fit, and `"residual"` in the duality test and a field-locked fit.
+        count: The number of gates. By default the duality test takes 128, and a fit takes every
             channel, or up to 5,000 on the residual stream.
         select: `"saliency"`, on up to 32 random rows, or `"random"`.
         box: The bound on each log-gate; by default 2 in a fit, and otherwise 0.05. With `"auto"` a
@@ -36,7 +36,7 @@ class Gates:
 
     sites: Sites | None = None
     count: int | None = None
-    select: str = "saliency"
+    select: Literal["saliency", "random"] = "saliency"
     box: float | Literal["auto"] | None = None
 
     def __post_init__(self) -> None:

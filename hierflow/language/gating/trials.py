@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from ..._core.programs import digest_of_program
 from ..._core.stepping import Slope, Stepper
 from ..._core.trees import fold_into_keys
 from ...control import Controller
-from ...control.gates.fitting import step_in_box
+from ...control.gates.fitting import Descent, GateStep, Objective
 from ..network.model import LanguageModel
 from ..text.batches import Batch
 from ..text.splits import epochs
@@ -28,6 +28,9 @@ _ADAM = optax.inject_hyperparams(optax.adam, static_args=("b1", "b2", "eps", "ep
 # A fit of no set length ends when its validation loss, in nats a token, has gained less than this
 # over a pass through the examples and at least this many steps.
 LEAST_GAIN, _LEAST_WAIT = 0.002, 50
+
+Setting = tuple[float, float | None]
+"""A box, and Adam's rate."""
 
 
 class Trial(NamedTuple):
@@ -43,12 +46,6 @@ class Trial(NamedTuple):
     losses: Float[np.ndarray, " time"]
     scores: Float[np.ndarray, " checks"]
     is_done: bool
-
-
-class _Penalty(NamedTuple):
-    row: Batch
-    anchor: Anchor
-    weight: Float[ArrayLike, ""]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,16 +85,16 @@ class Problem:
 
     def advance(self, trial: Trial, box: float) -> Iterator[Trial]:
         """The trial after each further step. All of it follows from the trial and the problem."""
-        if not trial.losses.size:
-            trial = trial._replace(optimizer_state=fold_into_keys(trial.optimizer_state, self.key))
+        if trial.is_done:
+            return
+        first, state = len(trial.losses), trial.optimizer_state
+        state = state if first else fold_into_keys(state, self.key)
+        descent = Descent(Stepper(self.optimizer or _ADAM), self.steps, box)
         rows = epochs(self.batch, self.key)
-        for step in range(self.steps + 1):
-            if step < self.steps:  # The loss after the last step is taken on that step's row.
-                row = next(rows)
+        for step, taken, _ in descent.run(self._objective, rows, trial.values, state, first):
+            yield (trial := self._after(trial, step, taken))
             if trial.is_done:
                 return
-            if step == len(trial.losses):  # A resumed trial passes over the rows that it has seen.
-                yield (trial := self._after_step(trial, row, box))
 
     def optimizer_digest(self, trial: Trial) -> str:
         """A hash of the operations of an update, which hold the optimizer's settings."""
@@ -110,13 +107,18 @@ class Problem:
         every = self.validation.every if self.validation else 0
         return np.minimum(every * np.arange(len(trial.scores)), self.steps)
 
-    def _after_step(self, trial: Trial, row: Batch, box: float) -> Trial:
-        step, stepper = len(trial.losses), Stepper(self.optimizer or _ADAM)
-        objective = eqx.Partial(_losses, self.model, self.gates, row, self._penalty(step))
-        taken = step_in_box(
-            stepper, objective, trial.values, trial.optimizer_state, np.asarray(box)
-        )
-        if not (np.isfinite(taken.loss) and np.isfinite(taken.scored).all()):
+    def _objective(self, step: int, row: Batch) -> Objective:
+        if self.other is None:
+            return eqx.Partial(_losses, self.model, self.gates, row, None)
+        index = step % len(self.other)
+        if index not in self._anchors:
+            self._anchors[index] = anchor_of(self.model, self.other[index])
+        weight = np.asarray(self.weight, self.gates.values.dtype)
+        penalty = self.other[index], self._anchors[index], weight
+        return eqx.Partial(_losses, self.model, self.gates, row, penalty)
+
+    def _after(self, trial: Trial, step: int, taken: GateStep) -> Trial:
+        if taken.has_failed:
             return trial._replace(losses=np.append(trial.losses, taken.loss * np.nan), is_done=True)
         kept, scores, is_done = taken.scored, trial.scores, step == self.steps
         if self.validation is not None:
@@ -145,22 +147,14 @@ class Problem:
         total = sum(float(np.sum(token_scores(self.model, row, gates)[0])) for row in self.checked)
         return total / self.checked.count() if np.isfinite(total) else np.inf
 
-    def _penalty(self, step: int) -> _Penalty | None:
-        if self.other is None or not self.weight:
-            return None
-        index = step % len(self.other)
-        if index not in self._anchors:
-            self._anchors[index] = anchor_of(self.model, self.other[index])
-        weight = np.asarray(self.weight, self.gates.values.dtype)
-        return _Penalty(self.other[index], self._anchors[index], weight)
-
 
 def _losses(
-    model: LanguageModel, gates: Controller, row: Batch, penalty: _Penalty | None, values: Array
+    model: LanguageModel, gates: Controller, row: Batch, penalty: tuple | None, values: Array
 ) -> tuple[Array, Array]:
     """The row's loss with the penalty, and without."""
     tap = gates.with_values(values)
     loss = completion_loss(model, row, tap)
     if penalty is None:
         return loss, loss
-    return loss + penalty.weight * divergence(model, penalty.row, tap, penalty.anchor), loss
+    other, anchor, weight = penalty
+    return loss + weight * divergence(model, other, tap, anchor), loss

@@ -155,11 +155,10 @@ def check_ids(config: DecoderConfig, token_ids: ArrayLike | Sequence[object]) ->
     return ids.astype(np.int32)
 
 
-def tied_to(model: LanguageModel, controller: Controller, chat: bool, ends: bool) -> Controller:
-    """The controller with a record of its model, and whether it saw chats and end tokens."""
-    return controller.for_model(
-        model, Origin(model.source.name if model.source else None, chat, ends)
-    )
+def tied_to(model: LanguageModel, gates: Controller, chat: bool, ends: bool | None) -> Controller:
+    """The gates with a record of their model, and whether they saw chats and end tokens."""
+    name = model.source.name if model.source else None
+    return gates.for_model(model, Origin(name, chat, bool(ends)))
 
 
 def check_controller(

@@ -156,10 +156,10 @@ def _end_tokens(settings: Mapping[str, Any]) -> tuple[int, ...]:
 
 
 def _transformers() -> ModuleType:
-    """The package, without its remark on import that PyTorch is absent."""
+    """The package, without its remarks on import, such as that PyTorch is absent."""
 
     def keep(record: logging.LogRecord) -> bool:
-        return "PyTorch was not found" not in record.getMessage()
+        return record.levelno >= logging.ERROR
 
     logger = logging.getLogger("transformers")
     logger.addFilter(keep)

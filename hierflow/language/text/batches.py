@@ -83,18 +83,19 @@ class Packing:
     """How examples become rows of tokens.
 
     Attributes:
-        batch_tokens: The most tokens in a row, unless one example is longer. With `None`, a
-            row holds about eight examples, in 64 to 512 tokens.
+        batch_tokens: The most tokens in a row, unless one example is longer. With `None`, as in
+            a default fit, a row holds about eight examples, in 64 to 512 tokens.
         max_length: Longer examples lose the start of their prompt and then their end, with a
             warning. By default the model's context, up to 1,024.
         chat: Put pairs through the chat template. Chats always go through it.
         end_token: End each example with a token that stops generation, in transformers too.
+            By default `fit_controller` does, if the model has one, and nothing else does.
     """
 
     batch_tokens: int | None = 256
     max_length: int | None = None
     chat: bool = False
-    end_token: bool = False
+    end_token: bool | None = None
 
     def __post_init__(self) -> None:
         if self.batch_tokens is not None:
@@ -112,13 +113,13 @@ class Packing:
         if not has_template and any(example.is_chat(self.chat) for example in given):
             warnings.warn("The model has no chat template; turns read 'User: ...'.", stacklevel=3)
         sequences, cut, skipped, lost = [], [], [], 0
-        shortened = collections.defaultdict(list)
+        shortened, ends = collections.defaultdict(list), bool(self.end_token)
         for example in given:
             # Callers shuffle, so an index would not lead the user back to the example.
             opening = (example.prompt + example.completion)[:20]
             where = repr(opening) if example.line is None else f"line {example.line}"
             try:
-                encoded, left_out = encode(model.tokenizer, example, self.chat, self.end_token)
+                encoded, left_out = encode(model.tokenizer, example, self.chat, ends)
                 if encoded.ids.max(initial=0) >= model.config.vocabulary:
                     raise ValueError(f"its token {encoded.ids.max()} is outside the vocabulary")
             except ValueError as error:

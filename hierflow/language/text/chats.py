@@ -5,7 +5,6 @@ The ids are always those of the whole chat, as transformers gives them. A templa
 again with a marker in its place, which assumes nothing about how the text grows from turn to turn.
 """
 
-import os
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -75,8 +74,8 @@ class _Chat:
     def content(self, index: int) -> Span:
         """The text that depends on a message's content, reasoning and tool calls."""
         before, after = self._around(index, self.messages[index + 1 :])
-        start = len(os.path.commonprefix([before, self.text]))
-        shared = len(os.path.commonprefix([after[::-1], self.text[start:][::-1]]))
+        start = _shared_length(before, self.text)
+        shared = _shared_length(after[::-1], self.text[start:][::-1])
         return Span(start, len(self.text) - shared)
 
     def reply(self, index: int) -> Span:
@@ -139,6 +138,11 @@ class _Chat:
                 "prompt and a completion"
             )
         return parts[0], parts[1]
+
+
+def _shared_length(first: str, second: str) -> int:
+    differing = (i for i, (own, other) in enumerate(zip(first, second)) if own != other)
+    return next(differing, min(len(first), len(second)))
 
 
 def _shared_units(first: str, second: str) -> int:

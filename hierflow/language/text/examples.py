@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from .fields import WANTED, Example, is_prompt, is_row, parse, parse_prompt
+from .fields import WANTED, Example, is_prompt, is_row, is_turn, parse, parse_prompt
 from .rows import IsRow, Note, Rows, json_rows, table_rows
 from .text_files import BadRow, read_text
 
@@ -110,7 +110,7 @@ def _records(table: dict[str, Any]) -> list[dict[str, Any]]:
         if isinstance(value, str) or not isinstance(value, Iterable):
             return None
         cells = list(value)
-        return None if cells and isinstance(cells[0], Mapping) else cells  # Those are turns.
+        return None if any(map(is_turn, cells[:1])) else cells
 
     columns = {name: cells for name, value in table.items() if (cells := column(value)) is not None}
     if len(columns) < len(table) or not is_prompt(table):

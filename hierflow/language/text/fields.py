@@ -18,6 +18,7 @@ SIDE_NAMES = (*_PROMPT, *_SYSTEM, "history", *_FOR_TEMPLATE)
 _KNOWN = (*SIDE_NAMES, *_COMPLETION, *_MESSAGES, "text")
 _BOOKKEEPING = re.compile(r"|unnamed: \d+|(.*[_ ])?(id|idx|index|uuid)|source|category|split|url")
 
+_SPEAKERS = ("system", "developer", "user", "assistant", "tool", "ipython")
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 # Each flag that says whether a reply is a target, and the value that makes it one.
 _TARGET_FLAGS = {"weight": 1, "train": 1, "training": 1, "loss_mask": 1, "masked": 0}
@@ -152,9 +153,9 @@ def _take_example(fields: dict[str, Any], names: list[str]) -> tuple[Example, li
     if chat and fields[chat]:
         turns = _turns(fields.pop(chat))
         if answered and answer and turns and turns[-1].role != "assistant":
-            turns = _as_context(turns) + _side(fields.pop(answer), answer, "assistant")
+            turns = _as_context(turns) + _side(_as_answer(fields.pop(answer)), answer, "assistant")
     elif asked and answer and (answered or not fields.get("text")):
-        prompt, completion = _take_prompt(fields, asked), fields.pop(answer)
+        prompt, completion = _take_prompt(fields, asked), _as_answer(fields.pop(answer))
         if not (
             history or has_variables or isinstance(prompt, list) or isinstance(completion, list)
         ):
@@ -193,6 +194,31 @@ def _take_prompt(fields: dict[str, Any], names: list[str]) -> str | list[Any]:
         # Such a prompt is the other parts already laid out for the model.
         parts = {n: t for n, t in parts.items() if n == "prompt" or t not in parts["prompt"]}
     return _BREAK.join(dict.fromkeys(parts.values()))
+
+
+def _as_answer(value: object) -> object:
+    """An object or a list as its JSON text, unless it is the turns of a chat."""
+    if not isinstance(value, Mapping | list):
+        return value
+    items = value if isinstance(value, list) else [value]
+    return items if any(map(is_turn, items)) else _json_text(value)
+
+
+def is_turn(value: object) -> bool:
+    """Whether it is a chat's message. A record with a `role` or a `from` alone is none."""
+    fields = {plain_name(n): v for n, v in value.items()} if isinstance(value, Mapping) else {}
+    is_spoken = plain_name(fields.get("from")) in (*_ROLES, *_SPEAKERS) and "value" in fields
+    return is_spoken or ("role" in fields and bool(fields.keys() & {"content", *_CALLS}))
+
+
+def _json_text(value: object) -> str:
+    """As `json.dumps` lays it out, but with numbers as they were spelled, and no escapes."""
+    if isinstance(value, Mapping):
+        pairs = (f"{_json_text(str(name))}: {_json_text(item)}" for name, item in value.items())
+        return "{" + ", ".join(pairs) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(_json_text, value)) + "]"
+    return value if isinstance(value, Number) else json.dumps(value, ensure_ascii=False)
 
 
 def _joined(value: object) -> object:
@@ -285,7 +311,9 @@ def _turn(message: dict[str, Any]) -> _Turn:
         content = "".join(_text(part["text"], "text") for part in content)
     role = plain_name(_text(role, "role"))
     role = _ROLES.get(role, role)
-    if role not in ("system", "developer", "user", "assistant", "tool", "ipython"):
+    if role in ("assistant", "tool") and isinstance(content, Mapping):
+        content = _json_text(content)
+    if role not in _SPEAKERS:
         raise ValueError(
             f"the role {role!r} is not one of 'system', 'user', 'assistant' and 'tool'"
         )
