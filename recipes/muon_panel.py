@@ -94,15 +94,10 @@ def run(options: Options, study: hf.runner.Study) -> None:
         stride=1 if is_exact else 5,
         mesh=study.mesh,
     )
-    tune.check(task, optimizers)
-    sweeps = {
-        name: study.stage(f"{name}, tuned", functools.partial(tune, task, optimizers[name]))
-        for name in study.progress(list(optimizers), "Tuning and running")
-    }
-    panel = hf.dynamics.Panel(sweeps)
+    panel = hf.runner.tune_panel(study, tune, task, optimizers)
     report(study, panel)
 
-    best = tune.evolve(task, optimizers[panel.best], sweeps[panel.best].rate)
+    best = tune.evolve(task, optimizers[panel.best], panel.sweeps[panel.best].rate)
     if not best.diverged.all():
         student = best.model(run=int(best.diverged.argmin()))
         study.save_model("student", student)
@@ -138,27 +133,12 @@ def build_task(options: Options, key: jax.Array) -> hf.Task:
 
 
 def report(study: hf.runner.Study, panel: hf.dynamics.Panel) -> None:
-    sweeps = panel.sweeps
-    pairs = [(name, BASELINE) for name in sweeps if name not in (BASELINE, "Adam", AIDED)]
-    study.answer(panel.changes(MUON, BASELINE))
-    for name, baseline in pairs:
-        if name == MUON or name not in POWERS:
-            study.answer(panel.contrast(name, baseline))
-    study.answer(
-        f"Brackets are 95% intervals over {panel.first.seeds} paired seeds. This is one teacher, "
-        "with constant rates and no clipping."
-    )
-    for warning in panel.warnings:
-        study.note(warning)
+    pairs = [(name, BASELINE) for name in panel.sweeps if name not in (BASELINE, "Adam", AIDED)]
+    told = [(MUON, BASELINE), *(pair for pair in pairs if pair[0] not in POWERS)]
+    setting = "This is one teacher, with constant rates and no clipping."
+    hf.runner.answer_panel(study, panel, told, setting)
     pairs += [(MUON, CONTROL), (AIDED, "Adam")]
     hf.runner.report_panel(study, panel, pairs, times="medians")
-    study.summary(best=panel.best, optimizers=list(sweeps), orders=panel.orders)
-    study.arrays(
-        steps=panel.first.record_steps,
-        thresholds=panel.first.thresholds,
-        sector_errors=np.stack([sweep.errors for sweep in sweeps.values()]),
-        learning_times=np.stack([sweep.held_out(sweep.times) for sweep in sweeps.values()]),
-    )
 
 
 def report_teacher(study: hf.runner.Study, risk: hf.PopulationRisk, student: hf.ThreeLayer) -> None:

@@ -93,8 +93,8 @@ def run(options: Options, study: hf.runner.Study) -> None:
             found[MATCHED][name] = study.stage(
                 f"{name}, matched", functools.partial(search, match=True)
             )
-        except ValueError as error:
-            if "cannot be scaled" not in str(error):
+        except ValueError as error:  # Some optimizers, such as SAM, cannot be matched.
+            if name not in own:
                 raise
             study.note(f"{name} is not matched: {error}")
     report(study, found)

@@ -86,42 +86,21 @@ def run(options: Options, study: hf.runner.Study) -> None:
         stride=max(1, options.steps // 200),
         mesh=study.mesh,
     )
-    tune.check(task, optimizers)
-    sweeps = {
-        name: study.stage(f"{name}, tuned", functools.partial(tune, task, optimizers[name]))
-        for name in study.progress(list(optimizers), "Tuning and running")
-    }
+    panel = hf.runner.tune_panel(study, tune, task, optimizers)
     batches = f"fresh batches of {samples:,}" if fresh else f"{samples:,} reused samples"
-    report(study, hf.dynamics.Panel(sweeps), f"d = {d:,}, {batches}, momentum {options.momentum:g}")
+    report(study, panel, f"d = {d:,}, {batches}, momentum {options.momentum:g}")
 
 
 def report(study: hf.runner.Study, panel: hf.dynamics.Panel, setting: str) -> None:
-    sweeps = panel.sweeps
-    pairs = [(name, BASELINE) for name in sweeps if name != BASELINE]
-    pairs += [(MUON, "Adam"), (MUON, CONTROL)]
-    study.answer(f"Does Muon change when sectors are learned? {panel.changes(MUON, BASELINE)}")
-    for name, baseline in pairs:
-        if name == MUON or name not in ("Adam", CONTROL):
-            study.answer(panel.contrast(name, baseline))
-    study.answer(
-        f"Brackets are 95% intervals over {panel.first.seeds} paired seeds. This is one teacher, "
-        f"at {setting}."
-    )
+    further = [name for name in panel.sweeps if name not in (BASELINE, "Adam", MUON, CONTROL)]
+    pairs = [(name, BASELINE) for name in (MUON, *further)] + [(MUON, "Adam"), (MUON, CONTROL)]
+    study.answer("Does Muon change when sectors are learned?")
+    hf.runner.answer_panel(study, panel, pairs, f"This is one teacher, at {setting}.")
     study.text(
         "A sector is learned from the step after which its error stays below a tenth of the "
         "teacher's energy. All optimizers share the clipping, a cosine decay and Adam on the "
         "vectors. Intervals include the choice between each optimizer's two best rates."
     )
-    for name in sweeps:
+    for name in panel.sweeps:
         study.text(panel.describe(name))
-    for warning in panel.warnings:
-        study.note(warning)
-
-    hf.runner.report_panel(study, panel, pairs)
-    study.summary(optimizers=list(sweeps), orders=panel.orders, best=panel.best)
-    study.arrays(
-        steps=sweeps[MUON].record_steps,
-        thresholds=sweeps[MUON].thresholds,
-        sector_errors=np.stack([sweep.errors for sweep in sweeps.values()]),
-        learning_times=np.stack([sweep.held_out(sweep.times) for sweep in sweeps.values()]),
-    )
+    hf.runner.report_panel(study, panel, [*pairs, ("Adam", BASELINE), (CONTROL, BASELINE)])

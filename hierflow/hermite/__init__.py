@@ -3,12 +3,11 @@
 from .._core.gaussian import gauss_hermite
 from .controls import Shallow, flat_teacher, table_of
 from .expansion import coefficient_jacobian, coefficients
-from .indexing import Basis, basis
+from .indexing import basis
 from .results import Curvature, Overlaps, RiskReport
 from .risk import PopulationRisk
 
 __all__ = [
-    "Basis",
     "Curvature",
     "Overlaps",
     "PopulationRisk",

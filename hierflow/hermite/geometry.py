@@ -4,8 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._core.checks import HIGHEST
 from .._core.jaxlib import in_turn
+from .._core.linalg import dot, inner
 from ..models import Teacher, ThreeLayer
 from .expansion import coefficient_jacobian
 from .indexing import SECTORS, basis
@@ -15,7 +15,7 @@ from .results import Overlaps
 def gram_blocks(model: ThreeLayer) -> dict[tuple[int, int], Array]:
     """`J_r J_s^T` for every pair of orders."""
     blocks = list(enumerate(_sector_jacobians(model)))
-    return {(r, s): _gram(left, right) for r, left in blocks for s, right in blocks}
+    return {(r, s): inner(left, right) for r, left in blocks for s, right in blocks}
 
 
 def schur_complements(model: ThreeLayer) -> dict[int, Array]:
@@ -23,8 +23,8 @@ def schur_complements(model: ThreeLayer) -> dict[int, Array]:
     blocks, complements = _sector_jacobians(model), {}
     for order in range(2, SECTORS):
         lower = _row_space(jnp.concatenate(blocks[:order]))
-        new = blocks[order] - _gram(_gram(blocks[order], lower), lower.T)
-        complements[order] = _gram(new, new)
+        new = blocks[order] - dot(inner(blocks[order], lower), lower)
+        complements[order] = inner(new, new)
     return complements
 
 
@@ -54,7 +54,3 @@ def _row_space(matrix: Array) -> Array:
     _, singular, rows = in_turn(lambda x: jnp.linalg.svd(x, full_matrices=False), matrix)
     tolerance = min(matrix.shape) * jnp.finfo(matrix.dtype).eps * singular[0]
     return rows * (singular > tolerance)[:, None]
-
-
-def _gram(left: Array, right: Array) -> Array:
-    return jnp.dot(left, right.T, precision=HIGHEST)

@@ -36,7 +36,10 @@ class Basis(NamedTuple):
 
 @functools.cache
 def basis(k: int) -> Basis:
-    """The `C(k + 4, 4)` Hermite polynomials of order at most four in `k <= 20` coordinates."""
+    """The `C(k + 4, 4)` Hermite polynomials of order at most four in `k <= 20` coordinates.
+
+    The result has their `indices`, `orders` and `factorials`, and `sector(order)` as a slice.
+    """
     if check_count("k", k) > MAX_DIMENSION:
         raise ValueError(
             f"Hermite coefficients are listed for at most {MAX_DIMENSION} coordinates, and {k} "

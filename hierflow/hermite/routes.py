@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._core.checks import HIGHEST
-from .._core.jaxlib import in_turn
+from .._core.matrices import row_basis
 from ..models import Teacher, ThreeLayer
 from . import quadrature
 from .closed_form import coefficients_within, inner_products
@@ -39,9 +39,9 @@ class AbstractRoute(eqx.Module):
     def products(self, left: ThreeLayer, right: ThreeLayer) -> Float[Array, " 6"]:
         """`E[f f']`, in parts."""
 
-    @abc.abstractmethod
     def risk(self, model: ThreeLayer, weights: Weights) -> Float[Array, ""]:
-        """The weighted total of `errors`, by the cheapest means."""
+        """The weighted total of `errors`. A route may know a cheaper means."""
+        return weighted_total(self.errors(model), weights)
 
 
 class CoefficientRoute(AbstractRoute):
@@ -85,9 +85,6 @@ class ClosedFormRoute(AbstractRoute):
     def products(self, left: ThreeLayer, right: ThreeLayer) -> Float[Array, " 6"]:
         return jnp.pad(inner_products(left, right), (0, 1))
 
-    def risk(self, model: ThreeLayer, weights: Weights) -> Float[Array, ""]:
-        return weighted_total(self.errors(model), weights)
-
 
 class QuadratureRoute(AbstractRoute):
     """Integrates over the span of the student's and the teacher's rows."""
@@ -105,7 +102,7 @@ class QuadratureRoute(AbstractRoute):
     def risk(self, model: ThreeLayer, weights: Weights) -> Float[Array, ""]:
         if weights is None:
             return quadrature.mean(self._residual(model) ** 2, self.rule) / 2
-        return weighted_total(self.errors(model), weights)
+        return super().risk(model, weights)
 
     def _values(self, function: Callable[[Array], Array], rows: Array) -> Float[Array, "sets n"]:
         inputs = jnp.dot(quadrature.points_of(self.rule, rows.dtype), rows.T, precision=HIGHEST)
@@ -129,8 +126,7 @@ class QuadratureRoute(AbstractRoute):
 
 @jax.custom_jvp
 def _span(rows: Array) -> Array:
-    columns, triangle = in_turn(jnp.linalg.qr, rows.T)
-    return jnp.where(jnp.diag(triangle) < 0, -columns, columns)
+    return row_basis(rows)[1].T
 
 
 @_span.defjvp

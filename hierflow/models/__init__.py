@@ -3,13 +3,12 @@
 from .links import he2, saturating
 from .table import HermiteTable
 from .teachers import Teacher, hierarchy_teacher
-from .three_layer import Head, ThreeLayer
-from .view import LossView, loss_view
+from .three_layer import Head as Head
+from .three_layer import ThreeLayer
+from .view import loss_view
 
 __all__ = [
-    "Head",
     "HermiteTable",
-    "LossView",
     "Teacher",
     "ThreeLayer",
     "he2",

@@ -45,7 +45,7 @@ class LossView(AbstractResult):
 
 
 def loss_view(student: ThreeLayer, teacher: Target) -> LossView:
-    """Reduce a student and any kind of teacher to a `LossView`, at a cost of `m^2 d`."""
+    """A student and any teacher as `loss(head, h, z)`, `head`, `overlap` and `gram`, in `m^2 d`."""
     check_single("The student", student)
     teacher, W = as_teacher(teacher), student.W
     gram = jnp.dot(W, W.T, precision=HIGHEST)

@@ -4,27 +4,27 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Int, PyTree
 
-from .._core.checks import check_positive, is_traced
+from .._core.checks import check_positive
 from .._core.patterns import best_match, check_patterns
 from .._core.results import Status
+from .descent import AbstractMatrixOptimizer
 from .layout import Layout
 from .leaves import flatten
-from .plan import (
-    Leaf,
-    check_shapes,
-    check_vector_optimizer,
-    keep,
-    no_update,
-    step_vectors,
-    vectors_of,
-)
+from .plan import Leaf, check_shapes
 from .routes import Method
-from .settings import Moment, Scheduled, Setting, check_blocks, check_setting, evaluate
+from .settings import (
+    Moment,
+    Scheduled,
+    Setting,
+    check_blocks,
+    check_not_negative,
+    evaluate,
+    is_known,
+)
 from .spectral import working_dtype
 from .transform import (
     Scaling,
@@ -44,32 +44,24 @@ class MuonState(NamedTuple):
     vectors: optax.OptState
 
 
-class Muon(eqx.Module):
+class Muon(AbstractMatrixOptimizer):
     """The module behind `muon`, which documents its fields."""
 
-    learning_rate: Scheduled
     spectral: SpectralScaling
     clocks: dict[str, Setting]
     momentum: Scheduled | None
-    weight_decay: Scheduled | None
-    vector_optimizer: optax.GradientTransformation | None
     nesterov: bool = eqx.field(static=True)
 
     def __check_init__(self) -> None:
-        options = {"momentum": self.momentum, "weight_decay": self.weight_decay}
-        given = {name: value for name, value in options.items() if value is not None}
-        given["learning_rate"] = self.learning_rate
-        for name, value in given.items():
-            check_setting(name, value)
-        given |= {f"clocks[{label!r}]": clock for label, clock in self.clocks.items()}
-        for name, value in given.items():
-            if not callable(value):
-                check_positive(name, value, allow_zero=True)
-        if _is_known(self.momentum) and float(self.momentum) >= 1:  # type: ignore[arg-type]
-            raise ValueError(f"momentum must be below 1, but it is {self.momentum}.")
-        if self.nesterov and self.momentum is None:
+        for label, clock in self.clocks.items():
+            if not callable(clock):
+                check_positive(f"clocks[{label!r}]", clock, allow_zero=True)
+        if self.momentum is not None:
+            check_not_negative("momentum", self.momentum)
+        elif self.nesterov:
             raise ValueError("nesterov=True needs a momentum, such as momentum=0.95.")
-        check_vector_optimizer(self.vector_optimizer)
+        if is_known(self.momentum) and float(self.momentum) >= 1:  # type: ignore[arg-type]
+            raise ValueError(f"momentum must be below 1, but it is {self.momentum}.")
 
     def plan(self, tree: PyTree) -> list[Leaf]:
         """The treatment of each leaf."""
@@ -86,13 +78,8 @@ class Muon(eqx.Module):
     def init(self, params: PyTree) -> MuonState:
         """Check the options against `params`, and start at rest."""
         plan = self.plan(params)
-        velocity = vectors = None
-        if self.momentum is not None:
-            stepped = keep(params, [leaf.is_own(self.vector_optimizer) for leaf in plan])
-            velocity = jax.tree.map(lambda leaf: jnp.zeros_like(leaf, working_dtype(leaf)), stepped)
-        if self.vector_optimizer is not None:
-            vectors = self.vector_optimizer.init(vectors_of(plan, params))
-        return MuonState(*self.spectral.init(params), velocity, vectors)
+        velocity = None if self.momentum is None else self._zero_buffers(plan, params)
+        return MuonState(*self.spectral.init(params), velocity, self._init_vectors(plan, params))
 
     def update(
         self, updates: PyTree, state: MuonState, params: PyTree = None, **extra_args: PyTree
@@ -101,61 +88,23 @@ class Muon(eqx.Module):
         plan, (_, gradients, structure) = self.plan(updates), flatten(updates)
         check_shapes(updates, state.velocity, params)
         moment = Moment(state.count, updates, params)
-
-        def now(name: str, like: Array) -> Array:
-            return evaluate(name, getattr(self, name), moment, like.dtype)
-
-        stepped = [index for index, leaf in enumerate(plan) if leaf.is_own(self.vector_optimizer)]
+        stepped = [index for index, leaf in enumerate(plan) if self._is_own(leaf)]
         own = {i: jnp.asarray(gradients[i], working_dtype(gradients[i])) for i in stepped}
 
-        # Optax's transformations run leaf by leaf, so that each number takes its leaf's dtype.
-        # Their states are kept in ours, under the names that stored checkpoints use.
+        # Optax's `trace` runs leaf by leaf, so that the momentum takes each leaf's dtype.
+        # Its state is kept in ours, under the name that stored checkpoints use.
         velocity = state.velocity
         if self.momentum is not None:
             buffers = structure.flatten_up_to(velocity)
             for i in stepped:
-                trace = optax.trace(now("momentum", buffers[i]), self.nesterov)
-                gradient = own[i].astype(buffers[i].dtype)
+                decay = evaluate("momentum", self.momentum, moment, buffers[i].dtype)
+                trace, gradient = optax.trace(decay, self.nesterov), own[i].astype(decay.dtype)
                 own[i], (buffers[i],) = trace.update(gradient, optax.TraceState(buffers[i]))
             velocity = structure.unflatten(buffers)
         progress = SpectralState(state.count, state.status)
         mapped, progress = self.spectral.apply(plan, own, progress, moment)
-        if self._decays(params):
-            weights = structure.flatten_up_to(params)
-            for i, matrix in mapped.items():
-                decay = optax.add_decayed_weights(now("weight_decay", matrix))
-                weight = jnp.asarray(weights[i], matrix.dtype)
-                mapped[i] = decay.update(matrix, optax.EmptyState(), weight)[0]
-        steps = {i: -now("learning_rate", x) * x for i, x in (own | mapped).items()}
-
-        vectors = None
-        if self.vector_optimizer is not None:
-            of_vectors, vectors = step_vectors(
-                self.vector_optimizer, plan, updates, state.vectors, params, extra_args
-            )
-            steps = dict(enumerate(structure.flatten_up_to(of_vectors))) | steps
-
-        def finish(index: int, gradient: Array) -> Array:
-            if not plan[index].trained:
-                return no_update(gradient)
-            clock = evaluate(*self.clock_of(plan[index]), moment, working_dtype(gradient), gradient)
-            step = clock * jnp.asarray(steps[index], clock.dtype)
-            return step.astype(jnp.result_type(gradient))
-
-        finished = structure.unflatten(finish(*pair) for pair in enumerate(gradients))
-        return finished, MuonState(*progress, velocity, vectors)
-
-    def _decays(self, params: PyTree) -> bool:
-        """Whether weight decay applies. Only a decay of zero can do without the parameters."""
-        if self.weight_decay is None or params is not None:
-            return self.weight_decay is not None
-        if _is_known(self.weight_decay) and self.weight_decay == 0:
-            return False
-        raise ValueError("weight_decay needs the parameters: call update(gradient, state, params).")
-
-
-def _is_known(setting: Scheduled | None) -> bool:
-    return not (setting is None or callable(setting) or is_traced(setting))
+        steps, vectors = self._descend(plan, own | mapped, moment, state.vectors, extra_args)
+        return steps, MuonState(*progress, velocity, vectors)
 
 
 def muon(
@@ -225,7 +174,5 @@ def muon(
         tolerance=tolerance,
     )
     blocks = check_blocks("clocks", clocks)
-    module = Muon(
-        learning_rate, spectral.rule, blocks, momentum, weight_decay, vector_optimizer, nesterov
-    )
-    return Transformation.of(module)
+    shared = learning_rate, weight_decay, vector_optimizer
+    return Transformation.of(Muon(*shared, spectral.rule, blocks, momentum, nesterov))

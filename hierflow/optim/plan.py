@@ -1,20 +1,16 @@
-"""Which leaves an optimizer treats as matrices, and handing the others to another optimizer."""
+"""Which leaves an optimizer treats as matrices."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Sequence
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jaxtyping import Array, PyTree
 
 from .._core.patterns import best_match, check_patterns
-from .._core.signatures import accepted
 from .layout import Layout, MatrixView, matrix_views
-from .leaves import flatten, is_absent, spread
+from .leaves import flatten, spread
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,15 +21,6 @@ class Leaf:
     label: str
     trained: bool
     view: MatrixView | None
-
-    @property
-    def is_vector(self) -> bool:
-        """Whether it is trained, but not as a matrix."""
-        return self.trained and self.view is None
-
-    def is_own(self, vector_optimizer: optax.GradientTransformation | None) -> bool:
-        """Whether an optimizer of matrices steps it itself, rather than its `vector_optimizer`."""
-        return self.trained and (self.view is not None or vector_optimizer is None)
 
 
 def plan_leaves(tree: PyTree, layout: Layout, labels: PyTree, exclude: PyTree) -> list[Leaf]:
@@ -54,53 +41,6 @@ def plan_leaves(tree: PyTree, layout: Layout, labels: PyTree, exclude: PyTree) -
     return [Leaf(*fields) for fields in zip(paths, names, trained, views)]
 
 
-def keep(tree: PyTree, kept: Sequence[bool]) -> PyTree:
-    """The tree with `None` in place of each leaf that is not `kept`."""
-    _, leaves, structure = flatten(tree)
-    return structure.unflatten(x if yes or is_absent(x) else None for x, yes in zip(leaves, kept))
-
-
-def vectors_of(plan: list[Leaf], tree: PyTree) -> PyTree:
-    """The part of `tree` that a vector optimizer sees."""
-    return keep(tree, [leaf.is_vector for leaf in plan])
-
-
-def step_vectors(
-    optimizer: optax.GradientTransformation,
-    plan: list[Leaf],
-    gradient: PyTree,
-    state: optax.OptState,
-    params: PyTree,
-    extra_args: dict,
-) -> tuple[PyTree, optax.OptState]:
-    """The vector optimizer's update. Optax's extra arguments reach it with the matrices held."""
-
-    def on_vectors(name: str, function: Callable) -> Callable:
-        @functools.wraps(function)  # Line searches read the names of its arguments.
-        def restricted(vectors: PyTree, *args: PyTree, **keywords: PyTree) -> PyTree:
-            result = function(eqx.combine(vectors, params), *args, **keywords)
-            return vectors_of(plan, result) if name == "grad_fn" else result
-
-        return restricted
-
-    extras = dict(accepted(optimizer.update, extra_args, 3))
-    for name in {"value_fn", "obj_fn", "grad_fn"} & set(extras):
-        extras[name] = on_vectors(name, extras[name])
-    if "grad" in extras:
-        extras["grad"] = vectors_of(plan, extras["grad"])
-    vectors = None if params is None else vectors_of(plan, params)
-    return optimizer.update(vectors_of(plan, gradient), state, vectors, **extras)
-
-
-def check_vector_optimizer(optimizer: object) -> None:
-    """Refuse anything but `None` or an Optax transformation."""
-    if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise TypeError(
-            f"vector_optimizer must be an Optax optimizer, like optax.adam(1e-3), but it is "
-            f"{optimizer!r}."
-        )
-
-
 def check_shapes(gradient: PyTree, *others: PyTree) -> None:
     """Refuse a gradient of the wrong shape, which broadcasting would otherwise hide."""
     shapes = {path: leaf.shape for path, leaf in _arrays(gradient)}
@@ -110,13 +50,6 @@ def check_shapes(gradient: PyTree, *others: PyTree) -> None:
                 f"The gradient of {path!r} has shape {shapes[path]}, but the parameter has shape "
                 f"{leaf.shape}."
             )
-
-
-def no_update(gradient: PyTree) -> PyTree:
-    """Integer leaves stay as they are. JAX gives them gradients of a dtype that cannot be added."""
-    if not eqx.is_array(gradient):
-        return gradient
-    return jnp.zeros(gradient.shape, bool if gradient.dtype == jax.float0 else gradient.dtype)
 
 
 def _arrays(tree: PyTree) -> list[tuple[str, Array]]:

@@ -12,20 +12,12 @@ import optax
 from jaxtyping import Array, ArrayLike, Int, PyTree
 
 from .._core.checks import check_count, check_positive, is_traced
+from .descent import AbstractMatrixOptimizer
 from .kronecker import AbstractKroneckerRule, MatrixState, ShampooRule, SoapRule
 from .layout import Layout, MatrixView, check_layout
 from .leaves import flatten
-from .plan import (
-    Leaf,
-    check_shapes,
-    check_vector_optimizer,
-    keep,
-    no_update,
-    plan_leaves,
-    step_vectors,
-    vectors_of,
-)
-from .settings import Moment, Scheduled, check_scalar, check_setting, evaluate
+from .plan import Leaf, check_shapes, plan_leaves
+from .settings import Moment, Scheduled, check_scalar
 from .spectral import working_dtype
 from .transform import Transformation
 
@@ -45,25 +37,16 @@ class PreconditionedState(NamedTuple):
     vectors: optax.OptState
 
 
-class Preconditioned(eqx.Module):
+class Preconditioned(AbstractMatrixOptimizer):
     """The module behind `shampoo` and `soap`, which document its fields."""
 
-    learning_rate: Scheduled
     matrix_rule: AbstractKroneckerRule
-    weight_decay: Scheduled | None
-    vector_optimizer: optax.GradientTransformation | None
     layout: Layout
     exclude: PyTree
     refresh_every: int = eqx.field(static=True)
     max_side: int = eqx.field(static=True)
 
     def __check_init__(self) -> None:
-        for name in ("learning_rate", "weight_decay"):
-            setting = getattr(self, name)
-            if setting is not None or name == "learning_rate":
-                check_setting(name, setting)
-            if setting is not None and not callable(setting):
-                check_positive(name, setting, allow_zero=True)
         for name in ("momentum", "b2"):
             decay = getattr(self.matrix_rule, name)
             check_scalar(name, decay)
@@ -73,7 +56,6 @@ class Preconditioned(eqx.Module):
         check_count("refresh_every", self.refresh_every)
         check_count("max_side", self.max_side)
         check_layout(self.layout)
-        check_vector_optimizer(self.vector_optimizer)
 
     def plan(self, tree: PyTree) -> list[Leaf]:
         """The treatment of each leaf."""
@@ -82,11 +64,6 @@ class Preconditioned(eqx.Module):
     def init(self, params: PyTree) -> PreconditionedState:
         """Check the options against `params`, and start at rest."""
         plan = self.plan(params)
-        own = keep(params, [leaf.is_own(self.vector_optimizer) for leaf in plan])
-
-        # Each call makes new arrays, since a driver may donate each of them.
-        def moments() -> PyTree:
-            return jax.tree.map(lambda x: jnp.zeros_like(x, working_dtype(x)), own)
 
         def factors() -> PyTree:
             leaves = zip(plan, flatten(params)[1])
@@ -95,11 +72,10 @@ class Preconditioned(eqx.Module):
             # real one, but a leaf matches anything.
             return by_path or jnp.zeros(0)
 
-        vectors = None
-        if self.vector_optimizer is not None:
-            vectors = self.vector_optimizer.init(vectors_of(plan, params))
-        matrices = MatrixState(moments(), moments(), factors(), factors())
-        return PreconditionedState(jnp.zeros((), jnp.int32), matrices, vectors)
+        # Separate arrays, since a driver may donate each of them.
+        momentum, squares = (self._zero_buffers(plan, params) for _ in range(2))
+        matrices = MatrixState(momentum, squares, factors(), factors())
+        return PreconditionedState(jnp.int32(0), matrices, self._init_vectors(plan, params))
 
     def update(
         self, updates: PyTree, state: PreconditionedState, params: PyTree = None, **extra: PyTree
@@ -107,40 +83,22 @@ class Preconditioned(eqx.Module):
         """One step. The result has the structure and the dtypes of `updates`."""
         plan, (_, gradients, structure) = self.plan(updates), flatten(updates)
         check_shapes(updates, state.matrices.momentum, params)
-        if self.weight_decay is not None and params is None:
-            raise ValueError(
-                "weight_decay needs the parameters: call update(gradient, state, params)."
-            )
-        steps, vectors = [no_update(gradient) for gradient in gradients], None
-        if self.vector_optimizer is not None:
-            of_vectors, vectors = step_vectors(
-                self.vector_optimizer, plan, updates, state.vectors, params, extra
-            )
-            of_vectors = structure.flatten_up_to(of_vectors)
         momenta, squares = map(structure.flatten_up_to, state.matrices[:2])
         factors, held = map(copy.copy, state.matrices[2:])
+        directions = {}
+        for i, leaf in enumerate(plan):
+            if self._is_own(leaf):
+                sides = (factors[leaf.path], held[leaf.path]) if leaf.view else 2 * [(None, None)]
+                before = MatrixState(momenta[i], squares[i], *sides)
+                directions[i], after = self._direction(leaf.view, gradients[i], before, state.count)
+                momenta[i], squares[i] = after.momentum, after.squares
+                if leaf.view:
+                    factors[leaf.path], held[leaf.path] = after.factors, after.held
         moment = Moment(state.count, updates, params)
-        for i, (leaf, gradient) in enumerate(zip(plan, gradients)):
-            if not leaf.trained:
-                continue
-            if not leaf.is_own(self.vector_optimizer):
-                steps[i] = jnp.asarray(of_vectors[i], jnp.result_type(gradient))
-                continue
-            sides = (factors[leaf.path], held[leaf.path]) if leaf.view else 2 * ((None, None),)
-            before = MatrixState(momenta[i], squares[i], *sides)
-            step, after = self._direction(leaf.view, gradient, before, state.count)
-            momenta[i], squares[i] = after.momentum, after.squares
-            if leaf.view:
-                factors[leaf.path], held[leaf.path] = after.factors, after.held
-            if leaf.view and self.weight_decay is not None:
-                decay = evaluate("weight_decay", self.weight_decay, moment, step.dtype)
-                step += decay * structure.flatten_up_to(params)[i]
-            rate = evaluate("learning_rate", self.learning_rate, moment, step.dtype)
-            steps[i] = jnp.asarray(-rate * step, jnp.result_type(gradient))
-        moments = structure.unflatten(momenta), structure.unflatten(squares)
+        steps, vectors = self._descend(plan, directions, moment, state.vectors, extra)
+        matrices = MatrixState(*map(structure.unflatten, (momenta, squares)), factors, held)
         count = jnp.asarray(optax.safe_increment(state.count))
-        state = PreconditionedState(count, MatrixState(*moments, factors, held), vectors)
-        return structure.unflatten(steps), state
+        return steps, PreconditionedState(count, matrices, vectors)
 
     def _zero_sides(self, view: MatrixView, weights: Array) -> tuple[Array | None, ...]:
         zeros = functools.partial(jnp.zeros, dtype=working_dtype(weights))
@@ -203,8 +161,8 @@ def shampoo(
     """
     check_positive("damping", damping, allow_zero=True)
     rule = ShampooRule(momentum, b2, eps, damping, bool(graft))
-    shared = weight_decay, vector_optimizer, layout, exclude, refresh_every, max_side
-    return Transformation.of(Preconditioned(learning_rate, rule, *shared))
+    fields = learning_rate, weight_decay, vector_optimizer, rule, layout, exclude
+    return Transformation.of(Preconditioned(*fields, refresh_every, max_side))
 
 
 def soap(
@@ -228,5 +186,5 @@ def soap(
     arguments are those of `shampoo`, and Adam's rates suit it too.
     """
     rule = SoapRule(momentum, b2, eps)
-    shared = weight_decay, vector_optimizer, layout, exclude, refresh_every, max_side
-    return Transformation.of(Preconditioned(learning_rate, rule, *shared))
+    fields = learning_rate, weight_decay, vector_optimizer, rule, layout, exclude
+    return Transformation.of(Preconditioned(*fields, refresh_every, max_side))

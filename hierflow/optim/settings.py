@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Int, PyTree
 
-from .._core.checks import as_float, check_finite
+from .._core.checks import as_float, check_finite, check_positive, is_traced
 from .._core.signatures import named, required
 
 Scheduled = ArrayLike | Callable[[Array], ArrayLike]
@@ -55,6 +55,18 @@ def check_setting(name: str, setting: object, *, rule: bool = False) -> None:
             f"{name} must be a schedule f(step) or a rule f(gradient, params), which may also name "
             f"step and leaf, but it takes ({', '.join(arguments)})."
         )
+
+
+def check_not_negative(name: str, setting: object) -> None:
+    """Refuse anything but a schedule, or a scalar that is not negative."""
+    check_setting(name, setting)
+    if not callable(setting):
+        check_positive(name, setting, allow_zero=True)
+
+
+def is_known(setting: object) -> bool:
+    """Whether `setting` is a number that Python can read."""
+    return not (setting is None or callable(setting) or is_traced(setting))
 
 
 def check_blocks(name: str, blocks: Mapping[str, Setting] | None) -> dict[str, Setting]:

@@ -1,7 +1,9 @@
 from .datasets import load_data as load_data
 from .launch import open_study as open_study
 from .launch import run_recipe as run_recipe
+from .panels import answer_panel as answer_panel
 from .panels import report_panel as report_panel
+from .panels import tune_panel as tune_panel
 from .plugins import load_link as load_link
 from .plugins import load_optimizer as load_optimizer
 from .plugins import load_optimizers as load_optimizers

@@ -1,11 +1,52 @@
-"""The figures and tables with which a study reports tuned optimizers."""
+"""Tuning several optimizers in a study, and reporting them."""
 
-from collections.abc import Callable, Iterable
+import functools
+from collections.abc import Callable, Iterable, Mapping
+
+import numpy as np
 
 from .. import plot
 from .._core.results import Evidence
 from ..dynamics import Panel
+from ..task import Task, Tuning
 from .study import Study
+
+
+def tune_panel(study: Study, tune: Tuning, task: Task, optimizers: Mapping[str, Callable]) -> Panel:
+    """Check that every optimizer can train the task, then tune each in a stage of its own."""
+    tune.check(task, optimizers)
+    sweeps = {
+        name: study.stage(f"{name}, tuned", functools.partial(tune, task, optimizers[name]))
+        for name in study.progress(optimizers, "Tuning and running")
+    }
+    return Panel(sweeps)
+
+
+def answer_panel(study: Study, panel: Panel, pairs: list[tuple[str, str]], setting: str) -> None:
+    """Answer whether an optimizer learns at other times than its baseline, and store the runs.
+
+    The summary gets `best`, `optimizers` and `orders`. The arrays get `steps`, `thresholds`,
+    `sector_errors` and `learning_times`.
+
+    Args:
+        study: Receives the answer, and the panel's warnings as notes.
+        panel: The tuned optimizers.
+        pairs: Names with their baselines. The first is the question, and each gets a sentence.
+        setting: A sentence on where the finding holds.
+    """
+    study.answer(panel.changes(*pairs[0]))
+    for name, baseline in pairs:
+        study.answer(panel.contrast(name, baseline))
+    study.answer(f"Brackets are 95% intervals over {panel.first.seeds} paired seeds. {setting}")
+    for warning in panel.warnings:
+        study.note(warning)
+    study.summary(optimizers=list(panel.sweeps), orders=panel.orders, best=panel.best)
+    study.arrays(
+        steps=panel.first.record_steps,
+        thresholds=panel.first.thresholds,
+        sector_errors=np.stack([sweep.errors for sweep in panel.sweeps.values()]),
+        learning_times=np.stack([sweep.held_out(sweep.times) for sweep in panel.sweeps.values()]),
+    )
 
 
 def report_panel(

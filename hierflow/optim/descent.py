@@ -1,0 +1,140 @@
+"""What Muon, Shampoo and SOAP share: a rate, weight decay, and another optimizer for vectors."""
+
+import abc
+import functools
+from collections.abc import Callable, Sequence
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, PyTree
+
+from .._core.signatures import accepted
+from .leaves import flatten, is_absent
+from .plan import Leaf
+from .settings import Moment, Scheduled, Setting, check_not_negative, evaluate, is_known
+from .spectral import working_dtype
+
+
+class AbstractMatrixOptimizer(eqx.Module):
+    """A subclass finds a direction for each leaf that it steps. `muon` documents the fields."""
+
+    learning_rate: Scheduled
+    weight_decay: Scheduled | None
+    vector_optimizer: optax.GradientTransformation | None
+
+    def __check_init__(self) -> None:
+        check_not_negative("learning_rate", self.learning_rate)
+        if self.weight_decay is not None:
+            check_not_negative("weight_decay", self.weight_decay)
+        other = self.vector_optimizer
+        if other is not None and not (hasattr(other, "init") and hasattr(other, "update")):
+            raise TypeError(
+                "vector_optimizer must be an Optax optimizer, like optax.adam(1e-3), but it is "
+                f"{other!r}."
+            )
+
+    @abc.abstractmethod
+    def plan(self, tree: PyTree) -> list[Leaf]:
+        """The treatment of each leaf."""
+
+    def clock_of(self, leaf: Leaf) -> tuple[str, Setting]:
+        """The option that multiplies a leaf's step, by name and value."""
+        return "clocks", 1.0
+
+    def _is_own(self, leaf: Leaf) -> bool:
+        """Whether this optimizer steps the leaf itself, rather than the vector optimizer."""
+        return leaf.trained and (leaf.view is not None or self.vector_optimizer is None)
+
+    def _zero_buffers(self, plan: list[Leaf], params: PyTree) -> PyTree:
+        own = _keep(params, [self._is_own(leaf) for leaf in plan])
+        return jax.tree.map(lambda leaf: jnp.zeros_like(leaf, working_dtype(leaf)), own)
+
+    def _init_vectors(self, plan: list[Leaf], params: PyTree) -> optax.OptState:
+        other = self.vector_optimizer
+        return None if other is None else other.init(_vectors_of(plan, params))
+
+    def _descend(
+        self,
+        plan: list[Leaf],
+        directions: dict[int, Array],
+        moment: Moment,
+        vectors: optax.OptState,
+        extra_args: dict,
+    ) -> tuple[PyTree, optax.OptState]:
+        """The update from the `directions` by position, and the vector optimizer's next state."""
+        _, gradients, structure = flatten(moment.gradient)
+        steps = [None] * len(plan)
+        if self.vector_optimizer is not None:
+            of_vectors, vectors = _step_vectors(
+                self.vector_optimizer, plan, moment, vectors, extra_args
+            )
+            steps = structure.flatten_up_to(of_vectors)
+        weights = structure.flatten_up_to(moment.params) if self._decays(moment.params) else None
+        for i, direction in directions.items():
+            if weights is not None and plan[i].view:
+                decay = evaluate("weight_decay", self.weight_decay, moment, direction.dtype)
+                direction += decay * jnp.asarray(weights[i], direction.dtype)
+            rate = evaluate("learning_rate", self.learning_rate, moment, direction.dtype)
+            steps[i] = -rate * direction
+
+        def finish(leaf: Leaf, gradient: Array, step: Array) -> Array:
+            if not leaf.trained:
+                return _no_update(gradient)
+            clock = evaluate(*self.clock_of(leaf), moment, working_dtype(gradient), gradient)
+            return (clock * jnp.asarray(step, clock.dtype)).astype(jnp.result_type(gradient))
+
+        return structure.unflatten(map(finish, plan, gradients, steps)), vectors
+
+    def _decays(self, params: PyTree) -> bool:
+        """Whether weight decay applies. Only a decay of zero can do without the parameters."""
+        if self.weight_decay is None or params is not None:
+            return self.weight_decay is not None
+        if is_known(self.weight_decay) and self.weight_decay == 0:
+            return False
+        raise ValueError("weight_decay needs the parameters: call update(gradient, state, params).")
+
+
+def _keep(tree: PyTree, kept: Sequence[bool]) -> PyTree:
+    """The tree with `None` in place of each leaf that is not `kept`."""
+    _, leaves, structure = flatten(tree)
+    return structure.unflatten(x if yes or is_absent(x) else None for x, yes in zip(leaves, kept))
+
+
+def _vectors_of(plan: list[Leaf], tree: PyTree) -> PyTree:
+    """The part of `tree` that a vector optimizer sees."""
+    return _keep(tree, [leaf.trained and leaf.view is None for leaf in plan])
+
+
+def _step_vectors(
+    optimizer: optax.GradientTransformation,
+    plan: list[Leaf],
+    moment: Moment,
+    state: optax.OptState,
+    extra_args: dict,
+) -> tuple[PyTree, optax.OptState]:
+    """The vector optimizer's update. Optax's extra arguments reach it with the matrices held."""
+
+    def on_vectors(name: str, function: Callable) -> Callable:
+        @functools.wraps(function)  # Line searches read the names of its arguments.
+        def restricted(vectors: PyTree, *args: PyTree, **keywords: PyTree) -> PyTree:
+            result = function(eqx.combine(vectors, moment.params), *args, **keywords)
+            return _vectors_of(plan, result) if name == "grad_fn" else result
+
+        return restricted
+
+    extras = dict(accepted(optimizer.update, extra_args, 3))
+    for name in {"value_fn", "obj_fn", "grad_fn"} & set(extras):
+        extras[name] = on_vectors(name, extras[name])
+    if "grad" in extras:
+        extras["grad"] = _vectors_of(plan, extras["grad"])
+    vectors = None if moment.params is None else _vectors_of(plan, moment.params)
+    return optimizer.update(_vectors_of(plan, moment.gradient), state, vectors, **extras)
+
+
+def _no_update(gradient: PyTree) -> PyTree:
+    """Integer leaves stay as they are. JAX gives them gradients of a dtype that cannot be added."""
+    if not eqx.is_array(gradient):
+        return gradient
+    return jnp.zeros(gradient.shape, bool if gradient.dtype == jax.float0 else gradient.dtype)
