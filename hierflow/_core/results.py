@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int, PyTree
 
-from .checks import Numbers, is_traced
+from .checks import Numbers, is_traced, numpy_for
 
 
 class Evidence(enum.StrEnum):
@@ -47,6 +48,13 @@ _MESSAGES = {
     "float64, or hf.dmft.Closure",
     "near_edge": "an aligned outlier lies so close to the bulk that its alignment at this "
     "dimension can differ from the limit's by 0.1 or more; measure it with hf.Simulate",
+    "at_edge": "the best setting lies at an end of those that were tried, so a better one may lie "
+    "beyond; let the search extend",
+    "one_run": "all seeds give one and the same run, so nothing measures their spread; give the "
+    "task init= or minibatches",
+    "blown_up": "most runs end at over ten times the risk at which they began; try smaller rates",
+    "too_wide": "the first layer is not narrow beside the dimension, as the limit assumes; use "
+    "hf.Simulate",
 }
 _NAMES = tuple(_MESSAGES)
 _SHORT_NAMES = tuple(name.partition("/")[0] for name in _NAMES)
@@ -65,12 +73,13 @@ class Status(eqx.Module):
     @classmethod
     def of(cls, name: str = "ok", *, where: ArrayLike = True, step: ArrayLike = -1) -> "Status":
         """The status `name` wherever `where` holds, and "ok" elsewhere."""
-        code = jnp.where(where, _NAMES.index(name), 0).astype(jnp.int32)
-        return cls(code, jnp.where(code > 0, step, -1).astype(jnp.int32))
+        xp = numpy_for(where, step)
+        code = xp.where(where, _NAMES.index(name), 0).astype(np.int32)
+        return cls(code, xp.where(code > 0, step, -1).astype(np.int32))
 
     def then(self, later: "Status") -> "Status":
         """The first failure of the two."""
-        return jax.tree.map(lambda mine, theirs: jnp.where(self.ok, theirs, mine), self, later)
+        return jax.tree.map(functools.partial(numpy_for(self, later).where, self.ok), later, self)
 
     @property
     def ok(self) -> Bool[Array, "..."]:
@@ -112,17 +121,17 @@ class Status(eqx.Module):
         return "Status(ok)" if self else f"Status({self.message})"
 
 
-@jax.jit
 def earliest(*statuses: Status) -> Status:
     """The failure that came first among single or batched statuses; at one step, the first listed.
 
     Any other failure outranks a lack of concentration, which leaves some quantities usable.
     """
-    codes = jnp.concatenate([status.code.ravel() for status in statuses])
-    steps = jnp.concatenate([status.step.ravel() for status in statuses])
-    ranks = jnp.array([{"ok": 2, "not_concentrated": 1}.get(name, 0) for name in _SHORT_NAMES])
-    first = jnp.lexsort((steps, ranks[codes]))[0]
-    return Status(codes[first], steps[first])
+    xp = numpy_for(statuses)
+    codes = xp.concatenate([status.code.ravel() for status in statuses])
+    steps = xp.concatenate([status.step.ravel() for status in statuses])
+    ranks = xp.array([{"ok": 2, "not_concentrated": 1}.get(name, 0) for name in _SHORT_NAMES])
+    first = xp.lexsort((steps, ranks[codes]))[0]
+    return Status(xp.asarray(codes[first]), xp.asarray(steps[first]))
 
 
 def status_within(tree: PyTree) -> Status:

@@ -1,8 +1,11 @@
 """What a user's function can be called with."""
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
+
+import equinox as eqx
 
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
@@ -40,6 +43,8 @@ def accepted(function: Callable[..., Any], offered: Mapping[str, Any], skip: int
 
 
 def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    if isinstance(function, eqx.Partial):  # Its own signature says nothing.
+        function = functools.partial(function.func, *function.args, **function.keywords)
     try:
         return list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):  # Some built-in functions have no signature.

@@ -260,6 +260,11 @@ def relies_on_its_steps(state: PyTree) -> str | None:
     return next((name for name, kind in _RELYING_STATES.items() if nodes_of(state, kind)), None)
 
 
+def follows_schedule(state: PyTree) -> bool:
+    """Whether one of Optax's schedules sets its rate."""
+    return bool(nodes_of(state, optax.ScaleByScheduleState))
+
+
 def has_lookahead(state: PyTree) -> bool:
     """Whether the optimizer takes a pair of fast and slow weights as its parameters."""
     return bool(nodes_of(state, optax.LookaheadState))

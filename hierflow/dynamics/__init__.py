@@ -1,6 +1,7 @@
 """Training in discrete steps and in continuous time, for one model or an ensemble."""
 
 from .comparison.aids import Aids
+from .comparison.budgets import ScalingLaw
 from .comparison.panel import Panel
 from .comparison.parting import Parting
 from .comparison.resampling import Interval, fit_exponent, resample
@@ -31,6 +32,7 @@ __all__ = [
     "Parting",
     "Run",
     "SampleThreshold",
+    "ScalingLaw",
     "SectorCrossings",
     "SingularValues",
     "Sweep",

@@ -13,6 +13,9 @@ from .._core.signatures import accepted, named, required
 Objective = Callable[..., Array]
 Observables = Mapping[str, Callable[..., PyTree]]
 
+KEYWORDS = {"step", "key", "teacher", "gradient", "update", "optimizer_state"}
+KEYWORDS |= {"objective", "point", "batch"}
+
 
 def evaluate(
     objective: Objective, model: PyTree, key: Array | None = None, step: Array | None = None

@@ -253,9 +253,5 @@ def _status(losses: Any, alive: Any, of_optimizer: Status) -> Status:
     xp = numpy_for(losses, alive)
     trailing = xp.cumprod(xp.isnan(losses)[..., ::-1], axis=-1).sum(-1)
     stuck = trailing >= min(_MOST_SKIPPED_AT_END, losses.shape[-1])
-    return _first_failure(~alive | stuck, losses.shape[-1] - trailing, of_optimizer)
-
-
-@jax.jit
-def _first_failure(diverged: Array, step: Array, of_optimizer: Status) -> Status:
-    return Status.of("diverged", where=diverged, step=step).then(of_optimizer)
+    diverged = Status.of("diverged", where=~alive | stuck, step=losses.shape[-1] - trailing)
+    return diverged.then(of_optimizer)

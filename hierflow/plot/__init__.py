@@ -8,11 +8,12 @@ from .lines import bands, legend
 from .ranges import ranges
 from .spectra import spectrum
 from .style import literal, series, subplots
-from .sweeps import crossings, deviations, scalings, sectors, transfer, tuning
+from .sweeps import budgets, crossings, deviations, scalings, sectors, transfer, tuning
 from .transitions import branches, outlier_region, trajectories
 
 __all__ = [
     "branches",
+    "budgets",
     "crossings",
     "bands",
     "curves",

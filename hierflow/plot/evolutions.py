@@ -1,21 +1,25 @@
-"""The curves of evolutions: theory as lines, and simulation as points."""
+"""The curves of evolutions and of training runs."""
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
+import jax
 import numpy as np
 
-from .._core.results import Estimate
+from .._core.checks import check_choice
+from .._core.results import Estimate, Status, earliest
+from .._core.trees import flatten_named
+from ..dynamics import Run
 from ..task import Evolution
-from .lines import band, legend, panels
+from .lines import band, legend, panels, plain_ticks
 from .style import literal, series
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-Evolutions = Evolution | Mapping[str, Evolution] | None
+Evolutions = Evolution | Run | Mapping[str, Evolution | Run] | None
 
 _MOST_MARKS = 26
 _LOG_RANGE = 30
@@ -23,6 +27,7 @@ _LOG_RANGE = 30
 
 _LABELS = {
     "train_loss": "training loss",
+    "validation_loss": "validation loss",
     "test_loss": "test loss",
     "overlap": "size of the overlap $\\|M\\|_F$",
     "gram": "size of the Gram matrix $\\|Q\\|_F$",
@@ -33,84 +38,132 @@ def curves(
     theory: Evolutions = None,
     simulation: Evolutions = None,
     *,
-    quantities: str | Sequence[str] = "test_loss",
+    quantities: str | Sequence[str] | None = None,
+    x: Literal["steps", "seconds"] = "steps",
     ax: "Axes | Sequence[Axes] | None" = None,
 ) -> "Figure":
-    """Means against the step, with two standard errors. Equal names share a style.
+    """Means over runs, with two standard errors. Equal names share a style.
 
     A curve whose status is bad has a cross where the trouble begins, and says so in the legend.
 
     Args:
         theory: An evolution, or several by name, drawn as lines in bands.
-        simulation: Likewise, drawn as points with error bars.
-        quantities: Names in `runs`, one for each panel. An array is drawn by the norm of each run.
+        simulation: Likewise, or results of `train`. Beside a theory they are points with bars.
+        quantities: Names of records, one for each panel; by default the test loss, or else the
+            training loss. An array is drawn by its norm, and a dict as a line for each entry.
+        x: "seconds" are the steps times `step_seconds`.
         ax: As many axes as quantities. By default the figure is new.
     """
-    quantities = [quantities] if isinstance(quantities, str) else list(quantities)
-    lines, points = _named("theory", theory), _named("simulation", simulation)
-    names = list(lines | points)
-    if not names:
+    check_choice("x", x, ("steps", "seconds"))
+    kinds = {"theory": _named("theory", theory), "simulation": _named("simulation", simulation)}
+    results = [(kind, name, each) for kind, named in kinds.items() for name, each in named.items()]
+    if not results:
         raise ValueError("Give theory=, simulation= or both.")
+    if quantities is None:
+        quantities = next(
+            q for q in ("test_loss", "train_loss", "loss") if q in _records(results[0][2])
+        )
+    quantities = [quantities] if isinstance(quantities, str) else list(quantities)
     figure, axes = panels(ax, len(quantities))
-
-    def label(name: str, kind: str, evolution: Evolution) -> str:
-        text = f"{name}, {kind}" if name and lines and points else name or kind
-        return text if evolution.status else f"{text} ({_trouble(evolution)})"
+    has_both, styles = all(kinds.values()), {}  # type: ignore[var-annotated]
 
     for axis, quantity in zip(axes, quantities):
         means = []
-        for name, each in lines.items():
-            mean, error = _scalar(each, quantity)
-            spread = mean, mean - 2 * error, mean + 2 * error
-            index = names.index(name)
-            band(axis, each.record_steps, spread, index, label(name, "theory", each), marker="")
-            _mark_trouble(axis, each, mean, index)
-            means.append(mean)
-        for name, each in points.items():
-            mean, error = _scalar(each, quantity)
-            shown = np.append(np.arange(0, len(mean) - 1, math.ceil(len(mean) / _MOST_MARKS)), -1)
-            style = series(names.index(name)) | {"linestyle": "", "markerfacecolor": "white"}
-            axis.errorbar(
-                *(each.record_steps[shown], mean[shown], 2 * error[shown]),
-                **style | {"elinewidth": 0.8, "label": literal(label(name, "simulation", each))},
-            )
-            _mark_trouble(axis, each, mean, names.index(name))
-            means.append(mean)
+        axis.set_xscale("log" if all(_is_logarithmic(each) for *_, each in results) else "linear")
+        for kind, name, each in results:
+            status = earliest(each.status)
+            for entry, (steps, (mean, error)) in _scalars(each, quantity).items():
+                index = styles.setdefault((name, entry), len(styles))
+                label = ", ".join(filter(None, [name, entry, kind if has_both else ""])) or kind
+                label += "" if status else f" ({_trouble(status)})"
+                along = steps * _seconds(each) if x == "seconds" else steps
+                if has_both and kind == "simulation":
+                    _points(axis, along, mean, error, index, label)
+                else:
+                    spread = mean, mean - 2 * error, mean + 2 * error
+                    band(
+                        axis,
+                        along,
+                        spread,
+                        index,
+                        label,
+                        **{"marker": ""} if kind == "theory" else {},
+                    )
+                if not status:  # The cross is at the last finite point, if that comes first.
+                    at = np.flatnonzero(np.isfinite(mean) & (steps <= max(int(status.step), 0)))[
+                        -1:
+                    ]
+                    style = {"color": series(index)["color"], "markeredgecolor": "black"}
+                    axis.plot(along[at], mean[at], "X", zorder=5, markersize=11, **style)
+                means.append(mean)
         values = np.concatenate(means)
         low, high = np.nanmin(values, initial=np.inf), np.nanmax(values, initial=0)
-        axis.set(xlabel="step", ylabel=_LABELS.get(quantity, literal(quantity)))
+        axis.set(
+            xlabel="step" if x == "steps" else x, ylabel=_LABELS.get(quantity, literal(quantity))
+        )
         axis.set_yscale("log" if 0 < _LOG_RANGE * low < high else "linear")
-        axis.xaxis.get_major_locator().set_params(integer=True)
+        if x == "steps" and axis.get_xscale() == "linear":
+            axis.xaxis.get_major_locator().set_params(integer=True)
+        plain_ticks(axis)
     legend(figure, axes, own=ax is None)
     return figure
 
 
-def _trouble(evolution: Evolution) -> str:
-    step = int(evolution.status.step)
-    return evolution.status.name.replace("_", " ") + (f" from step {step}" if step >= 0 else "")
+def _points(
+    axis: "Axes", x: np.ndarray, mean: np.ndarray, error: np.ndarray, index: int, label: str
+) -> None:
+    shown = np.append(np.arange(0, len(mean) - 1, math.ceil(len(mean) / _MOST_MARKS)), -1)
+    style = series(index) | {"linestyle": "", "markerfacecolor": "white", "elinewidth": 0.8}
+    axis.errorbar(x[shown], mean[shown], 2 * error[shown], label=literal(label), **style)
 
 
-def _mark_trouble(axis: "Axes", evolution: Evolution, mean: np.ndarray, index: int) -> None:
-    """A cross where a bad status begins, or at the last finite point before it."""
-    if not evolution.status:
-        steps = evolution.record_steps
-        before = np.flatnonzero(np.isfinite(mean) & (steps <= max(int(evolution.status.step), 0)))
-        style = {"color": series(index)["color"], "markersize": 11, "markeredgecolor": "black"}
-        axis.plot(steps[before[-1:]], mean[before[-1:]], "X", zorder=5, **style)
+def _trouble(status: Status) -> str:
+    return status.name.replace("_", " ") + (f" from step {status.step}" if status.step >= 0 else "")
 
 
-def _named(kind: str, given: Evolutions) -> dict[str, Evolution]:
+def _named(kind: str, given: Evolutions) -> dict[str, Evolution | Run]:
     named = {} if given is None else dict(given) if isinstance(given, Mapping) else {"": given}
-    if not all(isinstance(each, Evolution) for each in named.values()):
-        raise TypeError(f"{kind} must be a result of hf.evolve, or a dict of them by name.")
+    if not all(isinstance(each, Evolution | Run) for each in named.values()):
+        raise TypeError(
+            f"{kind} must be a result of hf.evolve or hf.train, or a dict of them by name."
+        )
     return named
 
 
-def _scalar(evolution: Evolution, quantity: str) -> Estimate:
-    arrays = {name: x for name, x in evolution.runs.items() if isinstance(x, np.ndarray)}
-    if quantity not in arrays:
-        raise ValueError(f"The evolution has the arrays {sorted(arrays)}, but not {quantity!r}.")
-    runs = arrays[quantity]
-    with np.errstate(all="ignore"):
-        flat = runs.reshape(*runs.shape[:2], -1)
-        return Estimate.of(runs if runs.ndim == 2 else np.linalg.norm(flat, axis=-1))
+def _seconds(result: Evolution | Run) -> float:
+    if not np.isfinite(seconds := getattr(result, "step_seconds", np.nan)):
+        raise ValueError(
+            'x="seconds" needs runs of hf.evolve with hf.Simulate, whose steps are timed.'
+        )
+    return seconds
+
+
+def _is_logarithmic(result: Evolution | Run) -> bool:
+    return len(np.unique(np.diff(result.record_steps))) > 3
+
+
+def _records(result: Evolution | Run) -> dict:
+    """Each run's records, with the runs on axis 0."""
+    if isinstance(result, Evolution):
+        return result.runs
+    is_single = result.records["loss"].ndim == 1
+    return jax.tree.map(
+        lambda x: np.asarray(x)[None] if is_single else np.asarray(x), result.records
+    )
+
+
+def _scalars(result: Evolution | Run, quantity: str) -> dict[str, tuple[np.ndarray, Estimate]]:
+    """For each entry of a record, its steps and its mean over runs."""
+    records = _records(result)
+    records = dict(zip(*flatten_named(records)[:2])) | records
+    if quantity not in records:
+        raise ValueError(f"The result has the records {sorted(records)}, but not {quantity!r}.")
+    found = {}
+    for entry, runs in zip(*flatten_named(records[quantity])[:2]):
+        # `train` records its loss at every step, whatever the stride.
+        is_strided = runs.shape[1] == len(result.record_steps)
+        steps = np.asarray(result.record_steps) if is_strided else np.arange(runs.shape[1])
+        with np.errstate(all="ignore"):
+            norms = np.linalg.norm(runs.reshape(*runs.shape[:2], -1), axis=-1)
+            found[entry] = steps, Estimate.of(runs if runs.ndim == 2 else norms)
+    return found

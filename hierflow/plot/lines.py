@@ -107,3 +107,18 @@ def quartiles(values: Float[ArrayLike, "runs points"]) -> Float[np.ndarray, "3 p
     """The median and the quartiles over runs, for `band`. A run that diverged counts as largest."""
     values = np.where(np.isnan(values), np.inf, values)
     return np.quantile(values, [0.5, 0.25, 0.75], axis=0, method="nearest")
+
+
+def plain_ticks(axis: "Axes") -> None:
+    """Over a decade or two, Matplotlib's labels on a logarithmic axis are too few, or overlap."""
+    from matplotlib import ticker
+
+    for side in (axis.xaxis, axis.yaxis):
+        low, high = sorted(side.get_view_interval())
+        if side.get_scale() == "log" and high / low < 300:
+            is_narrow = high / low < 10
+            side.set_major_locator(
+                ticker.MaxNLocator(5) if is_narrow else ticker.LogLocator(subs=(1, 3))
+            )
+            side.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
+            side.set_minor_formatter(ticker.NullFormatter())

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from jaxtyping import ArrayLike, Float
 
-from ..dynamics import Interval, Panel, Sweep, Transfer, fit_exponent
-from .lines import band, legend, panels, quartiles
+from ..dynamics import Interval, Panel, ScalingLaw, Sweep, Transfer, fit_exponent
+from .lines import band, legend, panels, plain_ticks, quartiles
 from .style import literal, series
 
 if TYPE_CHECKING:
@@ -48,6 +48,7 @@ def sectors(panel: Panel, *, ax: "Axes | Sequence[Axes] | None" = None) -> "Figu
         if panel.orders:
             axis.axhline(first.thresholds[r] / unit, color="grey", linewidth=0.8)
         axis.set_xlabel("step")
+        plain_ticks(axis)
     if relative:
         axes[0].set_ylabel("sector error / threshold")
     legend(figure, axes, own=ax is None)
@@ -77,25 +78,39 @@ def crossings(panel: Panel, *, ax: "Axes | Sequence[Axes] | None" = None) -> "Fi
 
 
 def tuning(panel: Panel, *, ax: "Axes | Sequence[Axes] | None" = None) -> "Figure":
-    """The goal against each rate, with any other rates at their best. Rings mark the choice.
+    """The goal against each setting, with the others at their best. Rings mark the choice.
 
-    After a pilot, the lines are those of its runs.
+    The lines are on the validation set if the choice was, and of the pilot's runs if there was one.
     """
-    count = panel.first.rate.size
-    figure, axes = panels(ax, count, sharey=True)
-    goals = [_goal_by_rate(sweep.pilot or sweep) for sweep in panel.sweeps.values()]
-    for column, axis in enumerate(axes):
-        rates = [sweep.tried.reshape(-1, count)[:, column] for sweep in panel.sweeps.values()]
-        axis.set(xscale=_scale_for(rates), yscale=_scale_for(goals))
+    searched = {name: sweep.pilot or sweep for name, sweep in panel.sweeps.items()}
+    tried = {name: [*map(x.settings_at, range(len(x.rates)))] for name, x in searched.items()}
+    every = [setting for settings in tried.values() for setting in settings]
+    keys = list(dict.fromkeys(key for setting in every for key in setting))
+    keys = [
+        key for key in keys if len({str(each[key]) for each in every if key in each}) > 1
+    ] or keys[:1]
+    figure, axes = panels(ax, len(keys), sharey=True)
+    goals = [_goal_by_rate(sweep) for sweep in searched.values()]
+    for key, axis in zip(keys, axes):
+        values = [setting[key] for setting in every if key in setting]
+        is_number = all(isinstance(x, int | float) and not isinstance(x, bool) for x in values)
+        place = float if is_number else lambda value: literal(str(value))
+        axis.set(
+            xscale=_scale_for([np.array(values)]) if is_number else "linear",
+            yscale=_scale_for(goals),
+        )
         for index, (name, sweep) in enumerate(panel.sweeps.items()):
-            profile = {rate: goals[index][rates[index] == rate].min() for rate in rates[index]}
-            axis.plot(*zip(*sorted(profile.items())), label=literal(name), **series(index))
-            chosen = sweep.rate.ravel()[column]
-            axis.plot(chosen, profile[chosen], color=series(index)["color"], **_RING)
-        axis.set_xlabel("rate" if count == 1 else f"rate {column + 1}")
+            if key in sweep.settings:
+                pairs = [(place(each[key]), goal) for each, goal in zip(tried[name], goals[index])]
+                profile = dict(sorted(pairs, reverse=True))  # The least goal of each value stays.
+                label = literal(name) + (" (rate per row)" if sweep.per_row else "")
+                axis.plot(list(profile), list(profile.values()), label=label, **series(index))
+                chosen = place(sweep.settings[key])
+                axis.plot([chosen], [profile[chosen]], color=series(index)["color"], **_RING)
+        axis.set_xlabel(literal(key.replace("_", " ")))
     _show_the_lowest(axes[0], goals)
     for axis in axes:
-        _plain_ticks(axis)
+        plain_ticks(axis)
     axes[0].set_ylabel(_goal_label(panel.first))
     legend(figure, axes, own=ax is None)
     return figure
@@ -136,10 +151,31 @@ def transfer(
             axis.plot([], [], color="black", alpha=shades[i], marker=marker, label=label)
     for axis in axes:
         _show_the_lowest(axis, every_goal)
-        _plain_ticks(axis)
+        plain_ticks(axis)
     axes[0].set_ylabel(_goal_label(each.sweeps[0]))
     if ax is None:
         legend(figure)
+    return figure
+
+
+def budgets(
+    laws: Mapping[str, ScalingLaw], *, ax: "Axes | Sequence[Axes] | None" = None
+) -> "Figure":
+    """The tuned risk against the number of steps, and beside it the speed-up over the first law."""
+    figure, axes = panels(ax, min(len(laws), 2))
+    baseline_name, baseline = next(iter(laws.items()))
+    axes[0].set(ylabel=f"median final {literal(baseline.sweeps[0].risk_name)}")
+    for axis, of_law in zip(axes, (lambda law: law.risks, lambda law: law.speedup(baseline))):
+        axis.set(xscale="log", yscale="log", xlabel="steps")
+        for index, (name, law) in enumerate(laws.items()):
+            label = name if law.status else f"{name} ({law.status.name.replace('_', ' ')})"
+            value, *ends = np.transpose(of_law(law))
+            ends = np.where(np.isfinite(ends) & (np.array(ends) > 0), ends, value)
+            band(axis, law.budgets, [value, *ends], index, label)
+        plain_ticks(axis)
+    for axis in axes[1:]:
+        axis.set_ylabel(f"speed-up over {literal(baseline_name)}")
+    legend(figure, axes, own=ax is None)
     return figure
 
 
@@ -200,13 +236,18 @@ def deviations(gaps: Mapping[str, float], *, ax: "Axes | None" = None) -> "Figur
 
 def _goal_by_rate(sweep: Sweep) -> Float[np.ndarray, " rates"]:
     if sweep.goal == "risk":
-        return np.median(sweep.risks, axis=1)
+        return np.median(
+            sweep.risks if sweep.validation_risks is None else sweep.validation_risks, axis=1
+        )
     return np.exp(sweep.scores.mean(1))
 
 
 def _goal_label(sweep: Sweep) -> str:
     if sweep.goal == "risk":
-        return f"median final {literal(sweep.risk_name)}"
+        name = sweep.risk_name
+        if sweep.validation_risks is not None:
+            name = "validation loss" if name == "test_loss" else f"{name}, on validation"
+        return f"median final {literal(name)}"
     return "learning time, geometric mean"
 
 
@@ -219,15 +260,3 @@ def _show_the_lowest(axis: "Axes", curves: Sequence[np.ndarray]) -> None:
     best = [curve.min() for curve in curves if np.isfinite(curve.min())]
     if best and axis.get_yscale() == "log" and axis.get_ylim()[1] > _WORST_SHOWN * max(best):
         axis.set_ylim(0.8 * min(best), _WORST_SHOWN * max(best))
-
-
-def _plain_ticks(axis: "Axes") -> None:
-    """Over a decade or two, Matplotlib's labels on a logarithmic axis are too few, or overlap."""
-    from matplotlib import ticker
-
-    for side in (axis.xaxis, axis.yaxis):
-        low, high = side.get_view_interval()
-        if side.get_scale() == "log" and 6 < high / low < 300:
-            side.set_major_locator(ticker.LogLocator(subs=(1, 3)))
-            side.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
-            side.set_minor_formatter(ticker.NullFormatter())

@@ -24,12 +24,15 @@ from .observables import FunctionStep, SampleMean, TestLoss
 from .simulate import Simulate
 from .task import Task
 from .tuning.matching import Matched, matched
+from .tuning.search import Bounded, Choices
 from .tuning.tuning import Pilot, Tuning
 
 __all__ = [
     "AbstractData",
     "AbstractMethod",
     "Agreement",
+    "Bounded",
+    "Choices",
     "Dataset",
     "Evolution",
     "FinalState",

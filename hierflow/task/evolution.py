@@ -65,6 +65,11 @@ class Evolving:
         return Evolving(request, method, self.key, self.mesh, extra)(progress)[0]
 
     @functools.cached_property
+    def step_seconds(self) -> float:
+        """Measured once."""
+        return self.job.step_seconds()
+
+    @functools.cached_property
     def with_all_sectors(self) -> Records:
         """The records again, with the sector errors that need quadrature."""
         return self.again(self.method, "sectors")
@@ -142,7 +147,7 @@ class Evolution(AbstractResult):
 
         It is the least of three timings of fifty steps or more, with the run alone on its device.
         """
-        return self._call.job.step_seconds
+        return self._call.step_seconds
 
     @property
     def diverged(self) -> Bool[np.ndarray, " runs"]:

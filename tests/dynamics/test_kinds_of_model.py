@@ -17,6 +17,7 @@ class Tied(nnx.Module):
     def __init__(self):
         self.embed = nnx.Embed(4, 2, rngs=nnx.Rngs(0), param_dtype=float)
         self.head = nnx.Embed(4, 2, rngs=nnx.Rngs(1), param_dtype=float)
+        self.embed.embedding[...] = TABLE
         self.head.embedding = self.embed.embedding
         self.level = nnx.BatchStat(jnp.asarray(0.5))
 
@@ -32,7 +33,7 @@ def table_loss(table):
     return ((jnp.tanh(table) @ table.T - 0.5) ** 2).mean()
 
 
-TABLE = Tied().embed.embedding[...]
+TABLE = jnp.asarray(np.random.default_rng(0).normal(size=(4, 2)))
 
 
 def test_shared_variables_stay_shared_in_training_also_when_resumed_from_a_copy():

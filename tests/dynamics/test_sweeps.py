@@ -51,7 +51,7 @@ def test_intervals_include_the_choice_of_rates():
 
 def test_two_tunings_of_one_law_rarely_differ():
     rng = np.random.default_rng(0)
-    draw = lambda: sweep(rng.normal(50, 8, (3, 8, 1)).round())
+    draw = lambda: dataclasses.replace(sweep(rng.normal(50, 8, (3, 8, 1)).round()), edges=())
     verdicts = [draw().against(draw()).verdicts[0] for _ in range(60)]
     assert verdicts.count("unresolved") >= 57
 
@@ -131,12 +131,12 @@ def test_risks_may_be_zero_or_negative():
     assert final_risks([[0] + [0.5] * 7, [0.1] * 8]).best == 1
 
 
-def test_a_baseline_whose_best_rate_is_at_an_edge_is_named_in_the_short_answer():
+def test_a_baseline_whose_best_rate_is_at_an_edge_gives_no_verdict():
     enclosed, cut_short = (
-        final_risks(np.outer(risks, np.ones(4))) for risks in ([3, 1, 3], [3, 2])
+        final_risks(np.outer(risks, [1, 1.01, 1.02, 1.03])) for risks in ([3, 1, 3], [3, 2])
     )
     answer = Panel({"new": enclosed, "old": cut_short}).changes("new", "old")
-    assert answer.startswith("Yes") and "best rate of old lies at the edge" in answer
+    assert answer.startswith("No verdict") and "best rate of old lies at the edge" in answer
 
 
 def test_reports_use_the_errors_name_and_enough_digits_to_show_a_gap():

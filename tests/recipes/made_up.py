@@ -8,7 +8,8 @@ import hierflow as hf
 def sweep(times, thresholds=None, final=0.5):
     """Runs of 100 steps with these `(rates, seeds, sectors)` learning times. NaN diverges."""
     times, steps = np.asarray(times, float)[:, :, None], np.arange(101)
-    errors = np.where(np.isnan(times), np.nan, np.where(steps[:, None] >= times, final, 2.0))
+    start = 2 + 1e-3 * np.arange(times.shape[1])[:, None, None]  # Each seed is a run of its own.
+    errors = np.where(np.isnan(times), np.nan, np.where(steps[:, None] >= times, final, start))
     thresholds = 1.0 if thresholds is None else thresholds
     return hf.dynamics.Sweep.of(0.1 * 2.0 ** np.arange(len(times)), errors, thresholds, steps)
 

@@ -55,7 +55,7 @@ def test_an_optimizer_that_cannot_train_the_task_is_named_before_any_work():
 def test_the_rate_is_chosen_by_the_record_that_is_named():
     # Descent on hardly more noisy samples than weights fits the noise in the end.
     task = TASK.with_data(hf.Gaussian(12, noise=2.0))
-    tune = hf.task.Tuning(60, [0.001, 0.3], key=KEY, method=hf.Simulate(4), stride=60)
+    tune = hf.task.Tuning(60, [0.001, 0.3], key=KEY, method=hf.Simulate(4), stride=60, extend=0)
     by_default = tune(task, optax.sgd)
     assert by_default.rate == 0.001 and by_default.risk_name == "test_loss"
     sweep = dataclasses.replace(tune, errors="train_loss")(task, optax.sgd)
@@ -92,6 +92,7 @@ def test_all_rates_and_a_pilot_share_one_program_and_the_pilot_drops_poor_rates(
 
     tuning([0.5])(TASK, counted)
     once, pilot = len(traces), hf.task.Pilot(tuning([1]).method, keep=2)
+    traces.clear()
     sweep = tuning([0.125, 0.25, 0.5], extend=5, pilot=pilot)(TASK, counted)
     assert len(traces) == once and sweep.tried.tolist() == [0.125, 0.25, 0.5, 1, 2]
     assert sweep.rates.tolist() == [0.5, 1] and sweep.rate == 1 and not sweep.at_edge
@@ -106,7 +107,7 @@ def test_two_rates_find_the_known_learning_times():
     thresholds = hf.dynamics.SectorCrossings(hf.PopulationRisk(teacher)).thresholds
     tune = hf.task.Tuning(20, [[0, 0.05], [0, 0.1]], thresholds, KEY, method=hf.Simulate(1))
     sweep = tune(task, lambda row: hf.muon(row[1], clocks={"V": row[0]}))
-    assert sweep.times[:, 0, 2].tolist() == [11, 6] and sweep.at_edge
+    assert sweep.times[:, 0, 2].tolist() == [11, 6] and not sweep.at_edge
 
 
 def test_an_optimizers_own_status_reaches_the_sweep():

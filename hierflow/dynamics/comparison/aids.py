@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -10,19 +11,35 @@ import optax
 from jaxtyping import Array, ArrayLike, PyTree
 
 from ... import optim
-from ..._core.checks import check_count, check_positive
+from ..._core.checks import check_count, check_positive, is_traced
+from ..._core.signatures import named
 from ...optim.layout import Layout, MatrixView
 from ...optim.leaves import flatten, is_absent
 from ...optim.plan import plan_leaves
-from .factories import Factory
-from .wrappers import Optimizer, clipped, with_decaying_rate, with_decaying_steps, with_own_vectors
+from .factories import Factory, built, names_steps
+from .wrappers import (
+    Optimizer,
+    clipped,
+    with_decaying_rate,
+    with_decaying_steps,
+    with_own_vectors,
+    with_weight_decay,
+)
+
+
+class Aided(optax.GradientTransformationExtraArgs):
+    """An optimizer from `Aids`, which can tell a `Tuning` two things about itself."""
+
+    per_row = False
+    decay_steps: int | None = None
 
 
 class Aids(eqx.Module):
     """The helps that every optimizer in a fair comparison gets alike.
 
-    `sgd`, `adam`, `muon`, `shampoo` and `soap` map a rate to an Optax optimizer. For all but `sgd`,
-    the rate is about the length of one row's step, whatever the shape of the matrix.
+    Each rule maps a rate, and a `weight_decay` if that is tuned, to an Optax optimizer. For `adam`,
+    `muon`, `shampoo` and `soap` the rate is about the length of one row's step, whatever the shape
+    of the matrix. For `sgd` and `adamw` it is Optax's.
 
     Args:
         momentum: Of all of them. It is Adam's `b1`.
@@ -35,6 +52,7 @@ class Aids(eqx.Module):
         warmup_steps: The rate is also multiplied by a share that rises to one in this many steps.
         layout: Which leaves are matrices and along which axes, as in `hf.muon`.
         exclude: Paths of matrices that count as vectors, such as embeddings, as in `hf.muon`.
+        weight_decay: Each step takes the rate times this off the parameters, as in `optax.adamw`.
     """
 
     momentum: float = eqx.field(static=True, default=0.9)
@@ -46,6 +64,7 @@ class Aids(eqx.Module):
     warmup_steps: int | None = eqx.field(static=True, default=None, kw_only=True)
     layout: Layout = eqx.field(default="equinox", kw_only=True)
     exclude: Sequence[str] = eqx.field(default=(), kw_only=True)
+    weight_decay: float = eqx.field(static=True, default=0.0, kw_only=True)
 
     def __check_init__(self) -> None:
         if not 0 <= self.momentum < 1:
@@ -54,29 +73,37 @@ class Aids(eqx.Module):
             check_positive("clip", self.clip)
         if self.decay_steps is not None:
             check_count("decay_steps", self.decay_steps)
+        check_positive("weight_decay", self.weight_decay, allow_zero=True)
         check_count("hold_steps", self.hold_steps, 0)
         if self.warmup_steps is not None:
             check_count("warmup_steps", self.warmup_steps)
 
-    def sgd(self, rate: ArrayLike) -> Optimizer:
+    def sgd(self, rate: ArrayLike, *, weight_decay: ArrayLike | None = None) -> Optimizer:
         """Gradient descent."""
-        return self.around(self._sgd(rate))
+        return self._aided(self._sgd(rate), rate, weight_decay, per_row=False)
 
-    def adam(self, rate: ArrayLike) -> Optimizer:
+    def adamw(self, rate: ArrayLike, weight_decay: ArrayLike | None = None) -> Optimizer:
+        """`optax.adamw`."""
+        adam = optax.adam(rate, self.momentum, nesterov=self._looks_ahead)
+        return self._aided(adam, rate, weight_decay, per_row=False)
+
+    def adam(self, rate: ArrayLike, *, weight_decay: ArrayLike | None = None) -> Optimizer:
         """Adam."""
-        return self.around(self._adam(rate))
+        return self._aided(self._adam(rate), rate, weight_decay)
 
-    def muon(self, rate: ArrayLike, power: ArrayLike = 0.0) -> Optimizer:
+    def muon(
+        self, rate: ArrayLike, power: ArrayLike = 0.0, *, weight_decay: ArrayLike | None = None
+    ) -> Optimizer:
         """`hf.muon`."""
-        return self.around(self._muon(rate, power))
+        return self._aided(self._muon(rate, power), rate, weight_decay)
 
-    def shampoo(self, rate: ArrayLike) -> Optimizer:
+    def shampoo(self, rate: ArrayLike, *, weight_decay: ArrayLike | None = None) -> Optimizer:
         """`hf.optim.shampoo`."""
-        return self.around(self._preconditioned(optim.shampoo, rate))
+        return self._aided(self._preconditioned(optim.shampoo, rate), rate, weight_decay)
 
-    def soap(self, rate: ArrayLike) -> Optimizer:
+    def soap(self, rate: ArrayLike, *, weight_decay: ArrayLike | None = None) -> Optimizer:
         """`hf.optim.soap`."""
-        return self.around(self._preconditioned(optim.soap, rate))
+        return self._aided(self._preconditioned(optim.soap, rate), rate, weight_decay)
 
     def standard(self, powers: Mapping[str, float]) -> dict[str, Factory]:
         """SGD, Adam, and Muon at the named powers, by name.
@@ -93,9 +120,11 @@ class Aids(eqx.Module):
         """Your function of the rate, such as `optax.lion`, with the clipping, decay and vectors.
 
         Its momentum is its own. The decay lowers the rate that the factory is given, so SAM,
-        lookahead, line searches and schedule-free optimizers keep their meaning.
+        lookahead, line searches and schedule-free optimizers keep their meaning. Of several
+        settings only `learning_rate` is lowered, and of a row its first entry. A factory that does
+        not name `weight_decay` gets decoupled decay added to its steps.
         """
-        return eqx.Partial(self._own, factory)
+        return eqx.Partial(self._own_with_steps if names_steps(factory) else self._own, factory)
 
     def around(self, optimizer: Optimizer) -> Optimizer:
         """As `own`, for an optimizer that is already built. The decay then scales its steps."""
@@ -103,17 +132,54 @@ class Aids(eqx.Module):
             optimizer = with_decaying_steps(optimizer, self._share)
         return self._with_vectors_and_clipping(optimizer)
 
-    def _own(self, factory: Factory, rate: ArrayLike) -> Optimizer:
-        if not self._is_scheduled:
-            return self._with_vectors_and_clipping(factory(rate))
-        return self._with_vectors_and_clipping(with_decaying_rate(factory, rate, self._share))
+    def _aided(
+        self, optimizer: Optimizer, rate: Any, weight_decay: ArrayLike | None, per_row: bool = True
+    ) -> Optimizer:
+        aided = self.around(self._shrinking(optimizer, rate, weight_decay))
+        aided.per_row = per_row  # type: ignore[attr-defined]
+        return aided
+
+    def _shrinking(
+        self, optimizer: Optimizer, rate: Any, weight_decay: ArrayLike | None
+    ) -> Optimizer:
+        weight_decay = self.weight_decay if weight_decay is None else weight_decay
+        if isinstance(weight_decay, int | float) and not weight_decay:
+            return optimizer
+        if callable(rate):
+            raise TypeError(
+                "With weight decay, give Aids a number as the rate, and its decay_steps."
+            )
+        return with_weight_decay(optimizer, jnp.ravel(jnp.asarray(rate))[0] * weight_decay)
+
+    def _own_with_steps(
+        self, factory: Factory, rate: ArrayLike, *, steps: int, **settings: Any
+    ) -> Optimizer:
+        return self._own(factory, rate, steps=steps, **settings)
+
+    def _own(self, factory: Factory, rate: ArrayLike, **settings: Any) -> Optimizer:
+        has_own_decay = bool(named(factory, {"weight_decay": None}, 0))
+        if has_own_decay and self.weight_decay:
+            settings.setdefault("weight_decay", self.weight_decay)
+        weight_decay = 0 if has_own_decay else settings.pop("weight_decay", None)
+
+        def at(rate: ArrayLike) -> Optimizer:
+            optimizer = (
+                built(factory, {"learning_rate": rate, **settings}) if settings else factory(rate)
+            )
+            return self._shrinking(optimizer, rate, weight_decay)
+
+        optimizer = with_decaying_rate(at, rate, self._share) if self._is_scheduled else at(rate)
+        return self._with_vectors_and_clipping(optimizer)
 
     def _with_vectors_and_clipping(self, optimizer: Optimizer) -> Optimizer:
         if (vectors := self.vectors) is not None:
             if self._is_scheduled:
                 vectors = with_decaying_steps(vectors, self._share)
             optimizer = with_own_vectors(optimizer, vectors, self._is_matrix)
-        return optimizer if self.clip is None else clipped(optimizer, self.clip)
+        optimizer = optimizer if self.clip is None else clipped(optimizer, self.clip)
+        aided = Aided(optimizer.init, optimizer.update)  # type: ignore[arg-type]
+        aided.decay_steps = self.decay_steps
+        return aided
 
     @property
     def _is_scheduled(self) -> bool:
@@ -171,7 +237,9 @@ class Aids(eqx.Module):
 
         return optax.chain(optimizer, optax.stateless(shorten))
 
-    def _chosen(self, index: Array, power: Array, rate: ArrayLike) -> Optimizer:
+    def _chosen(
+        self, index: Array, power: Array, rate: ArrayLike, *, weight_decay: ArrayLike | None = None
+    ) -> Optimizer:
         """One of three rules, picked by an array. The state has room for all of them."""
         rules = [self._sgd(rate), self._adam(rate), self._muon(rate, power)]
 
@@ -185,7 +253,8 @@ class Aids(eqx.Module):
 
             return jax.lax.switch(index, [functools.partial(branch, i) for i in range(len(rules))])
 
-        return self.around(optax.GradientTransformation(init, update))  # type: ignore[arg-type]
+        chosen = optax.GradientTransformation(init, update)  # type: ignore[arg-type]
+        return self._aided(chosen, rate, weight_decay, not is_traced(index) and bool(index))
 
     def _is_matrix(self, tree: PyTree) -> PyTree[bool]:
         _, leaves, structure = flatten(tree)

@@ -1,65 +1,79 @@
-"""Optimizers as functions of their rate."""
+"""Optimizers as functions of their settings."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, ArrayLike, PyTree
+from jaxtyping import Array, PyTree
 
-from ..._core.signatures import accepted
+from ..._core.signatures import accepted, named, required
 
 Factory = Callable[..., optax.GradientTransformation]
-"""Maps a rate to an optimizer, as `optax.adam` does."""
+"""Maps a rate, a row or named settings to an optimizer, as `optax.adam` does."""
 
 
-def at_rate(factory: Factory, rate: ArrayLike) -> optax.GradientTransformation:
-    """`factory(rate)`, in a form in which all rates share one compiled program.
-
-    A factory that branches on its rate still works, at one compilation for each rate.
-    """
+def built(factory: Factory, setting: Any) -> optax.GradientTransformation:
+    """The optimizer at a setting. A factory may have a name of its own for `learning_rate`."""
     if not callable(factory):
         raise TypeError(f"factory must map a rate to an optimizer, but it is {factory!r}.")
-    rate = np.asarray(rate, float)
-    if takes_traced_rate(factory, rate):
-        return _AtRate(factory, _like_python_numbers(rate))  # type: ignore[return-value]
-    return factory(rate.tolist())
+    keywords, first = (dict(setting), []) if isinstance(setting, Mapping) else ({}, [setting])
+    if "learning_rate" in keywords and set(required(factory)[:1]) - set(keywords):
+        first = [keywords.pop("learning_rate")]
+    optimizer = factory(*first, **keywords)
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise TypeError(f"factory must map a rate to an optimizer, but it gave {optimizer!r}.")
+    return optimizer
 
 
-def takes_traced_rate(factory: Factory, example: ArrayLike) -> bool:
-    """Whether the factory can be called without the value of its rate being known."""
-
-    def build(rate: ArrayLike) -> None:
-        optimizer = factory(rate)
-        if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-            raise TypeError(f"factory must map a rate to an optimizer, but it gave {optimizer!r}.")
-
-    try:
-        jax.eval_shape(build, example)
-    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
-        return False
-    return True
+def names_steps(factory: Factory) -> bool:
+    """Whether the factory asks for the length of the run."""
+    return bool(named(factory, {"steps": None}, 0))
 
 
-def _like_python_numbers(values: np.ndarray) -> Array:
+def with_steps(factory: Factory, steps: int) -> Factory:
+    """The factory of a run of this length."""
+    return eqx.Partial(factory, steps=steps) if names_steps(factory) else factory
+
+
+def at_rate(factory: Factory, setting: Any) -> optax.GradientTransformation:
+    """`built`, in a form in which all values of the settings share one compiled program.
+
+    A factory that branches on one still works, at one compilation for each value.
+    """
+    if isinstance(setting, Mapping):
+        traced = {
+            name: jnp.asarray(x) if isinstance(x, float) else x for name, x in setting.items()
+        }
+    else:
+        traced, setting = _like_python_numbers(setting), np.asarray(setting, float).tolist()
+    with contextlib.suppress(jax.errors.JAXTypeError, jax.errors.JAXIndexError):
+        eqx.filter_eval_shape(lambda traced: built(factory, traced) and None, traced)
+        return _AtRate(factory, traced)  # type: ignore[return-value]
+    return built(factory, setting)
+
+
+def _like_python_numbers(values: Any) -> Array:
     """A weakly typed array, which changes the type of no parameter or state that it meets."""
-    numbers = [jnp.asarray(value) for value in values.ravel().tolist()]
-    return jnp.stack(numbers).reshape(values.shape) if values.ndim else numbers[0]
+    numbers = [jnp.asarray(value) for value in np.asarray(values, float).ravel().tolist()]
+    return jnp.stack(numbers).reshape(np.shape(values)) if np.ndim(values) else numbers[0]
 
 
 class _AtRate(eqx.Module):
-    """Optax hides a rate in closures, which `jit` takes for new programs. Here it is a leaf."""
+    """Optax hides its settings in closures, where they would be traced as constants."""
 
     factory: Factory
-    rate: Array
+    setting: PyTree
 
     def init(self, params: PyTree) -> PyTree:
-        return self.factory(self.rate).init(params)
+        return built(self.factory, self.setting).init(params)
 
     def update(
         self, gradient: PyTree, state: PyTree, params: PyTree = None, **extras: object
     ) -> tuple:
-        update = self.factory(self.rate).update
+        update = built(self.factory, self.setting).update
         return update(gradient, state, params, **accepted(update, extras, 3))

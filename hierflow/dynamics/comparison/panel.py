@@ -1,11 +1,15 @@
 """Several tuned optimizers side by side, in sentences and in tables."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import equinox as eqx
+import jax
 import numpy as np
+from tabulate import tabulate
 
 from ..._core.checks import check_choice
+from ..._core.trees import path_name
 from .resampling import Interval, telling_format
 from .sweeps import Contrast, Sweep
 
@@ -84,7 +88,7 @@ class Panel(eqx.Module):
         elif found.status.name == "diverged":
             reason = f"{ours.diverged.sum()} and {theirs.diverged.sum()} runs diverged"
         else:
-            reason = f"the status is {found.status.name}"
+            reason = " ".join(self._warnings(name, baseline)).rstrip(".")
         parts.append(f"{ours.risk_name} {found.risk_verdict} ({reason})")
         return f"{name} against {baseline}: {'; '.join(parts)}."
 
@@ -95,8 +99,9 @@ class Panel(eqx.Module):
         """
         found = self._sweep(name).against(self._sweep(baseline))
         if not found.status:
-            return f"No verdict on {name} against {baseline}: {found.status.message}."
-        return " ".join([self._finding(name, baseline, found), *self._warnings(name, baseline)])
+            reasons = self._warnings(name, baseline) or [f"The status is {found.status.message}."]
+            return " ".join([f"No verdict on {name} against {baseline}.", *reasons])
+        return self._finding(name, baseline, found)
 
     def times(self) -> list[Row]:
         """A row for each optimizer and each error that has a threshold."""
@@ -132,11 +137,69 @@ class Panel(eqx.Module):
             )
         return rows
 
+    def table(self) -> list[Row]:
+        """A row for each optimizer, with its settings, results, seconds and number of trials.
+
+        `pandas.DataFrame(panel.table())` shows it.
+        """
+        has_units = any(sweep.per_row for sweep in self.sweeps.values())
+        return [
+            _row(
+                {"optimizer": name},
+                sweep.settings,
+                {"rate_unit": "per row" if sweep.per_row else "as given"} if has_units else {},
+                *(interval.columns(title) for title, interval in _results(sweep)),
+                {"steps": sweep.record_steps[-1], "step_seconds": sweep.step_seconds},
+                {"tried": len(sweep.tried), "status": sweep.objection.name},
+            )
+            for name, sweep in self.sweeps.items()
+        ]
+
+    def latex(self) -> str:
+        """`table` for a paper, with booktabs and a caption that says what the intervals cover."""
+        rows = []
+        for name, sweep in self.sweeps.items():
+            settings = {
+                k: f"{x:.3g}" if isinstance(x, float) else str(x) for k, x in sweep.settings.items()
+            }
+            if sweep.per_row:
+                settings[next(iter({"learning_rate"} & set(settings) or settings))] += " per row"
+            cost = {"steps": sweep.record_steps[-1], "ms / step": f"{1e3 * sweep.step_seconds:.3g}"}
+            results = ({title: format(interval)} for title, interval in _results(sweep))
+            status = {} if not self.warnings else {"status": sweep.objection.name}
+            rows.append(
+                _row(
+                    {"optimizer": name},
+                    settings,
+                    *results,
+                    cost,
+                    {"tried": len(sweep.tried)},
+                    status,
+                )
+            )
+        text = [{key.replace("_", " "): value for key, value in row.items()} for row in rows]
+        body = tabulate(text, "keys", "latex_booktabs", disable_numparse=True, missingval="--")
+        # After a line break, LaTeX would take a name's opening bracket for an argument.
+        body = body.replace("\n [", "\n {}[")
+        is_validated = all(sweep.validation_risks is not None for sweep in self.sweeps.values())
+        caption = (
+            f"Medians over {self.first.seeds} paired seeds. Brackets are 95\\% bootstrap "
+            "intervals, each on its own. They cover the seeds and the choice among the settings "
+            "that ran on all seeds, but not the choice of task or of a fixed test set. Each seed "
+            "is read at the settings that are best on the other seeds"
+            + ("' validation examples." if is_validated else ".")
+        )
+        return f"\\begin{{table}}\n\\centering\n{body}\n\\caption{{{caption}}}\n\\end{{table}}"
+
     def tuning(self) -> list[Row]:
         """A row for each optimizer, with its rate and its final risk."""
         return [
-            {"optimizer": name, **_rate_columns(sweep.rate), "at edge": sweep.at_edge}
-            | {"tried": len(sweep.tried), **sweep.risk.columns(sweep.risk_name)}
+            _row(
+                {"optimizer": name},
+                _rate_columns(sweep, sweep.best),
+                {"at edge": sweep.at_edge, "tried": len(sweep.tried)},
+                sweep.risk.columns(sweep.risk_name),
+            )
             for name, sweep in self.sweeps.items()
         ]
 
@@ -147,9 +210,13 @@ class Panel(eqx.Module):
             for seed, index in enumerate(sweep.held_out(np.indices(sweep.scores.shape)[0])):
                 times, risk = sweep.times[index, seed], sweep.risks[index, seed]
                 rows.append(
-                    {"optimizer": name, "seed": seed, **_rate_columns(sweep.rates[index])}
-                    | {self._target(r): times[r] for r in self.orders}
-                    | {"diverged": np.isinf(risk), sweep.risk_name: risk}
+                    _row(
+                        {"optimizer": name, "seed": seed},
+                        _rate_columns(sweep, index),
+                        {self._target(r): times[r] for r in self.orders},
+                        {"diverged": np.isinf(risk)},
+                        {sweep.risk_name: risk},
+                    )
                 )
         return rows
 
@@ -162,9 +229,11 @@ class Panel(eqx.Module):
         for name in names:
             sweep = self.sweeps[name]
             if sweep.at_edge:
-                sentences.append(f"The best rate of {name} lies at the edge of those tried.")
-            if not sweep.trouble:
-                sentences.append(f"The status of {name} is {sweep.trouble.message}.")
+                setting = " and ".join(sweep.edges or ()) if sweep.named else "rate"
+                sentences.append(f"The best {setting} of {name} lies at the edge of those tried.")
+            status = sweep.trouble.then(sweep.objection)
+            if status.name not in ("ok", "diverged", "at_edge"):
+                sentences.append(f"The status of {name} is {status.message}.")
         return sentences
 
     def _finding(self, name: str, baseline: str, found: Contrast) -> str:
@@ -225,5 +294,22 @@ def _risk_gap(found: Contrast) -> str:
     return f"a difference of {found.risk_difference}"
 
 
-def _rate_columns(rate: np.ndarray) -> Row:
-    return {f"rate {i + 1}": x for i, x in enumerate(rate)} if rate.ndim else {"rate": rate}
+def _results(sweep: Sweep) -> list[tuple[str, Interval]]:
+    reported = jax.tree.leaves_with_path(sweep.reported, lambda x: isinstance(x, Interval))
+    return [(sweep.risk_name, sweep.risk), *((path_name(path), each) for path, each in reported)]
+
+
+def _rate_columns(sweep: Sweep, index: int) -> Row:
+    if sweep.rates.ndim > 1:
+        return sweep.settings_at(index)
+    return {"rate": sweep.rates[index]} | ({"rate unit": "per row"} if sweep.per_row else {})
+
+
+def _row(*parts: Mapping[str, Any]) -> Row:
+    """Plain values by column. A user's name never replaces a column that is already there."""
+    row: Row = {}
+    for name, value in (pair for part in parts for pair in part.items()):
+        while name in row:
+            name += "'"
+        row[name] = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+    return row

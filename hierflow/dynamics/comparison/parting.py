@@ -5,7 +5,7 @@ from jaxtyping import ArrayLike, Float, Int
 
 from ..._core.checks import check_positive
 from ..._core.results import AbstractResult, Evidence, Status
-from .resampling import Interval, resample
+from .resampling import Interval, picks
 
 
 class Parting(AbstractResult):
@@ -43,8 +43,11 @@ class Parting(AbstractResult):
                 f"Both sets of curves must be (seeds, {len(steps)}), but they are "
                 f"{np.shape(upper)} and {np.shape(lower)}."
             )
-        loss = resample(lower).mean(1)
-        gap = resample(upper).mean(1) - loss
+        # A resample's mean is a weighted sum of the runs, which needs no copies of them.
+        seeds = np.shape(lower)[0]
+        shares = np.stack([np.bincount(drawn, minlength=seeds) for drawn in picks(seeds)]) / seeds
+        loss = shares @ np.asarray(lower, float)
+        gap = shares @ np.subtract(upper, lower, dtype=float)
         places = [_last_crossing(each) for each in gap - margin * np.abs(loss)]
         records = np.arange(len(steps))
         at_step = np.interp(places, records, steps, right=np.inf)

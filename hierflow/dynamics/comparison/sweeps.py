@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import equinox as eqx
+import jax
 import numpy as np
-from jaxtyping import ArrayLike, Bool, Float, Int
+from jaxtyping import ArrayLike, Bool, Float, Int, PyTree
 
 from ..._core.checks import check_choice
 from ..._core.results import AbstractResult, Evidence, Status
@@ -21,8 +22,8 @@ _TIE_BREAK = 1e-3
 _WORST_LOG_RISK = 50.0
 """A run that diverges counts as this, which rules its rate out."""
 
-_NO_TROUBLE = Status(np.int32(0), np.int32(-1))  # type: ignore[arg-type]
-"""`Status.of()`, without starting JAX's backend on import."""
+_BLOWN_UP = 10
+"""A risk that ends at this many times its start is a failure, though it is finite."""
 
 
 class Sweep(AbstractResult):
@@ -33,10 +34,11 @@ class Sweep(AbstractResult):
     that choice on resamples of the seeds, and so include the luck of the tuning.
 
     Attributes:
-        rates: One rate, or one row of settings, for each set of runs.
-        scores: Lower is better. For the goal "time", the mean over the sectors of the log learning
-            time, where never counts as twice the steps. For "risk", the log of the final risk, or
-            its rank among all runs if some risk is not positive.
+        rates: One rate, or one row of settings, for each set of runs. `named` has them by name.
+        scores: What the choice goes by, on the validation set if there is one. Lower is better. For
+            the goal "time", the mean over the sectors of the log learning time, where never counts
+            as twice the steps. For "risk", the log of the final risk, or its rank among all runs if
+            some risk is not positive.
         times: The step from which each sector stays learned, or `inf`.
         risks: The final risk, or `inf` for a run that diverged.
         final_errors: Likewise, the final error of each sector.
@@ -46,6 +48,11 @@ class Sweep(AbstractResult):
         risk_name: What reports call the risk.
         statuses: For each rate, any trouble of its runs other than divergence.
         pilot: The sweep on other seeds from which `rates` were picked, if there was one.
+        validation_risks: As `risks`, on the validation set if the choice was made on one.
+        reports: The last value of each observable of `report=`, by rate and seed.
+        edges: The settings in which the search ended at an edge.
+        step_seconds: The time of one step of one run at the best setting, as in `Evolution`.
+        per_row: Whether the rate is the length of a row's step, as with `Aids`.
     """
 
     rates: Float[np.ndarray, " rates *settings"]
@@ -62,6 +69,12 @@ class Sweep(AbstractResult):
     risk_name: str = eqx.field(static=True, default="risk")
     statuses: tuple[Status, ...] = eqx.field(default=(), repr=False)
     pilot: "Sweep | None" = eqx.field(default=None, repr=False)
+    named: tuple[dict[str, Any], ...] = eqx.field(default=(), repr=False)
+    validation_risks: Float[np.ndarray, "rates seeds"] | None = eqx.field(default=None, repr=False)
+    reports: dict[str, PyTree] | None = eqx.field(default=None, repr=False)
+    edges: tuple[str, ...] | None = eqx.field(static=True, default=None)
+    step_seconds: float = np.nan
+    per_row: bool = eqx.field(static=True, default=False, repr=False)
 
     @classmethod
     def of(
@@ -119,10 +132,43 @@ class Sweep(AbstractResult):
         return self.rates if self.pilot is None else self.pilot.rates
 
     @property
+    def settings(self) -> dict[str, Any]:
+        """The best setting, by name."""
+        return self.settings_at(self.best)
+
+    def settings_at(self, index: int) -> dict[str, Any]:
+        """One of the settings, by name."""
+        if self.named:
+            return dict(self.named[index])
+        if self.rates.ndim == 1:
+            return {"learning_rate": self.rates[index].item()}
+        return {f"setting {i + 1}": x for i, x in enumerate(self.rates[index].ravel().tolist())}
+
+    @property
     def at_edge(self) -> bool:
-        """Whether the best rate is the least or the greatest that was tried."""
-        low, high = self.tried.min(0), self.tried.max(0)
-        return bool(np.any((low < high) & ((self.rate == low) | (self.rate == high))))
+        """Whether a better setting may lie beyond those tried. Rows and flat ends have no edge."""
+        if self.edges is not None:
+            return bool(self.edges)
+        ends = self.tried.min(), self.tried.max()
+        return bool(self.rates.ndim == 1 and ends[0] < ends[1] and self.rate in ends)
+
+    @property
+    def independent(self) -> int:
+        """The number of seeds, or one if they all gave the same run."""
+        is_one_run = np.allclose(self.errors, self.errors[0], rtol=1e-7, atol=0)
+        return 1 if is_one_run else self.seeds
+
+    @property
+    def objection(self) -> Status:
+        """The first reason why these runs support no verdict."""
+        start, end = np.median(self.errors[:, [0, -1]].sum(-1), axis=0)
+        return (
+            Status.of("diverged", where=2 * self.diverged.sum() >= self.seeds)
+            .then(self.trouble)
+            .then(Status.of("blown_up", where=end > _BLOWN_UP * start > 0))
+            .then(Status.of("at_edge", where=self.at_edge))
+            .then(Status.of("one_run", where=self.independent < self.seeds))
+        )
 
     @property
     def seeds(self) -> int:
@@ -159,12 +205,17 @@ class Sweep(AbstractResult):
     @property
     def time(self) -> Interval:
         """The median learning time of each sector. It is `inf` where too few runs learn."""
-        return Interval.of(np.median(self.resample(self.times), axis=1), self.seeds)
+        return self._median(self.times)
 
     @property
     def risk(self) -> Interval:
         """The median final risk."""
-        return Interval.of(np.median(self.resample(self.risks), axis=1), self.seeds)
+        return self._median(self.risks)
+
+    @property
+    def reported(self) -> dict[str, Interval]:
+        """The median last value of each observable of `Tuning`'s `report=`."""
+        return jax.tree.map(self._median, self.reports or {})
 
     def held_out(
         self, values: Float[ArrayLike, "rates seeds *shape"]
@@ -188,21 +239,20 @@ class Sweep(AbstractResult):
     def against(self, baseline: "Sweep") -> "Contrast":
         """This optimizer's times and risk relative to those of another, on the same seeds."""
         last = self.record_steps[-1]
-        if self.times.shape[1:] != baseline.times.shape[1:] or last != baseline.record_steps[-1]:
+        # Final risks compare at any lengths, as at equal seconds. Censored times do not.
+        are_cut_alike = last == baseline.record_steps[-1] or np.isinf(self.thresholds).all()
+        if self.times.shape[1:] != baseline.times.shape[1:] or not are_cut_alike:
             raise ValueError("A comparison needs equal numbers of seeds, sectors and steps.")
-        both = self, baseline
+        both, seeds = (self, baseline), min(self.independent, baseline.independent)
         our_times, their_times = (each.resample(each.times).clip(max=last).mean(1) for each in both)
-        delay = Interval.of(our_times - their_times, self.seeds)
+        delay = Interval.of(our_times - their_times, seeds)
 
         ours, theirs = (np.median(each.resample(each.risks), axis=1) for each in both)
         with np.errstate(all="ignore"):
-            difference = Interval.of(ours - theirs, self.seeds)
+            difference = Interval.of(ours - theirs, seeds)
             ratios = np.where((ours >= 0) & (theirs >= 0), ours / theirs, np.nan)
 
-        status = Status.of()
-        for each in both:
-            mostly_diverged = 2 * each.diverged.sum() >= self.seeds
-            status = status.then(Status.of("diverged", where=mostly_diverged)).then(each.trouble)
+        status = self.objection.then(baseline.objection)
         mostly_learned = 2 * np.minimum(self.learned, baseline.learned) > self.seeds
         verdicts = tuple(
             _verdict(delay.at(r), "earlier", "later") if status and learned else "no verdict"
@@ -211,11 +261,14 @@ class Sweep(AbstractResult):
         return Contrast(
             delay,
             verdicts,
-            Interval.of(ratios, self.seeds),
+            Interval.of(ratios, seeds),
             _verdict(difference, "lower", "higher") if status else "no verdict",
             risk_difference=difference,
             status=status,
         )
+
+    def _median(self, values: np.ndarray) -> Interval:
+        return Interval.of(np.median(self.resample(values), axis=1), self.independent)
 
     def _best_without_each(
         self, counts: Float[np.ndarray, "draws seeds"]
@@ -238,8 +291,7 @@ class Contrast(AbstractResult):
         risk_ratio: Of the median final risks. It is NaN if one is negative.
         risk_verdict: "lower", "higher" or "unresolved".
         risk_difference: Of the median final risks.
-        status: "diverged" if half of the runs of either optimizer did, or else the `trouble` of
-            either. Unless it is ok, every verdict is "no verdict".
+        status: The `objection` to either optimizer. Unless it is ok, every verdict is "no verdict".
     """
 
     delay: Interval
@@ -248,7 +300,7 @@ class Contrast(AbstractResult):
     risk_verdict: str = eqx.field(static=True)
     evidence: Evidence = eqx.field(static=True, default=Evidence.MEASUREMENT)
     risk_difference: Interval | None = None
-    status: Status = _NO_TROUBLE
+    status: Status = Status.of()
 
 
 @functools.lru_cache(maxsize=4)

@@ -44,6 +44,21 @@ def clipped(optimizer: Optimizer, norm: float) -> Optimizer:
     return _optimizer(optimizer.init, update)
 
 
+def with_weight_decay(optimizer: Optimizer, shrinking: ArrayLike) -> Optimizer:
+    """Each step also takes this share off every parameter, as in AdamW."""
+
+    def update(gradient: PyTree, state: PyTree, params: PyTree = None, **extras: Any) -> tuple:
+        if name := relies_on_its_steps(state):
+            raise ValueError(
+                f"Weight decay cannot be added to the steps of {name}. Let your factory take "
+                "weight_decay, and apply it inside."
+            )
+        steps, state = _update(optimizer, gradient, state, params, extras)
+        return optax.tree.cast_like(optax.tree.add_scale(steps, -shrinking, params), steps), state
+
+    return _optimizer(optimizer.init, update)
+
+
 def with_decaying_steps(optimizer: Optimizer, share: optax.Schedule) -> Optimizer:
     """Multiply each step by `share(count)`. For most optimizers that is a decay of the rate."""
 
@@ -63,14 +78,22 @@ def with_decaying_steps(optimizer: Optimizer, share: optax.Schedule) -> Optimize
 
 
 def with_decaying_rate(factory: Factory, rate: ArrayLike, share: optax.Schedule) -> Optimizer:
-    """Step with `factory(share(count) * rate)`, or scale the steps where that would not work."""
+    """Step with `factory(share(count) * rate)`, or scale the steps where that would not work.
+
+    Of a row of settings, only the first is a rate.
+    """
     first = factory(rate)
+
+    def decayed(count: Array) -> Array:
+        if not jnp.ndim(row := jnp.asarray(rate)):
+            return share(count) * rate
+        return row.at[0].multiply(share(count))
 
     def update(gradient: PyTree, state: tuple, params: PyTree = None, **extras: Any) -> tuple:
         if not _reads_rate_at_each_step(factory, rate, gradient):
             return _update(with_decaying_steps(first, share), gradient, state, params, extras)
         count, inner = state
-        steps, inner = _update(factory(share(count) * rate), gradient, inner, params, extras)
+        steps, inner = _update(factory(decayed(count)), gradient, inner, params, extras)
         return steps, (optax.safe_increment(count), inner)
 
     return _optimizer(functools.partial(_counted_init, first), update)
@@ -158,17 +181,17 @@ def _update_part(
 def _reads_rate_at_each_step(factory: Factory, rate: ArrayLike, params: PyTree) -> bool:
     """Whether building the optimizer anew at another rate changes its next step accordingly.
 
-    That fails for a row of settings or a schedule, for a factory that branches on its rate, and for
+    That fails for a schedule, for a factory that branches on its rate, and for
     an optimizer that copies the rate into its first state, as `optax.inject_hyperparams` does.
     """
-    if callable(rate) or jnp.ndim(rate):
+    if callable(rate):
         return False
 
     def first_state(rate: Array) -> PyTree:
         return Stepper(factory(rate)).init(params)
 
     try:
-        program = jax.make_jaxpr(first_state)(rate).jaxpr
+        program = jax.make_jaxpr(first_state)(jnp.asarray(rate)).jaxpr
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
         return False
     from_rate = set(program.invars)

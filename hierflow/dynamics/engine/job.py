@@ -1,7 +1,6 @@
 """Running a process: in groups of runs and chunks of steps, with progress, saving and replay."""
 
 import dataclasses
-import functools
 import time
 from collections.abc import Iterator
 
@@ -135,10 +134,16 @@ class Job:
         """What `process.end` keeps of one run's state."""
         return with_arrays(self.ending_shapes, self._end(*arrays_of(state)))
 
-    @functools.cached_property
-    def step_seconds(self) -> float:
-        """The time of one step of one run alone, without compiling or records."""
-        layout = Layout(1, 0, False, self._plan.layout.on_host, None)
+    def step_seconds(self, alone: bool = True) -> float:
+        """The time of one step of one run, without compiling or records.
+
+        Unless the run is timed `alone`, it shares the program and the time of its batch.
+        """
+        layout = self._plan.layout
+        if alone and (
+            layout.batch > 1 or layout.mesh or (layout.every_step and not layout.on_host)
+        ):
+            layout = Layout(1, 0, False, layout.on_host, None)
         first, last, step = self._schedule.first, self._schedule.last, jax.device_put(self._step)
         # A twentieth of a chunk is long beside the clock's resolution and the cost of a call.
         count = min(max(_FEWEST_TIMED_STEPS, self._plan.length // 20), max(last - first, 1))
@@ -148,11 +153,11 @@ class Job:
         def seconds(length: int) -> float:
             states = jax.block_until_ready(self._first_states(0, layout)[1])
             span, start = (
-                Span(*np.int32([first, length, last]), np.int32([last])),
+                Span(*np.int32([first, length, last]), np.full(layout.slots + 1, -1, np.int32)),
                 time.perf_counter(),
             )
             jax.block_until_ready(advance(step, states, span, layout))
-            return (time.perf_counter() - start) / length
+            return (time.perf_counter() - start) / length / layout.batch
 
         with one_lapack_thread():
             seconds(1)  # This compiles. Other work can only slow a timing, so the least is best.

@@ -4,16 +4,21 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, PyTree
+from jaxtyping import Float, PRNGKeyArray, PyTree
 
-from ..._core.trees import flatten_named
-from ...dynamics.calling import Observables
+from ..._core.signatures import required
+from ..._core.trees import flatten_named, replaced
+from ...dynamics.calling import KEYWORDS, Observables, check_observables
 from ..evolution import Evolution
+from ..observables import SampleMean, TestLoss
+from ..task import Task
 
 Errors = str | Sequence[str] | Callable[..., PyTree] | Mapping[str, Callable[..., PyTree]] | None
 
 _FUNCTION_RECORD = "errors"
 """The record of a function that is given alone. Its own name may be that of a built-in record."""
+
+_ON_VALIDATION = "on validation: "
 
 
 class Curves(NamedTuple):
@@ -45,13 +50,51 @@ def observables_for(errors: Errors) -> Observables:
     return {_FUNCTION_RECORD: errors} if callable(errors) else {}
 
 
-def read_curves(errors: Errors, evolution: Evolution, timed: bool) -> Curves:
+def reported(report: Observables | None) -> Observables:
+    """The observables of `report=`, where a function of an output and a label is a mean."""
+
+    def is_of_samples(function: Callable) -> bool:
+        return not isinstance(function, SampleMean) and bool(set(required(function)[1:]) - KEYWORDS)
+
+    functions = check_observables(report, ())
+    return {name: SampleMean(f) if is_of_samples(f) else f for name, f in functions.items()}
+
+
+def on_validation(errors: Errors, task: Task, key: PRNGKeyArray) -> tuple[Task, Observables]:
+    """The task to search on, and for each error that reads its test set the same on validation."""
+    test = getattr(task.data, "held_out", None)
+    twins: dict[str, Callable] = {}
+    for name, function in observables_for(errors).items():
+        if isinstance(function, SampleMean) and function.samples == "test":
+            twins[_ON_VALIDATION + name] = SampleMean(function.function, "validation")
+        elif isinstance(function, TestLoss) and function.task.data.held_out is test:
+            twins[_ON_VALIDATION + name] = SampleMean(function.task.score, "validation")
+    names = [errors] if isinstance(errors, str) else errors if isinstance(errors, Sequence) else []
+    if not (twins or errors is None or "test_loss" in names):
+        return task, {}
+    data = task.data.for_tuning(key)
+    has_validation = getattr(data, "validation", None) is not None
+    return replaced(task, data=data), twins if has_validation else {}
+
+
+def read_curves(errors: Errors, evolution: Evolution, timed: bool, choosing: bool) -> Curves:
     """The named errors side by side. `timed` says whether there are thresholds."""
     runs = evolution.runs
+    if choosing and "validation_loss" in runs:
+        twins = {
+            n.removeprefix(_ON_VALIDATION): x
+            for n, x in runs.items()
+            if n.startswith(_ON_VALIDATION)
+        }
+        runs = (
+            runs | twins | ({"test_loss": runs["validation_loss"]} if "test_loss" in runs else {})
+        )
     if errors is None:
         by_sector = timed and "sector_errors" in runs
-        loss = "test_loss" if "test_loss" in runs else "train_loss"
-        curves = read_curves("sector_errors" if by_sector else loss, evolution, timed)
+        loss = next(
+            f"{kind}_loss" for kind in ("test", "validation", "train") if f"{kind}_loss" in runs
+        )
+        curves = read_curves("sector_errors" if by_sector else loss, evolution, timed, choosing)
         return curves._replace(risks=_unless_diverged(runs[loss][:, -1], evolution))
 
     records = _records(errors, runs)

@@ -1,48 +1,53 @@
-"""Tuning an optimizer's rate on a task, and searching over samples, sizes or settings with it."""
+"""Tuning an optimizer on a task, and searching over budgets, samples or sizes with it."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any
 
 import equinox as eqx
 import jax
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import ArrayLike, Float, Int, PRNGKeyArray
+from jaxtyping import ArrayLike, Float, PRNGKeyArray
 
 from ..._core.checks import check_choice, check_count, check_key, check_positive
-from ..._core.results import Status
 from ..._core.sharding import memory_budget
+from ..._core.stepping import Stepper, follows_schedule
 from ..._core.tracing import one_trace
-from ...dynamics import SampleThreshold, Sweep, Transfer
+from ...dynamics import SampleThreshold, ScalingLaw, Sweep, Transfer
 from ...dynamics.calling import Observables
-from ...dynamics.comparison.factories import Factory, at_rate
+from ...dynamics.comparison.factories import Factory, at_rate, built, names_steps, with_steps
 from ...dynamics.comparison.sweeps import Goal
 from ...dynamics.comparison.transfer import best_rate_draws
-from ...dynamics.engine.process import Schedule
+from ...dynamics.engine.process import Schedule, Stride
 from ..evolution import Evolution, Evolving, evolve
 from ..method import AbstractMethod, Request
 from ..simulate import Simulate
 from ..task import Task
-from .errors import Curves, Errors, check_errors, observables_for, read_curves
+from .errors import Errors, check_errors, observables_for, on_validation, reported
 from .matching import matched, unmatched
+from .search import MOST_EXTENSIONS, Axis, Choices, Point, Search
+from .trials import Trials
 
 _STRAGGLERS = 0.2
 """With a smaller share of runs on the other side of a threshold, their median hardly crosses it."""
 
-_OTHER_SEEDS = 2**31 - 1
-"""Folded into the key for runs that must not share the tuning's seeds. No run has this index."""
+# Folded into the key for runs that must not share the tuning's seeds, and for the validation set.
+# No run has these indices.
+_OTHER_SEEDS, _SPLIT = 2**31 - 1, 2**31 - 2
 
 _FEWEST_EXTENSIONS = 6
+_RECORDS = 25
 
 
 class Pilot(eqx.Module):
-    """A first round of `Tuning`, which drops poor rates after a few runs on seeds of its own.
+    """A first round of `Tuning`, which searches with a few runs on seeds of its own.
 
     Args:
-        method: Its runs at every rate.
-        keep: This many of the best rates go on to the tuning's own seeds. Intervals include the
-            choice among these alone, so keeping one gives the result at that rate.
+        method: Its runs at every setting.
+        keep: This many of the best go on to the tuning's own seeds. Intervals include the choice
+            among these alone, so keeping one gives the result at that setting.
     """
 
     method: AbstractMethod = Simulate(4)
@@ -52,48 +57,52 @@ class Pilot(eqx.Module):
         check_count("keep", self.keep)
 
 
-class _RunsAtRate(NamedTuple):
-    rate: np.ndarray
-    curves: Curves
-    record_steps: Int[np.ndarray, " time"]
-    trouble: Status
-
-
 class Tuning(eqx.Module):
     """What is the same for every optimizer in a comparison. Calling it tunes one on a task.
 
-    All rates share one compiled program, unless the factory needs its rate as a Python number.
+    Where all runs share a test set, settings are chosen on the validation set and results are read
+    on the test set. Without a validation set, the search holds out a tenth of the training
+    examples. All settings share one compiled program, unless the factory needs Python numbers.
 
     Args:
-        steps: The length of every run.
-        rates: The rates to try. A row of several numbers is handed to the factory whole.
+        steps: The length of every run. A factory that names `steps` gets it.
+        rates: The settings. A dict gives the factory's keywords: a list of numbers starts a
+            geometric series, which `Bounded` limits; `Choices` lists all that is allowed; and one
+            value is fixed. A list alone is the rate. Rows of numbers are candidates, each of which
+            is handed to the factory whole.
         thresholds: Only for learning times: an error counts as learned while it is at most this.
             `-inf` leaves one out. `hf.dynamics.SectorCrossings(risk).feature_thresholds` are a
             tenth of the energies of a teacher's sectors.
-        key: Fixes the seeds, and so pairs the runs of all optimizers and rates.
+        key: Fixes the seeds, and so pairs the runs of all optimizers and settings.
         method: Its runs are the seeds.
         errors: What should be small: the name of a record, a list of names, an observable of
             `evolve`, or a dict of observables by name. The risk is the sum of all their entries.
             By default it is the test loss, or the train loss if there are no test data, and
             thresholds refer to it or to the sector errors of a `ThreeLayer`.
-        goal: Whether the best rate is that of the earliest learning, "time", or the least final
+        report: Further observables by name, such as an accuracy, whose last values become
+            `Sweep.reported`. A plain `function(output, label)` is averaged over the test examples.
+        goal: Whether the best setting is that of the earliest learning, "time", or the least final
             "risk". By default it is "time" if there are thresholds.
-        extend: While the best rate lies at an end, try up to this many more beyond it.
-        pilot: Drops poor rates early, which leaves time for more seeds at the others.
-        stride: How often the errors are recorded, and so the resolution of a learning time.
+        extend: The most values that a series gains beyond its ends. By default it grows until the
+            best is enclosed or the loss is flat, by at most twenty.
+        pilot: Searches on few seeds, which leaves time for more at the best settings.
+        stride: How often the errors are recorded, and so the resolution of a learning time. By
+            default at every step, or 25 times for named settings without thresholds.
         mesh: Devices that share the seeds.
+        max_bytes: As in `evolve`.
     """
 
     steps: int
-    rates: Sequence[float] | Float[np.ndarray, " rates *settings"]
+    rates: Mapping[str, Any] | Sequence[float] | Float[np.ndarray, " rates *settings"]
     thresholds: Float[ArrayLike, " sectors"] | None = None
     key: PRNGKeyArray = None  # type: ignore[assignment]  # Required, but follows `thresholds`.
     method: AbstractMethod = eqx.field(default=Simulate(), kw_only=True)
     errors: Errors = eqx.field(default=None, kw_only=True)
+    report: Observables | None = eqx.field(default=None, kw_only=True)
     goal: Goal | None = eqx.field(default=None, kw_only=True)
-    extend: int = eqx.field(default=0, kw_only=True)
+    extend: int | None = eqx.field(default=None, kw_only=True)
     pilot: Pilot | None = eqx.field(default=None, kw_only=True)
-    stride: int = eqx.field(default=1, kw_only=True)
+    stride: Stride | None = eqx.field(default=None, kw_only=True)
     mesh: Mesh | None = eqx.field(default=None, kw_only=True)
     max_bytes: float | None = eqx.field(default=None, kw_only=True)
 
@@ -101,12 +110,9 @@ class Tuning(eqx.Module):
         if self.key is None:
             raise TypeError("Tuning needs a key, as in Tuning(steps, rates, key=key).")
         check_key(self.key)
-        rates = np.asarray(self.rates, float)
-        if not rates.ndim or not rates.size:
-            raise ValueError(f"rates must list at least one rate, but it is {self.rates!r}.")
-        if rates.ndim == 1:
-            check_positive("rates", rates)
-        if check_count("extend", self.extend, 0) and (rates.ndim > 1 or len(set(rates)) < 2):
+        if self.extend is not None:
+            check_count("extend", self.extend, 0)
+        if not any(axis.bounds for axis in self._axes()) and self.extend:
             raise ValueError("extend continues a list of at least two different rates.")
         check_errors(self.errors)
         check_choice("goal", self.goal, ("time", "risk", None))
@@ -115,37 +121,77 @@ class Tuning(eqx.Module):
 
     @one_trace()
     def __call__(self, task: Task, factory: Factory) -> Sweep:
-        """Run `factory(rate)`, such as `optax.adam` or `Aids().muon`, at each rate."""
-        if self.pilot is None:
-            return self._sweep(self._search(task, factory))
-        key = jax.random.fold_in(self.key, _OTHER_SEEDS)
-        first_round = dataclasses.replace(self, key=key, method=self.pilot.method)
-        # Any rate that is kept may win the second round, so all of them must be enclosed.
-        pilot = self._sweep(first_round._search(task, factory, enclosed=self.pilot.keep))
-        kept = np.sort(_ranking(pilot)[: self.pilot.keep])
-        sweep = self._sweep([self._run(task, factory, rate) for rate in pilot.rates[kept]])
-        return dataclasses.replace(sweep, pilot=pilot)
+        """Search for the best settings of `factory`, such as `optax.adamw` or `Aids().muon`."""
+        return self._tuned(task, factory, self._axes(), None)[0]
 
     def evolve(
         self,
         task: Task,
         factory: Factory,
-        rate: ArrayLike,
+        rate: ArrayLike | Mapping[str, Any],
         *,
         observables: Observables | None = None,
     ) -> Evolution:
-        """The runs at one rate, such as `sweep.rate`, with their models and any `observables`."""
+        """The runs at `sweep.settings` or at one rate, with their models and any `observables`.
+
+        They train on all of the task's training examples, even if the search held some out.
+        """
+        if isinstance(self.rates, Mapping) and not isinstance(rate, Mapping):
+            raise TypeError(
+                f"These settings have names, so give a dict such as sweep.settings, not {rate!r}."
+            )
+        if isinstance(rate, Mapping) and not isinstance(self.rates, Mapping):
+            rate = np.reshape(list(rate.values()), np.shape(self.rates)[1:])
         return evolve(
             task,
-            at_rate(factory, rate),
+            at_rate(with_steps(factory, self.steps), rate),
             self.steps,
             key=self.key,
             method=self.method,
-            observables={**observables_for(self.errors), **(observables or {})},
-            stride=self.stride,
+            observables={
+                **observables_for(self.errors),
+                **reported(self.report),
+                **(observables or {}),
+            },
+            stride=self._stride,
             mesh=self.mesh,
             max_bytes=self.max_bytes,
         )
+
+    def over_budgets(
+        self, task: Task, factory: Factory, budgets: Sequence[int], *, floor: float | None = None
+    ) -> ScalingLaw:
+        """Tune at each number of steps, starting from the best settings of the one before.
+
+        Args:
+            task: The same at every budget.
+            factory: If it has a schedule, it must name `steps`, so that each run completes it.
+            budgets: Two or more numbers of steps, which take the place of `steps`.
+            floor: The risk that no budget removes. Without it the exponent is only a local slope.
+        """
+        ordered, axes = _rising(budgets), self._axes()
+        first = self._setting(tuple(axis.values[0] for axis in axes))
+        short, long = (built(with_steps(factory, steps), first) for steps in ordered[:2])
+        length = getattr(short, "decay_steps", None)
+        state = eqx.filter_eval_shape(Stepper(short).init, task.parameters)
+        is_fixed = length is not None and length == getattr(long, "decay_steps", None)
+        if is_fixed or (follows_schedule(state) and not names_steps(factory)):
+            raise ValueError(
+                "This optimizer has the same schedule at every budget, so most runs would stop in "
+                "the middle of it. Let the factory name steps, as in lambda rate, steps: "
+                "hf.dynamics.Aids(decay_steps=steps).adam(rate)."
+            )
+        sweeps, best = [], None
+        for steps in ordered:
+            with one_trace():
+                sweep, best = dataclasses.replace(self, steps=steps)._tuned(
+                    task, factory, axes, best
+                )
+            sweeps.append(sweep)
+            axes = [
+                dataclasses.replace(new, values=old.values) for new, old in zip(self._axes(), axes)
+            ]
+        return ScalingLaw(np.array(ordered), tuple(sweeps), floor)
 
     def over_samples(
         self, task_of: Callable[[int], Task], factory: Factory, sizes: Sequence[int]
@@ -199,11 +245,10 @@ class Tuning(eqx.Module):
             sizes: Two or more.
             match: Whether each larger size gets the optimizer `matched` to the smallest.
         """
-        rates = np.asarray(self.rates, float)
-        if rates.ndim > 1 or len(set(rates)) < 2:
+        if isinstance(self.rates, Mapping) or np.ndim(self.rates) > 1 or len(set(self.rates)) < 2:
             raise ValueError("A search over sizes needs a list of at least two different rates.")
-        ordered = _rising(sizes)
-        base = task_of(ordered[0])
+        ordered, rates = _rising(sizes), np.asarray(self.rates, float)
+        factory, base = with_steps(factory, self.steps), task_of(ordered[0])
         sweeps = [self._enclose(base, factory, rates)]
         # Every rate that the smallest size may choose is run at the others too.
         rates = np.union1d(rates, sweeps[0].rates[sweeps[0].choices()])
@@ -225,14 +270,14 @@ class Tuning(eqx.Module):
         Each round runs as many rows as `rates` has, on seeds of its own, and draws the next rows
         around its best quarter. The result is the best quarter of the last round.
         """
-        rows = np.asarray(self.rates, float)
+        rows = np.asarray(() if isinstance(self.rates, Mapping) else self.rates, float)
         if rows.ndim != 2 or len(rows) < 8:
             raise ValueError(f"rates must hold 8 or more rows of settings, but it is {rows.shape}.")
         spread = rows.std(0)
         for index in range(check_count("rounds", rounds)):
             run_key, draw_key = jax.random.split(jax.random.fold_in(self.key, index))
             sweep = dataclasses.replace(self, rates=rows, key=run_key, pilot=None)(task, factory)
-            best = rows[_ranking(sweep)[: len(rows) // 4]]
+            best = rows[np.argsort(sweep.scores.mean(1), kind="stable")[: len(rows) // 4]]
             # A few rows underestimate the spread, so half of the old one is kept.
             spread = (spread + best.std(0, ddof=1)) / 2
             rows = best.mean(0) + spread * np.asarray(jax.random.normal(draw_key, rows.shape))
@@ -240,42 +285,101 @@ class Tuning(eqx.Module):
 
     def check(self, task: Task, factories: Mapping[str, Factory]) -> None:
         """Refuse at once, by its name, an optimizer that cannot train the task. Nothing is run."""
-        rate = np.asarray(self.rates, float)[0]
+        setting = self._setting(tuple(axis.values[-1] for axis in self._axes()))
+        schedule, budget = (
+            Schedule(self.steps, self._stride),
+            memory_budget(self.max_bytes, self.mesh),
+        )
         for name, factory in factories.items():
             try:
-                schedule, budget = (
-                    Schedule(self.steps, self.stride),
-                    memory_budget(self.max_bytes, self.mesh),
-                )
-                request = Request(task, at_rate(factory, rate), {}, schedule, budget)
-                Evolving(request, self.method, self.key, self.mesh)
+                optimizer = at_rate(with_steps(factory, self.steps), setting)
+                with one_trace():
+                    Evolving(
+                        Request(task, optimizer, {}, schedule, budget),
+                        self.method,
+                        self.key,
+                        self.mesh,
+                    )
             except (TypeError, ValueError, AttributeError, KeyError) as error:
                 raise ValueError(f"The optimizer {name} cannot train this task: {error}") from error
 
-    def _search(self, task: Task, factory: Factory, enclosed: int = 1) -> list[_RunsAtRate]:
-        """The runs at the given rates, and beyond while one of the `enclosed` best is at an end."""
-        rates = np.asarray(self.rates, float)
-        rates = np.unique(rates) if self.extend else rates
-        found = [self._run(task, factory, rate) for rate in rates]
-        for _ in range(self.extend):
-            leaders = _ranking(self._sweep(found))[:enclosed]
-            at_ends = [index for index in leaders if index in (0, len(found) - 1)]
-            if not at_ends:
-                break
-            # The next rate keeps the ratio of the last two.
-            if at_ends[0] == 0:
-                found.insert(0, self._run(task, factory, found[0].rate ** 2 / found[1].rate))
-            else:
-                found.append(self._run(task, factory, found[-1].rate ** 2 / found[-2].rate))
-        return found
+    @property
+    def _stride(self) -> Stride:
+        if self.stride is not None:
+            return self.stride
+        is_for_curves = isinstance(self.rates, Mapping) and self.thresholds is None
+        return max(1, self.steps // _RECORDS) if is_for_curves else 1
+
+    def _axes(self) -> list[Axis]:
+        """One for each named setting, or one for a list of rates or of rows."""
+        spare = MOST_EXTENSIONS if self.extend is None else self.extend
+        if isinstance(self.rates, Mapping) and self.rates:
+            return [Axis.of(name, given, spare) for name, given in self.rates.items()]
+        rates = np.asarray(() if isinstance(self.rates, Mapping) else self.rates, float)
+        if not rates.ndim or not rates.size:
+            raise ValueError(f"rates must list at least one rate, but it is {self.rates!r}.")
+        if rates.ndim > 1:
+            return [Axis.of("row", Choices(range(len(rates))), 0)]
+        check_positive("rates", rates)
+        return [Axis.of("learning_rate", rates, spare)]
+
+    def _setting(self, point: Point) -> Any:
+        """What the factory gets at a point of the search."""
+        if isinstance(self.rates, Mapping):
+            return dict(zip(self.rates, point))
+        return (
+            np.asarray(self.rates, float)[point[0]].tolist()
+            if np.ndim(self.rates) > 1
+            else point[0]
+        )
+
+    def _trials(
+        self, task: Task, factory: Factory, split_key: PRNGKeyArray | None = None
+    ) -> Trials:
+        key = jax.random.fold_in(self.key if split_key is None else split_key, _SPLIT)
+        task, observables = on_validation(self.errors, task, key)
+        evolve_at = functools.partial(self.evolve, task, factory, observables=observables)
+        goal = self.goal or ("risk" if self.thresholds is None else "time")
+        return Trials(evolve_at, self.errors, tuple(self.report or ()), self.thresholds, goal)
+
+    def _tuned(
+        self, task: Task, factory: Factory, axes: list[Axis], start: Point | None
+    ) -> tuple[Sweep, Point]:
+        """The sweep, and its best point."""
+        trials = searched = self._trials(task, factory)
+        if self.pilot is not None:
+            other = {"key": jax.random.fold_in(self.key, _OTHER_SEEDS), "method": self.pilot.method}
+            searched = dataclasses.replace(self, **other)._trials(task, factory, self.key)
+
+        def sweep_of(trials: Trials, points: list[Point]) -> Sweep:
+            return trials.sweep([self._setting(point) for point in points])
+
+        leaders = 1 if self.pilot is None else self.pilot.keep
+        search = Search(axes, lambda points: sweep_of(searched, points).scores, leaders)
+        search.run(start)
+        points, pilot = search.points, None
+        if self.pilot is not None:
+            pilot = sweep_of(searched, points)
+            points = [point for point in points if point in search.ranked[:leaders]]
+        sweep = sweep_of(trials, points)
+        best = trials.at(self._setting(points[sweep.best]))
+        setting = np.asarray(best.setting) if isinstance(best.setting, list) else best.setting
+        found = {
+            "pilot": pilot,
+            "edges": search.edges(points[sweep.best]),
+            # A lazy matrix is no real cost, so its time is not worth a program of its own.
+            "step_seconds": best.job.step_seconds(alone=not task.data.has_first_layer),
+            "per_row": getattr(built(with_steps(factory, self.steps), setting), "per_row", False),
+        }
+        return dataclasses.replace(sweep, **found), points[sweep.best]
 
     def _enclose(self, task: Task, factory: Factory, rates: np.ndarray) -> Sweep:
         """A sweep whose best rate lies inside it on every resample, between close neighbours."""
-        spacing = np.exp(np.median(np.diff(np.log(np.unique(self.rates)))))
-        found = [self._run(task, factory, rate) for rate in np.unique(rates)]
-        spare = max(self.extend, _FEWEST_EXTENSIONS)
+        spacing = np.exp(np.median(np.diff(np.log(np.unique(np.asarray(self.rates))))))
+        trials, tried = self._trials(task, factory), np.unique(rates).tolist()
+        spare = max(self.extend or 0, _FEWEST_EXTENSIONS)
         while True:
-            sweep = self._sweep(found)
+            sweep = trials.sweep(tried)
             draws, near = best_rate_draws(sweep), sweep.rates[max(sweep.best - 1, 0) :][:3]
             ratios = near[1:] / near[:-1]
             too_low, too_high = np.mean(draws == np.inf), np.mean(draws == 0)
@@ -287,26 +391,7 @@ class Tuning(eqx.Module):
                 rate = near[ratios.argmax()] * np.sqrt(ratios.max())
             else:
                 return sweep
-            found.insert(np.searchsorted(sweep.rates, rate), self._run(task, factory, rate))
-
-    def _run(self, task: Task, factory: Factory, rate: np.ndarray) -> _RunsAtRate:
-        evolution = self.evolve(task, factory, rate)
-        curves = read_curves(self.errors, evolution, timed=self.thresholds is not None)
-        # A sweep counts divergence run by run.
-        trouble = Status.of() if evolution.status.name == "diverged" else evolution.status
-        return _RunsAtRate(rate, curves, evolution.record_steps, trouble)
-
-    def _sweep(self, found: list[_RunsAtRate]) -> Sweep:
-        sweep = Sweep.of(
-            [each.rate for each in found],
-            [each.curves.errors for each in found],
-            self.thresholds,
-            found[0].record_steps,
-            risks=[each.curves.risks for each in found],
-            goal=self.goal or ("risk" if self.thresholds is None else "time"),
-            names=found[0].curves.names,
-        )
-        return dataclasses.replace(sweep, statuses=tuple(each.trouble for each in found))
+            tried = sorted([*tried, float(rate)])
 
 
 def _rising(sizes: Sequence[int]) -> list[int]:
@@ -314,11 +399,6 @@ def _rising(sizes: Sequence[int]) -> list[int]:
     if len(ordered) < 2:
         raise ValueError(f"A search needs at least two different sizes, but got {sizes}.")
     return ordered
-
-
-def _ranking(sweep: Sweep) -> Int[np.ndarray, " rates"]:
-    """The indices of the rates, the best first."""
-    return np.argsort(sweep.scores.mean(1), kind="stable")
 
 
 def _has_enough_samples(found: SampleThreshold) -> bool:
