@@ -3,7 +3,8 @@
 A network trains on three data sets: a Gaussian mixture with the class means and one pooled
 covariance, one with each class's own covariance, and the real data. All three are scored on
 held-out real data. Where two curves part, the optimizer has begun to use the next kind of
-structure (after Refinetti, Ingrosso and Goldt, arXiv 2211.11567).
+structure (after Refinetti, Ingrosso and Goldt, arXiv 2211.11567). A fourth run, with the
+network's features frozen, shows when it begins to learn any.
 """
 
 import dataclasses
@@ -23,7 +24,8 @@ DTYPE = "float32"
 BASELINE, SCORE = "SGD", "loss on held-out real data"
 POOLED, TWIN, REAL = "pooled twin", "class twin", "real data"
 BEYOND = "more than covariances"
-RUNGS = {"class covariances": (POOLED, TWIN), BEYOND: (TWIN, REAL)}
+LAZY, FEATURES = "frozen features", "learned features"
+RUNGS = {"class covariances": (POOLED, TWIN), BEYOND: (TWIN, REAL), FEATURES: (LAZY, REAL)}
 MEASURED = hf.Evidence.MEASUREMENT
 
 
@@ -99,7 +101,7 @@ def run(options: Options, study: hf.runner.Study) -> None:
     tune_key, run_key, null_key = jax.random.split(study.key, 3)
     real = task_on(data, options.width, run_key)
     twins = {POOLED: real.twin(pooled=True), TWIN: real.twin()}
-    null = gaussian_stand_in(real, null_key)
+    null, lazy = gaussian_stand_in(real, null_key), real.linearised()
     null_twins = {TWIN: null.twin()}
 
     aids = hf.dynamics.Aids(decay_steps=options.steps, vectors=optax.adam(0.003))
@@ -112,7 +114,6 @@ def run(options: Options, study: hf.runner.Study) -> None:
         options.rates,
         key=tune_key,
         method=method,
-        extend=4,
         stride=stride,
         mesh=study.mesh,
     )
@@ -120,16 +121,16 @@ def run(options: Options, study: hf.runner.Study) -> None:
     again = dataclasses.replace(tune, key=run_key)
 
     def measure(factory: Callable) -> dict:
-        sweep = tune(real, factory)
-        return {
-            "sweep": sweep,
-            "tuned": climb(again, real, twins, factory, sweep.rate),
-            "half": climb(again, real, twins, factory, sweep.rate / 2),
-            "null": climb(again, null, null_twins, factory, sweep.rate),
-        }
+        # The lazy twin has a rate of its own, since a shared one would flatter the real network.
+        sweep, lazy_sweep = tune(real, factory), tune(lazy, factory)
+        found: dict = {"sweep": sweep, "lazy sweep": lazy_sweep}
+        for setting, share in {"tuned": 1, "half": 0.5}.items():
+            frozen = again.evolve(lazy, factory, share * lazy_sweep.rate).runs["test_loss"]
+            found[setting] = climb(again, real, twins, factory, share * sweep.rate) | {LAZY: frozen}
+        return found | {"null": climb(again, null, null_twins, factory, sweep.rate)}
 
     found = {
-        name: study.stage(name, functools.partial(measure, optimizers[name]))
+        name: study.stage(f"{name}, with its twins", functools.partial(measure, optimizers[name]))
         for name in study.progress(list(optimizers), "Tuning and running")
     }
     answer(options, study, found)
@@ -175,6 +176,11 @@ def answer(options: Options, study: hf.runner.Study, found: dict[str, dict]) -> 
             )
             if side:
                 clear.append(f"{name} uses {rung} from a {'higher' if side > 0 else 'lower'} loss")
+    gains = {
+        name: parting(each["tuned"], FEATURES, options.margin).gap for name, each in found.items()
+    }
+    ends = "; ".join(f"{name} {gain:+.3f}" for name, gain in gains.items())
+    study.answer(f"The loss that each saves by the end, against its own tuned lazy twin: {ends}.")
     study.answer(
         f"Against {BASELINE}, both at the tuned rates and at half of them: "
         f"{'; '.join(clear) or 'no difference is resolved on the clock of the loss'}."
@@ -184,13 +190,14 @@ def answer(options: Options, study: hf.runner.Study, found: dict[str, dict]) -> 
         f"Curves have parted once they stay {options.margin:.0%} apart."
     )
     study.summary(optimizers=list(found), against_baseline=sides)
+    study.summary(gain_over_lazy={name: list(gain) for name, gain in gains.items()})
 
 
 def report(options: Options, study: hf.runner.Study, found: dict[str, dict]) -> None:
     steps, rows, losses = found[BASELINE]["tuned"]["steps"], [], []
     figure, axes = hf.plot.subplots(1, len(found), sharey=True)
     for axis, (name, own) in zip(axes, found.items()):
-        ladder = {data: own["tuned"][data] for data in (POOLED, TWIN, REAL)}
+        ladder = {data: own["tuned"][data] for data in (POOLED, TWIN, REAL, LAZY)}
         losses.append(list(ladder.values()))
         hf.plot.bands(steps, ladder, ax=axis)
         axis.set(title=hf.plot.literal(name), xlabel="step")
@@ -203,15 +210,18 @@ def report(options: Options, study: hf.runner.Study, found: dict[str, dict]) -> 
                 axis.plot(each.step.value, each.loss.value, "ko", fillstyle="none", markersize=9)
     axes[0].set_ylabel(SCORE)
     hf.plot.legend(figure)
-    caption = "Medians and quartiles by training data. At a ring, a curve leaves the one above it."
+    caption = "Medians and quartiles by training data. At a ring, one curve leaves another."
     study.figure("ladder", figure, caption=caption, evidence=MEASURED)
     caption = (
         "Where curves part, and their last gap. Each optimizer has one rate for all data sets, "
         'tuned on the real one. "half" halves it, and "null" replaces the real data by a sample of '
-        "their twin."
+        f"their twin. With {LAZY}, the rate is tuned apart."
     )
     study.table("partings", rows, caption=caption, evidence=MEASURED)
-    panel = hf.dynamics.Panel({name: each["sweep"] for name, each in found.items()})
+    sweeps = {name: each["sweep"] for name, each in found.items()}
+    panel = hf.dynamics.Panel(
+        sweeps | {f"{name}, lazy": each["lazy sweep"] for name, each in found.items()}
+    )
     study.table("tuning", panel.tuning(), caption="On other seeds.", evidence=MEASURED)
     for warning in panel.warnings:
         study.note(warning)

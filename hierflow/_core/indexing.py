@@ -95,7 +95,7 @@ def _check_wrapping(loss: Callable, parameters: PyTree, least: PyTree) -> None:
         own = value(shifted(0), parameters)
         if value(shifted(-(2**30)), parameters) == own:
             return
-        sizes = {size for leaf in jax.tree.leaves(parameters) for size in leaf.shape}
+        sizes = {size for leaf in jax.tree.leaves(parameters) for size in leaf.shape} - {1}
         if any(value(shifted(size), parameters) == own for size in sizes):
             raise ValueError(
                 "The data hold a negative label or token, which the model or the loss uses as an "

@@ -44,6 +44,9 @@ _BYTES_PER_POINT = 24
 _EVALUATIONS_PER_RECORD = 20
 """Of the flow's field: about three steps of the solver."""
 
+_MOST_PROBE_WORK = 3e10
+"""Of one simulated run: about ten seconds on a CPU core."""
+
 _UNBATCHED_WORK = 3e5
 """The flow claims this much for a step, so that a CPU takes its solves one at a time. In a batch
 they would all pay for the solver's steps of the hardest, and for a record at every step."""
@@ -54,7 +57,7 @@ class _AbstractClosureMethod(AbstractMethod):
 
     samples: int | None
     solves: int
-    probes: int
+    probes: int | None
     test_samples: int
     _scramble: int = eqx.field(repr=False)
     _kick: Kick | None = eqx.field(repr=False)
@@ -63,8 +66,9 @@ class _AbstractClosureMethod(AbstractMethod):
     def __check_init__(self) -> None:
         if self.samples is not None:
             check_count("samples", self.samples)
-        for name, least in (("solves", 1), ("probes", 0), ("test_samples", 1)):
-            check_count(name, getattr(self, name), least)
+        for name in ("solves", "test_samples"):
+            check_count(name, getattr(self, name))
+        check_count("probes", self.probes or 0, 0)
 
     @property  # type: ignore[misc]
     def runs(self) -> int:  # type: ignore[override]
@@ -77,10 +81,10 @@ class _AbstractClosureMethod(AbstractMethod):
         if self._exact_nodes(task) is None:
             apart = verdicts.first_failure("parted", self._parted(task, runs, rerun), steps)
             found += [verdicts.dominated(runs, steps), apart]
-        if self.probes:
-            single = rerun(Simulate(self.probes, test_samples=self.test_samples, moments=True))
+        if probes := _affordable_probes(request) if self.probes is None else self.probes:
+            single = rerun(Simulate(probes, test_samples=self.test_samples, moments=True))
             found.append(verdicts.scattered(request, runs, single))
-        return earliest(*found)
+        return verdicts.too_wide(task).then(earliest(*found))
 
     def _parted(
         self, task: Task, runs: Records, rerun: Callable[[AbstractMethod], Records]
@@ -172,6 +176,7 @@ class Closure(_AbstractClosureMethod):
         kernels: Whether to compute `Evolution.kernels` on reused data, for every pair of steps.
         memory: `False` drops the memory term. That theory is wrong; it shows what the term does.
         probes: Single runs at the task's `d` against which concentration is judged, as in `Limit`.
+            By default there are four, unless they would take minutes or the call is traced.
         test_samples: As in `Simulate`.
     """
 
@@ -185,7 +190,7 @@ class Closure(_AbstractClosureMethod):
         *,
         kernels: bool = True,
         memory: bool = True,
-        probes: int = 0,
+        probes: int | None = None,
         test_samples: int = 2**13,
     ) -> None:
         self.samples, self.solves, self.probes = samples, solves, probes
@@ -209,9 +214,9 @@ class Closure(_AbstractClosureMethod):
     def kicked(self, kick: Kick) -> "Closure":
         """The same method with `kick` added to one update, and without kernels."""
         return eqx.tree_at(
-            lambda method: (method._kick, method.two_time),
+            lambda method: (method._kick, method.two_time, method.probes),
             self,
-            (kick, False),
+            (kick, False, 0),
             is_leaf=lambda node: node is None,
         )
 
@@ -314,6 +319,16 @@ def _require(condition: Bool[Array, ""], refusal: ValueError) -> Bool[Array, ""]
     if not is_traced(condition) and not condition:
         raise refusal
     return condition
+
+
+def _affordable_probes(request: Request) -> int:
+    """Simulation is slow only at a large `d`, where single runs are closest to the limit."""
+    if is_being_traced() or request.task.data.is_population:
+        return 0
+    cost = Simulate(moments=True).prepare(request._replace(observables={})).cost
+    assert cost is not None
+    is_cheap = cost.step * request.steps < _MOST_PROBE_WORK and 4 * cost.held < request.max_bytes
+    return 4 if is_cheap else 0
 
 
 def _axes(task: Task) -> int:

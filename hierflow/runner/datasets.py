@@ -1,7 +1,9 @@
-"""What `--data` names: labelled examples in a NumPy archive, or the digits in scikit-learn."""
+"""What `--data` names: labelled examples in a NumPy archive, or a packaged data set."""
 
 import functools
+import importlib
 import math
+import random
 import unicodedata
 import warnings
 import zipfile
@@ -40,6 +42,7 @@ def load_data(
             Keras saves MNIST. Labels may be numbers, one-hot rows, or names, which are read without
             the spaces around them. By default these are the 1,797 digits of 8 x 8 pixels in
             scikit-learn (Alpaydin and Kaynak, UCI), of which the same 500 are always held out.
+            "mnist1d" gives the 4,000 and 1,000 signals of MNIST-1D (Greydanus and Kobak).
         batch_size: As in `Dataset`, or all examples if there are fewer.
         most_examples: A larger training or test set is cut to a fixed random choice of this many,
             which keeps every class.
@@ -47,7 +50,7 @@ def load_data(
             Their channels may come first or last, and square ones may be flat.
         note: Is told about anything that was left out or reduced, such as `study.note`.
     """
-    x, y, x_test, y_test = _digits() if path is None else _read(Path(path))
+    x, y, x_test, y_test = _packaged(path) if path in (None, "mnist1d") else _read(Path(path or ""))
     y, y_test = _classes(y, y_test, note)
     seen = {row.tobytes() for row in x}
     is_new = np.array([row.tobytes() not in seen for row in x_test])
@@ -71,15 +74,22 @@ def load_data(
     return Dataset((x - mean) / scale, y, test, batch_size=batch_size and min(batch_size, len(x)))
 
 
-def _digits() -> tuple[np.ndarray, ...]:
+def _packaged(name: object) -> tuple[np.ndarray, ...]:
     try:
-        from sklearn.datasets import load_digits
-    except ImportError:
+        source = importlib.import_module("mnist1d.data" if name else "sklearn.datasets")
+    except ImportError as error:
         raise ValueError(
-            'The digits come with scikit-learn. Run pip install ".[data]" in the clone, or give '
-            "--data FILE.npz."
+            f'The default data come with the package {error.name}. Run pip install ".[data]" in '
+            "the clone, or give --data FILE.npz."
         ) from None
-    digits = load_digits()
+    if name:
+        # It seeds the global generators, which belong to the user.
+        states = np.random.get_state(), random.getstate()
+        signals = source.make_dataset()
+        np.random.set_state(states[0])
+        random.setstate(states[1])
+        return tuple(signals[key] for key in ("x", "y", "x_test", "y_test"))
+    digits = source.load_digits()
     test, train = np.split(np.random.default_rng(0).permutation(len(digits.target)), [_TEST_DIGITS])
     return digits.images[train], digits.target[train], digits.images[test], digits.target[test]
 

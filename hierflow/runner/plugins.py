@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from .. import models, optim
+from .._core.signatures import required
 from ..models.teachers import as_teacher
 from .specs import load_object
 
@@ -84,7 +85,10 @@ def load_optimizer(spec: str) -> tuple[str, Callable[[Any], Any]]:
     if not callable(factory):
         raise TypeError(f"{wanted}, but it is a {type(factory).__name__}.")
     try:
-        made = factory(1e-3)
+        offered = {"steps": 100, "weight_decay": 0.01}
+        made = factory(
+            1e-3, **{name: offered[name] for name in required(factory) if name in offered}
+        )
     except TypeError as error:
         raise TypeError(f"{wanted}, but calling it with a rate gave: {error}") from error
     if not (callable(getattr(made, "init", None)) and callable(getattr(made, "update", None))):

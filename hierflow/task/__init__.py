@@ -12,6 +12,7 @@ Where to find each part:
 """
 
 from .agreement import Agreement, compare
+from .alignment import KernelAlignment
 from .data.base import AbstractData
 from .data.dataset import Dataset
 from .data.drawn import Sampler
@@ -38,6 +39,7 @@ __all__ = [
     "FinalState",
     "FunctionStep",
     "Gaussian",
+    "KernelAlignment",
     "Limit",
     "Matched",
     "Mixture",

@@ -76,7 +76,7 @@ def test_escape_times():
 
 def test_tune_muon():
     def answer(*finals):
-        errors = np.reshape(finals, (3, 1, 1, 1, 1)) * np.ones((1, 8, 2, 1))
+        errors = np.reshape(finals, (3, 1, 1, 1, 1)) * np.linspace(1, 1.001, 16).reshape(1, 8, 2, 1)
         sweeps = [
             hf.dynamics.Sweep.of(np.zeros((1, 18)), each, None, [0, 9], goal="risk")
             for each in errors

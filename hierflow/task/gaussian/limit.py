@@ -41,8 +41,9 @@ class Limit(AbstractMethod):
     effective processes of dynamical mean-field theory. A rule that couples columns, such as Muon,
     keeps a bias of order `1/d`.
 
-    The status is "unreliable" where fewer than 20 samples carry the gradient, and
-    "not_concentrated" where single runs at the task's `d` stray from the limit.
+    The status is "unreliable" where fewer than 20 samples carry the gradient, "too_wide" if `W` has
+    more than `d / 4` rows, and "not_concentrated" where single runs at the task's `d` stray from
+    the limit by a fifth of a record's own size.
 
     Args:
         copies: By default enough for 10,000 columns and 20,000 samples, or a tenth of that on a
@@ -102,7 +103,9 @@ class Limit(AbstractMethod):
     ) -> Status:
         if request.task.data.samples is None:
             return quadrature_status(request, runs)
-        status = verdicts.dominated(runs, request.record_steps)
+        status = verdicts.dominated(runs, request.record_steps).then(
+            verdicts.too_wide(request.task)
+        )
         if not self.probes:
             return status
         single = rerun(Simulate(self.probes, test_samples=self.test_samples, moments=self.moments))

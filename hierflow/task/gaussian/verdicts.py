@@ -19,8 +19,11 @@ JUDGED = ("test_loss", "train_loss", "overlap", "gram")
 _PARTED_SHARE = 0.1
 """Solves have parted when their `M` or `Q` spreads by this share of the size of `W` or `Q`."""
 
-_LOSS_SCATTER = 0.1
-"""Single runs may stray by this share of a loss's range, plus this share of its value."""
+_LOSS_SCATTER = 0.2
+"""Single runs may stray by this share of a loss's present value: the margin of `compare`."""
+
+_MOST_ROWS = 0.25
+"""Of `W`, for each dimension. The limit's bias grows with this ratio, and was 7% at one."""
 
 _OVERLAP_SCATTER = 0.2
 """Their overlap may stray by this share of the largest that the size of `W` allows."""
@@ -40,6 +43,12 @@ def dominated(runs: Records, steps: Int[np.ndarray, " time"]) -> Status:
     """Whether a few samples carry the gradient, in the median run."""
     usual = numpy_for(runs).median(runs["effective_samples"], axis=0)
     return first_failure("unreliable", usual < FEWEST_EFFECTIVE_SAMPLES, steps)
+
+
+def too_wide(task: Task) -> Status:
+    """Whether the first layer is too wide for a limit in which `d` grows and the width stays."""
+    is_wide = task.data.reader.width > _MOST_ROWS * task.dimension
+    return Status.of("too_wide", where=is_wide and not task.data.is_population)
 
 
 def has_parted(overlap: Float[Array, "solves time m k"], gram: Array) -> Bool[Array, " time"]:
@@ -105,8 +114,10 @@ def _allowed_scatter(name: str, task: Task, limit: Records) -> ArrayLike:
         return _OVERLAP_SCATTER * xp.sqrt(_teacher_variance(task) * size)
     mean = limit[name].mean(0)
     value = xp.linalg.norm(mean.reshape(len(mean), -1), axis=1)
-    whole_range = largest(mean) + largest(-mean)
-    return _LOSS_SCATTER * (whole_range + value)
+    # A record that changes sign has no size of its own where it does. A loss that has fallen to
+    # a millionth of its range is mostly rounding.
+    least = xp.where((mean < 0).any(), 0.5, 1e-6) * (largest(mean) + largest(-mean))
+    return _LOSS_SCATTER * xp.maximum(value, least)
 
 
 def _teacher_variance(task: Task) -> ArrayLike:

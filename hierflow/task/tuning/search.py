@@ -1,6 +1,7 @@
 """The search for the best settings: along one at a time, until the best is enclosed in each."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from numbers import Real
@@ -107,8 +108,13 @@ class Search:
         self._try([start or tuple(axis.values[(len(axis.values) - 1) // 2] for axis in self.axes)])
         for index, axis in enumerate(self.axes if start is None else []):
             self._try([_moved(self.ranked[0], index, value) for value in axis.values])
-        while (point := next(self._wanted(), None)) is not None:
-            self._try([point])
+        # One setting is followed to its end before the next, until a whole round wants nothing.
+        count = 0
+        while count < len(self.points):
+            count = len(self.points)
+            for index in range(len(self.axes)):
+                while (point := next(self._wanted(index), None)) is not None:
+                    self._try([point])
 
     @property
     def ranked(self) -> list[Point]:
@@ -125,15 +131,14 @@ class Search:
         self.points.sort(key=lambda p: [axis.values.index(x) for axis, x in zip(self.axes, p)])
         self._scores = self._scores_of(self.points)
 
-    def _wanted(self) -> Iterator[Point]:
-        best, *others = self.ranked[: self._leaders]
-        for index, axis in enumerate(self.axes):
-            for side in (1, -1):
-                if (point := self._next_beside(best, index, side)) is not None:
-                    yield point
-            for point, side in ((point, side) for point in others for side in (1, -1)):
-                if axis.spare and self._is_at_edge(point, index, side):
-                    yield _moved(point, index, axis.extended(side))
+    def _wanted(self, index: int) -> Iterator[Point]:
+        axis, (best, *others) = self.axes[index], self.ranked[: self._leaders]
+        for side in (1, -1):
+            if (point := self._next_beside(best, index, side)) is not None:
+                yield point
+        for point, side in itertools.product(others, (1, -1)):
+            if axis.spare and self._is_at_edge(point, index, side):
+                yield _moved(point, index, axis.extended(side))
 
     def _next_beside(self, best: Point, index: int, side: int) -> Point | None:
         """The next point on one side of the best, unless that side is closed."""
