@@ -46,6 +46,7 @@ class _Parts(NamedTuple):
     curve: tuple = ((), ())
     marks: Estimate = Estimate((), ())
     alignments: ArrayLike = 0.0
+    along: str = "the teacher"
 
 
 def spectrum(
@@ -57,7 +58,7 @@ def spectrum(
     """Draw any result of `hf.spectra`, or several by name. Calls on one `ax` add up.
 
     A density is a line, and outliers are marks with two standard errors, filled if their alignment
-    with the teacher is at least 0.1. `Blocks` show their own eigenvalues. A `Detachment` shows its
+    is at least 0.1. `Blocks` show their own eigenvalues. A `Detachment` shows its
     margins, `Spikes` the chance of an eigenvalue beyond each point, and a `Region` its map.
 
     Args:
@@ -100,7 +101,7 @@ def _parts(result: Result, x: ArrayLike | None) -> _Parts:
             curve = points, result.density(points).mean
             if np.isnan(edges).all():  # Without a bulk, the leading eigenvalues get the marks.
                 return _Parts(label, curve, result.leading)
-            return _Parts(label, curve, result.outliers, result.alignments.mean)
+            return _Parts(label, curve, result.outliers, result.alignments.mean, result.along)
         case spectra.Prediction():
             curve, marks = _parts(result.bulk, x).curve, result.estimate("locations")
             return _Parts(f"predicted, {result.label}", curve, marks, result.teacher_overlaps)
@@ -159,7 +160,7 @@ def _draw(axis: "Axes", parts: _Parts, style: dict) -> None:
     axis.autoscale_view()
     axis.set(xlabel="eigenvalue", ylabel="density")
     if (faces == colour).any():
-        axis.plot([], [], "o", color="0.2", label="filled: aligned with the teacher")
+        axis.plot([], [], "o", color="0.2", label=f"filled: aligned with {parts.along}")
 
 
 def _margins(axis: "Axes", found: spectra.Detachment, name: str | None, style: dict) -> None:

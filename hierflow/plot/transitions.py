@@ -103,7 +103,7 @@ def _draw_path(axis: "Axes", predicted: Path, measured: Points) -> None:
                 place = ranked[index][rank]
                 table[index, 2:] = [part[place] for part in unpacked[index][1:]]
                 start = critical[index][place] if index in critical else start
-            _branch(axis, table, start)
+            _branch(axis, table, start, getattr(path[0], "along", "the teacher"))
     for key, found in measured.items():
         mean, error = np.hstack([found.edges, found.outliers])
         dots: dict = {
@@ -127,6 +127,8 @@ def _whole_numbers() -> "Locator":
 def _unpack(found: Spectrum | Prediction) -> tuple[np.ndarray, ...]:
     """The edges, the outliers and their alignments."""
     if isinstance(found, Spectrum):
+        if found.outliers is None:
+            raise ValueError("A spectrum without a bulk has no branches. Plot its `leading`.")
         return found.edges.mean, found.outliers.mean, found.alignments.mean
     return tuple(map(np.asarray, (found.edges, found.locations, found.teacher_overlaps)))
 
@@ -136,7 +138,7 @@ def _ends(found: Spectrum | Prediction) -> np.ndarray:
     return found.extremes.mean if isinstance(found, Spectrum) else np.asarray(found.edges)
 
 
-def _branch(axis: "Axes", table: Float[np.ndarray, "points 4"], start: float) -> None:
+def _branch(axis: "Axes", table: Float[np.ndarray, "points 4"], start: float, along: str) -> None:
     """One outlier, from rows of `(x, edge, location or NaN, alignment)`. It may `start` between."""
     x, edge, values, alignments = table.T
     if x[0] < start < x[-1]:
@@ -146,7 +148,7 @@ def _branch(axis: "Axes", table: Float[np.ndarray, "points 4"], start: float) ->
     there = np.isfinite(values)
     values, aligned = np.where(there, values, edge), alignments >= ALIGNED
     for i in np.flatnonzero(there[:-1] | there[1:]):
-        bold: dict = {"color": "C0", "linewidth": 1.5, "label": "outlier aligned with the teacher"}
+        bold: dict = {"color": "C0", "linewidth": 1.5, "label": f"outlier aligned with {along}"}
         thin: dict = {
             "color": "0.35",
             "linewidth": 0.7,

@@ -1,19 +1,22 @@
 """Hessian spectra: the predicted block-Wishart bulk and its outliers, and their measurement.
 
-`along_training.hessian_spectrum` replays a run (`samples`), takes the Hessian block `T` of each
-sample (`blocks`), and hands them to one of two folders. Where to find each formula in `theory`:
+`along_training.hessian_spectrum` replays a run (`samples`, `history`, `classes`), takes the Hessian
+block `T` of each sample (`blocks`), and hands them to one of two folders.
+
+Where to find each formula in `theory`:
 
 - `equation`: `K(S) = z I` and its Newton step. `upper_plane` solves it above the real axis, which
   gives the `density`. `real_axis` solves it outside the bulk, which gives the edges and `gaps`.
-- `schur`: the matrix `M(x)` whose roots are the outliers on fresh samples. `outlier_search` finds
-  them. `determinant`: the same for the samples that were trained on.
+- `determinant`: the matrix `M(x)` whose roots are the outliers. `schur` sums it over the samples,
+  and `outlier_search` finds the roots.
 - `single_samples`: the end of a spectrum whose blocks are unbounded.
 - `transitions` and `outlier_ratios`: the ratio or the step at which an outlier detaches.
 - `bulk`, `one_state` and `one_run` put these together for given blocks, a student, and a run.
 
 And in `measured`:
 
-- `operators`: products with the Hessian. `eigenvalues` and `density`: Lanczos on them.
+- `operators`: products with the Hessian. `eigenvalues` and `density`: Lanczos on them, with a basis
+  (`krylov`) or without (`three_term`).
 - `stability`: the sharpness, and the margin of the linearised step.
 """
 
@@ -31,7 +34,7 @@ from .measured.operators import (
     weight_hessian,
 )
 from .measured.stability import Sharpness, StabilityMargin
-from .routes import Determinant, Lanczos
+from .request import Determinant, Lanczos
 from .spectrum import Spectrum
 from .theory.bulk import BlockWishart
 from .theory.bulk_results import BulkSolution, Edges, Outliers

@@ -16,6 +16,7 @@ from .._core.chunks import chunked_map, chunked_sum
 from .._core.jaxlib import in_turn
 from .._core.linalg import dot, symmetric
 from .._core.results import AbstractResult, Evidence, Status
+from .._core.tracing import jit_anew, one_trace
 from .._core.trees import all_finite
 from .inputs import as_weights, as_working_float
 
@@ -100,7 +101,7 @@ def hessian_blocks(
     return _blocks(loss, head, h, z, as_weights(weights, h), clip, chunk_size, mesh)
 
 
-@eqx.filter_jit
+@jit_anew
 def _blocks(
     loss: Loss,
     head: PyTree,
@@ -122,7 +123,6 @@ def _blocks(
     return Blocks(blocks, mixed, head_hessian, clip, fraction, effect, norms.max(), status)
 
 
-@eqx.filter_jit
 def _derivatives(
     loss: Loss,
     head: PyTree,
@@ -201,16 +201,24 @@ class SampledBlocks(NamedTuple):
     clipped_fraction: float
 
 
+@one_trace()
 def sampled_blocks(
-    loss: Loss, head: PyTree, h: ArrayLike, z: ArrayLike, clip: float | None = None
+    loss: Loss,
+    head: PyTree,
+    h: ArrayLike,
+    z: ArrayLike,
+    clip: float | None = None,
+    size: int = _CHUNK,
+    mesh: Mesh | None = None,
 ) -> SampledBlocks:
-    """`hessian_blocks` in chunks of one size, so that any number of samples shares its code."""
+    """`hessian_blocks` in chunks of one `size`, so that any number of samples shares its code."""
     h, z = np.asarray(h), np.asarray(z)
     count, chunks, heads = len(h), [], []
-    for start in range(0, count, _CHUNK):
-        rows = np.arange(start, start + _CHUNK)
+    for start in range(0, count, size):
+        rows = np.arange(start, start + size)
         weights, rows = ((rows < count) / count).astype(h.dtype), np.minimum(rows, count - 1)
-        raw, cross, part = _derivatives(loss, head, jax.device_put((h[rows], z[rows], weights)))
+        chunk = jax.device_put((h[rows], z[rows], weights))
+        raw, cross, part = jit_anew(_derivatives)(loss, head, chunk, None, mesh)
         chunks.append((cross, raw) if clip is None else (cross, *_clipped(raw, clip)))
         heads.append(part)
     head_hessian = np.array(jax.device_get(heads), np.float64).sum(0)

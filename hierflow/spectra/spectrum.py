@@ -7,10 +7,10 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import ArrayLike, Float
 
-from .._core.checks import as_float, check_finite
+from .._core.checks import as_float
 from .._core.results import AbstractResult, Estimate, Evidence, Status
 from .measured.density import LanczosDensity
-from .theory.density import evaluate
+from .theory.density import solved_at
 from .theory.equation import Law
 from .theory.single_samples import Spikes
 
@@ -20,8 +20,9 @@ SIDES = {"left": -1, "right": 1}
 class Spectrum(AbstractResult):
     """The Hessian of the mean loss in all parameters. Each `Estimate` is over independent runs.
 
-    Only a model that reads Gaussian data as `W x` has a bulk that outliers can be told from. For
-    any other task `edges` is NaN and no outlier is listed: read `extremes` and `leading`.
+    Outliers can be told from a bulk only if the model reads its input as `W x`, on `Gaussian` data
+    or in a prediction for a `Mixture`. Elsewhere none is looked for: `outliers` and `alignments`
+    are `None` and `edges` is NaN. Read `extremes` and `leading` there.
 
     Attributes:
         edges: The left and right end of the bulk, which includes any atom at zero. In a prediction,
@@ -29,7 +30,8 @@ class Spectrum(AbstractResult):
             the outermost eigenvalues that are not outliers.
         outliers: The eigenvalues outside the edges or in a gap between two bands, ascending. Runs
             are matched by rank.
-        alignments: The squared norm of each outlier's unit eigenvector along the teacher's rows.
+        alignments: The squared norm of each outlier's unit eigenvector along what `along` names:
+            the rows of "the teacher", or the span of "the class means".
         extremes: The lowest and the highest eigenvalue. Where rare blocks set an edge, or there is
             none, this is the mean at the task's own number of samples, which lies further in.
         leading: The largest eigenvalues, descending, and NaN where they have not converged. In a
@@ -44,8 +46,9 @@ class Spectrum(AbstractResult):
     """
 
     edges: Estimate
-    outliers: Estimate
-    alignments: Estimate
+    # These can be `None`. With `Any`, a type checker asks for no test where they cannot.
+    outliers: Estimate | Any
+    alignments: Estimate | Any
     extremes: Estimate
     fluctuation: Float[np.ndarray, "2"]
     margins: Estimate
@@ -58,18 +61,21 @@ class Spectrum(AbstractResult):
     evidence: Evidence = eqx.field(static=True)
     _bulk: list[Law] | LanczosDensity = eqx.field(repr=False)
     leading: Estimate = Estimate(np.zeros(0), np.zeros(0))
+    along: str = eqx.field(static=True, default="the teacher", repr=False)
 
     def density(self, x: ArrayLike) -> Estimate:
         """The density of eigenvalues. A measured one is smoothed over one Lanczos node."""
+        x = as_float("x", x)
         if isinstance(self._bulk, LanczosDensity):
             return Estimate(*map(np.asarray, self._bulk.density(x)))
-        return Estimate.of([_at(law, x, shares=False) for law in self._bulk])
+        return Estimate.of([solved_at(law, x, logarithm=False).density for law in self._bulk])
 
     def distribution(self, x: ArrayLike) -> Estimate:
         """The share of eigenvalues at or below `x`."""
+        x = as_float("x", x)
         if isinstance(self._bulk, LanczosDensity):
             return Estimate(*map(np.asarray, self._bulk.distribution(x)))
-        return Estimate.of([_at(law, x, shares=True) for law in self._bulk])
+        return Estimate.of([solved_at(law, x, logarithm=True).distribution for law in self._bulk])
 
     def gap(self, other: "Spectrum") -> Estimate:
         """The larger gap between the `extremes` of two spectra, as a share of this one's width."""
@@ -79,10 +85,24 @@ class Spectrum(AbstractResult):
         return Estimate(gaps.max() / width, errors[gaps.argmax()] / width)
 
     def on_side(self, side: str) -> tuple[Estimate, Estimate]:
-        """The outliers to the "left" or the "right" of the bulk, and their alignments."""
+        """The outliers to the "left" or the "right" of the bulk, and their alignments.
+
+        On a side with no edge they are those that stand clear of single samples.
+        """
+        if self.outliers is None:
+            raise ValueError(
+                "No outlier was looked for, since this task has no bulk to tell them from. Read "
+                "`leading` and `extremes`."
+            )
+        if side in self.spikes:
+            found, ascending = self.spikes[side], slice(None, None, -sign_of(side))
+            return _part(found.outliers, ascending), _part(found.alignments, ascending)
         beyond = sign_of(side) * (self.outliers.mean - self.edges.mean[int(side == "right")]) > 0
-        outliers = Estimate(self.outliers.mean[beyond], self.outliers.error[beyond])
-        return outliers, Estimate(self.alignments.mean[beyond], self.alignments.error[beyond])
+        return _part(self.outliers, beyond), _part(self.alignments, beyond)
+
+
+def _part(estimate: Estimate, index: slice | np.ndarray) -> Estimate:
+    return Estimate(estimate.mean[index], estimate.error[index])
 
 
 def sign_of(side: str) -> int:
@@ -92,20 +112,15 @@ def sign_of(side: str) -> int:
     return SIDES[side]
 
 
-def _at(law: Law, x: ArrayLike, *, shares: bool) -> np.ndarray:
-    """The distribution function if `shares`, and otherwise the density."""
-    points, scale = np.asarray(as_float("x", x)), np.asarray(law.scale)
-    check_finite("The points x", points)
-    values = evaluate(law, points.ravel() / scale, logarithm=shares)
-    Status.of("not_converged", where=~np.asarray(values.ok)).raise_if_failed("The bulk equation")
-    return np.reshape(values.distribution if shares else values.density / scale, points.shape)
-
-
 class Eigenvalues(NamedTuple):
     """Some eigenvalues of one run, and the teacher alignments of their eigenvectors."""
 
     values: Float[np.ndarray, " count"] = np.zeros(0)
     alignments: Float[np.ndarray, " count"] = np.zeros(0)
+
+    @classmethod
+    def of(cls, pairs: list[tuple[float, float]]) -> "Eigenvalues":
+        return cls(*np.reshape(pairs, (len(pairs), 2)).T)
 
 
 class SpectrumEnd(NamedTuple):

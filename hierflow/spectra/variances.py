@@ -41,6 +41,8 @@ def split_variances(
     variances: Float[np.ndarray, " d"], copies: int
 ) -> tuple[Float[np.ndarray, " copies*d"], Isolated]:
     """The variances of the bulk in all copies, and the directions that are set apart from it."""
+    if not variances.any():
+        raise ValueError("Every variance is zero, so the Hessian has no bulk.")
     chosen, bulk = _isolated_coordinates(variances), variances.copy()
     if chosen.size:
         # Evenly spaced ranks of the others, so that their law keeps its shape.

@@ -26,10 +26,11 @@ def both(loss, dimension):
     model = eqx.tree_at(lambda m: m.weight, model, jnp.eye(1, dimension, 1))
     task = hf.Task(model, TEACHER, hf.Gaussian(RATIO * dimension), loss)
     limit = hf.evolve(task, optax.sgd(0.0), 0, key=KEY, method=hf.Limit(1, 2, probes=0))
-    run, keys = Run.of(limit, 0, 0, trained=False), jax.random.split(KEY, (DRAWS, 2))
-    draws = [
-        lanczos(*run.on_matrix(one, PRODUCTS), None, PRODUCTS, 1, other) for one, other in keys
-    ]
+    run, keys = Run.of(limit, 0, 0, trained=False), jax.random.split(KEY, (DRAWS, 3))
+    draws = []
+    for data_key, matrix_key, start_key in keys:
+        samples, inputs = run.on_inputs(data_key)
+        draws.append(lanczos(samples, inputs.lazy(matrix_key), None, PRODUCTS, 1, start_key))
     return hf.hessian_spectrum(limit), draws
 
 

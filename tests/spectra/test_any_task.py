@@ -47,6 +47,9 @@ def test_a_dataset_and_the_observables_of_its_run():
     assert run.observables["margin"].mean[-1] == pytest.approx(RATE * values[-1] / 2, rel=1e-3)
     marks = hf.plot.spectrum(spectrum).axes[0].collections[-1].get_offsets()[:, 0]
     np.testing.assert_allclose(marks, spectrum.leading.mean)
+    assert spectrum.outliers is None and spectrum.alignments is None
+    with pytest.raises(ValueError, match="No outlier was looked for"):
+        spectrum.on_side("right")
 
 
 def test_a_mixture_is_measured_and_not_predicted():
@@ -58,3 +61,57 @@ def test_a_mixture_is_measured_and_not_predicted():
     assert fresh != pytest.approx(values[-1]) and fresh == pytest.approx(values[-1], rel=0.3)
     with pytest.raises(ValueError, match="needs hf.Gaussian data"):
         hf.hessian_spectrum(run, clip=1.0)
+
+
+class Normalised(eqx.Module):
+    first: eqx.nn.Linear
+    norm: eqx.nn.BatchNorm
+    dropout: eqx.nn.Dropout
+
+    def __init__(self, share):
+        self.first, self.dropout = eqx.nn.Linear(3, 2, key=KEY), eqx.nn.Dropout(share)
+        self.norm = eqx.nn.BatchNorm(2, "batch", mode="batch", momentum=0.5)
+
+    def __call__(self, x, state, key=None):
+        h, state = self.norm(self.first(x), state)
+        return self.dropout(jnp.tanh(h), key=key), state
+
+
+def with_batch_norm(share):
+    penalty = lambda model: 0.1 * jnp.sum(model[0].first.weight ** 4)
+    model = eqx.nn.make_with_state(Normalised)(share)
+    task = hf.Task(model, data=DATASET, loss=LOSS, penalty=penalty)
+    observables = {"sharpness": hf.spectra.Sharpness(), "margin": hf.spectra.StabilityMargin()}
+    options = {"key": KEY, "method": hf.Simulate(1), "observables": observables, "stride": 2}
+    run = hf.evolve(task, optax.sgd(RATE), 2, **options)
+    return run, run.observables["sharpness"].mean[-1], run.observables["margin"].mean[-1]
+
+
+def test_batch_norm_and_a_penalty_in_each_mode():
+    run, sharpness, margin = with_batch_norm(0.0)
+    network, state = run.model()
+    start = network.first.weight, network.first.bias, network.norm.weight, network.norm.bias
+    flat, unravel = ravel_pytree(start)
+
+    def training(flat):
+        weight, bias, gain, shift = unravel(flat)
+        h = X[0] @ weight.T + bias
+        h = (h - h.mean(0)) / jnp.sqrt(h.var(0) + network.norm.eps) * gain + shift
+        return LOSS(jnp.tanh(h), Y[0]).mean() + 0.1 * jnp.sum(weight**4)
+
+    def inference(flat):
+        leaves = lambda m: (m.first.weight, m.first.bias, m.norm.weight, m.norm.bias)
+        model = eqx.nn.inference_mode(eqx.tree_at(leaves, network, unravel(flat)))
+        outputs = jax.vmap(lambda x: model(x, state)[0])(X[1])
+        return LOSS(outputs, Y[1]).mean() + 0.1 * jnp.sum(model.first.weight**4)
+
+    for samples, loss in (("fresh", inference), ("training", training)):
+        values = np.linalg.eigvalsh(jax.jit(jax.hessian(loss))(flat))
+        np.testing.assert_allclose(hf.hessian_spectrum(run, samples).leading.mean, values[:-6:-1])
+    assert (sharpness, margin) == pytest.approx((values[-1], RATE * values[-1] / 2), rel=1e-3)
+
+
+def test_the_three_instruments_share_the_dropout_masks_of_the_step():
+    run, sharpness, margin = with_batch_norm(0.3)
+    top = hf.hessian_spectrum(run).extremes.mean[1]
+    assert (sharpness, margin) == pytest.approx((top, RATE * top / 2), rel=1e-3)

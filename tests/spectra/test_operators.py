@@ -139,3 +139,15 @@ def test_bad_input():
         hf.spectra.gauss_newton(logits, MODEL, (X, LABELS)).as_matrix()
     with pytest.raises(ValueError, match="nothing is orthogonal"):
         hf.spectra.orthogonal_hessian(np.ones((11, 1, 1)), X, np.eye(3))
+
+
+def test_each_call_sees_the_present_value_of_a_closure():
+    def loss(w):
+        return scale * w @ w / 2
+
+    def sample_loss(_, h, z):
+        return loss(h)
+
+    for scale in (1.0, 3.0, np.array(4.0), np.array(5.0)):
+        assert hf.spectra.hessian(loss, np.ones(2)).mv(jnp.ones(2))[0] == scale
+        assert hf.spectra.hessian_blocks(sample_loss, None, X, X).blocks[0, 0, 0] == scale

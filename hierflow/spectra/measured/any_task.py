@@ -6,12 +6,14 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import lineax as lx
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from ..._core.results import Status
-from ...task import Dataset, Evolution, Task
-from ..routes import Options
+from ...task import Gaussian, Mixture, Sampler, Task
+from ...task.training import RunState, Training
+from ..request import Request
 from ..spectrum import Eigenvalues, RunSpectrum, SpectrumEnd, over_runs
 from .density import LanczosDensity, quadrature_rules
 from .eigenvalues import eigenpairs
@@ -23,30 +25,19 @@ _PROBES = 8
 _CHUNK = 2048
 
 
-def measure_any_task(
-    evolution: Evolution, fresh: bool, step: int, key: PRNGKeyArray, options: Options
-) -> dict[str, Any]:
+def measure_any_task(request: Request, step: int) -> dict[str, Any]:
     """The fields of a `Spectrum`. Nothing tells a bulk from outliers here, so it has no edges."""
-    task, runs = evolution.task, evolution.method.runs
-    loss = eqx.Partial(_example_loss, task.loss, task.dtype)
-    steps = options.lanczos_steps
+    steps, keys = request.lanczos_steps, request.keys()
     spectra, rules, status = [], [], Status.of()
-    for run in range(runs):
-        data_key, start_key, probe_key = jax.random.split(jax.random.fold_in(key, run), 3)
-        data = _fresh(evolution, run, data_key) if fresh else evolution.training_samples(run, step)
-        operator = hessian(
-            loss,
-            evolution.model(run, step),
-            tuple(data),
-            parameters=task.trainable,
-            chunk_size=min(task.data.batch_size or _CHUNK, _CHUNK),
-        )
-        shared: dict[str, Any] = {"key": start_key, "max_bytes": options.max_bytes}
-        count = min(options.leading, operator.in_size())
+    for run, key in enumerate(keys):
+        data_key, start_key, probe_key = jax.random.split(key, 3)
+        operator = _hessian(request, run, step, data_key)
+        shared: dict[str, Any] = {"key": start_key, "max_bytes": request.max_bytes}
+        count = min(request.leading, operator.in_size())
         top = eigenpairs(operator, count, tolerance=TOLERANCE / 10, **shared)
         bottom = eigenpairs(operator, which="smallest", tolerance=TOLERANCE, **shared)
-        probes = math.ceil(_PROBES / runs)
-        rules.append(quadrature_rules(operator, probe_key, probes, steps, options.max_bytes))
+        probes = math.ceil(_PROBES / len(keys))
+        rules.append(quadrature_rules(operator, probe_key, probes, steps, request.max_bytes))
         status = status.then(top.status).then(bottom.status).then(rules[-1].status)
         left, right = (
             SpectrumEnd(
@@ -62,6 +53,8 @@ def measure_any_task(
     nodes = jnp.concatenate([rule.nodes for rule in rules])
     density = LanczosDensity(nodes, jnp.concatenate([rule.weights for rule in rules]), status)
     return over_runs(spectra) | {
+        "outliers": None,
+        "alignments": None,
         "route": "lanczos",
         "spikes": {},
         "status": status,
@@ -69,16 +62,39 @@ def measure_any_task(
     }
 
 
-def _example_loss(loss: Any, dtype: jnp.dtype, model: PyTree, example: tuple) -> Array:
-    return jnp.asarray(loss(model(example[0]), example[1]), dtype).squeeze()
+def _hessian(request: Request, run: int, step: int, key: PRNGKeyArray) -> lx.AbstractLinearOperator:
+    evolution, task = request.evolution, request.evolution.task
+    process, state = evolution.replay(run, step)
+    parameters, (fixed, frame) = process.scored(state), state.instance
+    if request.samples == "fresh":
+        examples = _fresh(task.data.in_frame(frame), state.held, key)
+    elif task.call.special:  # BatchNorm couples the examples, so they cannot be taken in chunks.
+        return hessian(eqx.Partial(_training_loss, process, state, jnp.int32(step)), parameters)
+    else:
+        examples = evolution.training_samples(run, step)
+    chunk_size = min(getattr(task.data, "batch_size", None) or _CHUNK, _CHUNK)
+    loss = eqx.Partial(_example_loss, task, fixed)
+    # As bare leaves, the parameters are not taken for a model in training mode.
+    return hessian(loss, jax.tree.leaves(parameters), tuple(examples), chunk_size=chunk_size)
 
 
-def _fresh(evolution: Evolution, run: int, key: PRNGKeyArray) -> tuple[PyTree, PyTree]:
-    """Samples that the run has not seen: new draws, or the test set of a `Dataset`."""
-    task: Task = evolution.task
-    if not isinstance(task.data, Dataset):
-        instance = evolution.replay(run, 0)[1].instance
-        return task.data.in_frame(instance.frame).draw(key, task.data.samples)
-    if task.data.held_out is None:
-        raise ValueError("The fresh samples of a Dataset are its test set, but this one has none.")
-    return task.data.held_out
+def _training_loss(process: Training, state: RunState, step: Array, parameters: PyTree) -> Array:
+    return process.point(state, step).loss(parameters)
+
+
+def _example_loss(task: Task, fixed: PyTree, leaves: list[Array], example: tuple) -> Array:
+    """In inference mode."""
+    parameters = jax.tree.unflatten(jax.tree.structure(task.parameters), leaves)
+    x, y = jax.tree.map(lambda leaf: leaf[None], example)
+    loss = jax.vmap(task.score)(task.outputs(parameters, fixed, x)[0], y)[0]
+    return loss + task.penalty_of(fixed, parameters)
+
+
+def _fresh(data: Any, held: PyTree, key: PRNGKeyArray) -> tuple[PyTree, PyTree]:
+    """Samples that the run has not seen: as many new draws, or else its test set."""
+    if isinstance(data, Gaussian | Mixture | Sampler):
+        return data.draw(key, data.samples)
+    if "test" not in (unseen := data.unseen(held)):
+        name = type(data).__name__
+        raise ValueError(f"The fresh samples of a {name} are its test set, but this one has none.")
+    return unseen["test"]

@@ -14,9 +14,10 @@ import lineax as lx
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from ..._core.checks import MAX_BYTES, as_float, check_count, check_positive
+from ..._core.checks import as_float, check_count, check_positive
 from ..._core.linalg import symmetric
 from ..._core.results import AbstractResult, Estimate, Evidence, Status
+from ..._core.sharding import memory_budget
 from .krylov import Krylov, Operator, as_operator, coarsest_eps, flatten, is_asymmetric
 from .three_term import has_room_for, tridiagonals
 
@@ -94,7 +95,7 @@ def lanczos_density(
     key: PRNGKeyArray,
     probes: int = 16,
     steps: int = 64,
-    max_bytes: float = MAX_BYTES,
+    max_bytes: float | None = None,
 ) -> LanczosDensity:
     """Estimate the whole spectrum from `probes * steps` products.
 
@@ -108,7 +109,7 @@ def lanczos_density(
         max_bytes: Refuse an operator whose vectors would need more memory.
     """
     probes, steps = check_count("probes", probes, 2), check_count("steps", steps)
-    return quadrature_rules(as_operator(operator), key, probes, steps, max_bytes)
+    return quadrature_rules(as_operator(operator), key, probes, steps, memory_budget(max_bytes))
 
 
 def quadrature_rules(

@@ -8,21 +8,21 @@ from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Float
 
 from ..._core.checks import (
-    HIGHEST,
-    MAX_BYTES,
     check_count,
     check_finite,
     check_memory,
+    check_positive,
     leading_size,
 )
 from ..._core.chunks import chunked_sum
 from ..._core.linalg import dot
 from ..._core.results import AbstractResult, Evidence, Status
+from ..._core.sharding import memory_budget
 from ..._core.trees import all_finite
 from ...models import Head, HermiteTable, Teacher, ThreeLayer, loss_view
 from ...models.losses import half_squared_error
 from ...models.teachers import as_teacher
-from ..blocks import Blocks, Loss, clip_label, hessian_blocks
+from ..blocks import Loss, clip_label, sampled_blocks
 from ..inputs import as_working_float, outside_factor
 
 
@@ -61,7 +61,7 @@ def measure(
     labels: Float[ArrayLike, " n"] | None = None,
     chunk_size: int = 1024,
     mesh: Mesh | None = None,
-    max_bytes: float = MAX_BYTES,
+    max_bytes: float | None = None,
 ) -> Measurement:
     """Build the Hessian of half the mean squared error on `inputs`, and diagonalise it.
 
@@ -79,6 +79,8 @@ def measure(
     """
     check_finite("student", student)
     check_count("chunk_size", chunk_size)
+    if clip is not None:
+        check_positive("clip", clip)
     teacher, inputs = as_teacher(teacher), as_working_float("inputs", inputs, 2)
     leading_size("inputs", inputs)
     view, dimension = loss_view(student, teacher), inputs.shape[1]
@@ -87,7 +89,8 @@ def measure(
             f"The student reads {student.dimension} coordinates, but the inputs have {dimension}."
         )
     W = np.pad(np.asarray(student.W), ((0, 0), (0, dimension - student.dimension)))
-    check_memory(6 * W.size**2 * W.itemsize, max_bytes, "use hf.spectra.hessian with eigenpairs")
+    needed = 6 * W.size**2 * W.itemsize  # The matrix, its eigenvectors, and the work of both.
+    check_memory(needed, memory_budget(max_bytes, mesh), "use hf.spectra.hessian with eigenpairs")
     # Rotate the inputs so that the teacher's directions come first, then the other ones of `W`.
     frame = np.asarray(teacher.frame(dimension), W.dtype)
     outside = min(outside_factor(view.overlap, view.gram).shape[1], dimension - teacher.k)
@@ -100,24 +103,14 @@ def measure(
         loss, z = _labelled_loss, np.asarray(as_working_float("labels", labels, 1), W.dtype)
         leading_size("inputs and labels", (inputs, z))
 
-    def build(level: float) -> tuple[Array, Array]:
-        # Chunks of one size, padded with weight zero, share their compiled code for every n.
-        matrix = fraction = jnp.zeros((), W.dtype)
-        for start in range(0, len(inputs), chunk_size):
-            rows = np.arange(start, start + chunk_size)
-            weights = ((rows < len(inputs)) / len(inputs)).astype(W.dtype)
-            x, read = (array[np.minimum(rows, len(inputs) - 1)] for array in (inputs, z))
-            found = hessian_blocks(
-                loss, view.head, x @ W.T, read, clip=level, weights=weights, mesh=mesh
-            )
-            matrix += _dense_hessian(found, x, rotation, weights, mesh)
-            fraction += found.clipped_fraction * weights.sum()
-        return matrix, fraction
+    def build(clip: float | None) -> tuple[Array, Array]:
+        found = sampled_blocks(loss, view.head, inputs @ W.T, z, clip, chunk_size, mesh)
+        data, corner = (inputs @ rotation, found.blocks, found.mixed), found.head_hessian
+        matrix = _dense_hessian(data, corner.astype(W.dtype), chunk_size, mesh)
+        return matrix, jnp.asarray(found.clipped_fraction, W.dtype)
 
-    # Raw blocks are clipped at a level that none reaches, so that both share their compiled code.
-    never = float(np.finfo(W.dtype).max)
-    matrix, fraction = build(never if clip is None else clip)
-    effect = _distance(build(never)[0], matrix) if fraction > 0 else jnp.zeros_like(fraction)
+    matrix, fraction = build(clip)
+    effect = jnp.abs(jnp.linalg.eigvalsh(build(None)[0] - matrix)).max() if fraction else fraction
     values, along, other, head, bulk, status = _diagonalise(
         matrix, W.shape, teacher.k, teacher.k + outside
     )
@@ -128,35 +121,23 @@ def _labelled_loss(head: Head, h: Array, label: Array) -> Array:
     return half_squared_error(head(h), label)
 
 
-@jax.jit
-def _distance(one: Array, other: Array) -> Array:
-    return jnp.abs(jnp.linalg.eigvalsh(one - other)).max()
-
-
 @eqx.filter_jit
-def _dense_hessian(
-    found: Blocks, inputs: ArrayLike, rotation: ArrayLike, weights: ArrayLike, mesh: Mesh | None
-) -> Array:
-    """A weighted sum of Hessians in the rotated `W`, row by row, and then the finite parameters."""
-    dimension, width = np.shape(inputs)[1], found.blocks.shape[1]
+def _dense_hessian(data: tuple, corner: Array, chunk_size: int, mesh: Mesh | None) -> Array:
+    """From inputs, blocks and mixed derivatives: `W` row by row, and then the finite parameters."""
+    (count, dimension), width = data[0].shape, data[1].shape[1]
     rows, columns = np.triu_indices(width)
 
     def sums(share: tuple[Array, ...]) -> tuple[Array, Array]:
-        x, weights, entries, mixed = share
-        x = dot(x, jnp.asarray(rotation))
+        x, blocks, mixed = share
+        upper = jax.lax.map(lambda entry: dot(x.T * entry, x), blocks[:, rows, columns].T)
+        return upper / count, dot(mixed.reshape(len(x), -1).T, x) / count
 
-        def gram(entry: Array) -> Array:
-            return dot(x.T * (weights * entry), x)
-
-        cross = jnp.einsum("npa,ni->pai", mixed, weights[:, None] * x, precision=HIGHEST)
-        return jax.lax.map(gram, entries.T), cross.reshape(len(cross), width * dimension)
-
-    data = (inputs, weights, found.blocks[:, rows, columns], found.mixed)
-    upper, cross = chunked_sum(sums, data, mesh=mesh)
+    upper, cross = chunked_sum(sums, data, chunk_size, mesh)
     place = np.zeros((width, width), int)
     place[rows, columns] = place[columns, rows] = np.arange(len(rows))
     in_weights = upper[place].transpose(0, 2, 1, 3).reshape(width * dimension, -1)
-    return jnp.block([[in_weights, cross.T], [cross, jnp.sum(weights) * found.head_hessian]])
+    cross = cross.reshape(len(corner), -1)
+    return jnp.block([[in_weights, cross.T], [cross, corner]])
 
 
 @eqx.filter_jit

@@ -10,10 +10,11 @@ import lineax as lx
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
-from ..._core.checks import MAX_BYTES, check_choice, check_count, check_positive
+from ..._core.checks import check_choice, check_count, check_positive
 from ..._core.jaxlib import in_turn
 from ..._core.linalg import dot, norm, symmetric
 from ..._core.results import AbstractResult, Evidence, Status
+from ..._core.sharding import memory_budget
 from .krylov import (
     FlatOperator,
     Krylov,
@@ -111,7 +112,7 @@ def eigenpairs(
     key: PRNGKeyArray | None = None,
     tolerance: float | None = None,
     max_steps: int = 5000,
-    max_bytes: float = MAX_BYTES,
+    max_bytes: float | None = None,
 ) -> Eigenpairs:
     """The `count` extreme eigenpairs of a symmetric operator, from products alone.
 
@@ -142,7 +143,7 @@ def eigenpairs(
     check_positive("tolerance", tolerance)
     goal = Goal(count, which, tolerance, jnp.asarray(max_steps), eps)
     key = jax.random.key(0) if key is None else key
-    if has_room_for(min(10 * count + 30, 4 * size), operator, count, max_bytes):
+    if has_room_for(min(10 * count + 30, 4 * size), operator, count, memory_budget(max_bytes)):
         return _compiled(operator, goal, key)
     return _one_at_a_time(operator, goal, key)
 

@@ -5,16 +5,21 @@ A product with the Hessian takes one with the inputs on each side: `V -> (T (X V
 
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from ..._core.linalg import inner
-from ..samples import Matrix, Run, Samples, as_dense
+from ..._core.checks import check_memory
+from ..._core.tracing import jit_anew
+from ...task.gaussian.matrix import DenseMatrix, LazyMatrix
+from ..history import History, Inputs
+from ..request import Request
+from ..samples import Run, Samples
 from ..spectrum import Eigenvalues
-from .krylov import extend, is_asymmetric
+from .krylov import Krylov, is_asymmetric, random_rows
+
+Matrix = DenseMatrix | LazyMatrix
 
 TOLERANCE = 0.01
 """An eigenvalue has converged once its error is this share of its own size."""
@@ -79,10 +84,10 @@ class Ritz(NamedTuple):
         return bool(close.sum(0).max(initial=0) >= self.starts)
 
 
-def lanczos_bytes(run: Run, steps: int) -> int:
+def _bytes(run: Run, steps: int) -> int:
     """The memory of the run's inputs after that many products, and of the basis, each twice."""
-    (width, columns), rows = run.weights.shape, run.problem.samples
-    held = sum(leaf.size for leaf in jax.tree.leaves(run.data))
+    (width, columns), rows = run.weights.shape, run.count
+    held = sum(leaf.size for leaf in jax.tree.leaves(run.inputs))
     revealed = min(2 * (rows + columns) * width * steps, rows * columns) if run.has_history() else 0
     basis = steps * (run.weights.size + len(run.flat_head))
     return 2 * (held + revealed + basis) * run.weights.itemsize
@@ -98,14 +103,17 @@ class LanczosSearch:
         self,
         run: Run,
         samples: Samples,
-        matrix: Matrix,
+        inputs: Inputs,
         shrink: np.ndarray | None,
-        steps: int,
+        request: Request,
         key: PRNGKeyArray,
-        max_bytes: float,
     ) -> None:
-        self._run, self._samples, self._matrix, self._shrink = run, samples, matrix, shrink
-        self._key, self._max_bytes, self._first_steps = key, max_bytes, steps
+        steps = request.lanczos_steps
+        remedy = "use fewer copies, samples, training steps or Lanczos steps"
+        check_memory(_bytes(run, steps), request.max_bytes, remedy)
+        self._run, self._samples, self._inputs, self._shrink = run, samples, inputs, shrink
+        self._key, self._matrix_key = jax.random.split(key)
+        self._max_bytes, self._first_steps = request.max_bytes, steps
         # Only a symmetry between rows of `W` repeats an eigenvalue, so one row needs one start.
         self._width = len(run.weights)
         self._solve(steps, min(self._width, 2))
@@ -118,7 +126,7 @@ class LanczosSearch:
         most = _LAZY_GROWTH * self._first_steps if stays_lazy else _MOST_STEPS
         if len(self.ritz.values) == size or steps > most:
             return False
-        if lanczos_bytes(self._run, steps) > self._max_bytes:
+        if _bytes(self._run, steps) > self._max_bytes:
             return False
         self._solve(steps, self.ritz.starts)
         return True
@@ -134,9 +142,11 @@ class LanczosSearch:
 
     def _solve(self, steps: int, starts: int) -> None:
         steps = min(steps, self._samples.size)
-        if self._run.is_cheaper_whole(steps):
-            self._matrix = as_dense(self._matrix)
-        self.ritz = lanczos(self._samples, self._matrix, self._shrink, steps, starts, self._key)
+        if isinstance(self._inputs, History) and self._run.is_cheaper_whole(steps):
+            self._inputs = self._inputs.dense(self._matrix_key)
+        known = self._inputs
+        matrix = known.lazy(self._matrix_key) if isinstance(known, History) else known
+        self.ritz = lanczos(self._samples, matrix, self._shrink, steps, starts, self._key)
 
 
 def lanczos(
@@ -177,7 +187,7 @@ def lanczos(
     )
 
 
-@eqx.filter_jit
+@jit_anew
 def _recurrence(
     samples: Samples,
     matrix: Matrix,
@@ -187,9 +197,9 @@ def _recurrence(
     key: PRNGKeyArray,
 ) -> tuple[Array, Array]:
     """The coordinates of each product in the Lanczos basis, and each vector's teacher part."""
-    h, labels, teacher = map(jnp.asarray, (samples.h, samples.labels, samples.teacher))
+    h, labels, teacher = samples.h, samples.labels, samples.teacher
     (count, width), dtype = h.shape, h.dtype
-    split = width * teacher.shape[1]
+    split, members, means = width * teacher.shape[1], samples.members, samples.means
 
     def mean_loss(head: Array, h: Array) -> Array:
         return jax.vmap(samples.loss, (None, 0, 0))(head, h, labels).sum() / count
@@ -197,20 +207,17 @@ def _recurrence(
     def clipped(rows: Array) -> Array:
         return rows if shrink is None else (shrink * rows[:, None]).sum(-1)
 
-    def step(state: tuple[Array, Matrix], row: Array) -> tuple[tuple[Array, Matrix], tuple]:
-        basis, matrix = state
-        weights, head = basis[row, :split].reshape(width, -1), basis[row, split:]
+    def product(matrix: Matrix, vector: Array) -> tuple[Matrix, Array]:
+        weights, head = vector[:split].reshape(width, -1), vector[split:]
         change, matrix = matrix.right(samples.scaled(weights))
-        of_head, of_h = curvature((head, clipped(change.T)))
-        of_weights, matrix = matrix.left(clipped(of_h).T)
-        image, new = jnp.append(samples.scaled(of_weights), of_head), row + starts
-        basis, coordinates = extend(basis, new, image, jax.random.fold_in(key, new))
-        # Once the basis spans everything, the rows that follow must stay empty.
-        basis = basis.at[new].multiply(new < samples.size)
-        return (basis, matrix), (coordinates, inner(weights, teacher).ravel())
+        of_head, of_h = curvature((head, clipped(change.T + members @ (means @ weights.T))))
+        slopes = clipped(of_h).T
+        of_white, matrix = matrix.left(slopes)
+        return matrix, jnp.append(samples.scaled(of_white) + slopes @ members @ means, of_head)
 
     with jax.default_matmul_precision("highest"):
-        curvature = jax.vjp(jax.grad(mean_loss, (0, 1)), jnp.asarray(samples.head), h)[1]
-        first = jax.random.normal(jax.random.fold_in(key, 0), (samples.size, starts), dtype)
-        basis = jnp.pad(jnp.linalg.qr(first)[0].T, ((0, steps), (0, 0)))
-        return jax.lax.scan(step, (basis, matrix.grown(steps, width)), jnp.arange(steps))[1]
+        curvature = jax.vjp(jax.grad(mean_loss, (0, 1)), samples.head, h)[1]
+        first = random_rows(jax.random.fold_in(key, 0), starts, samples.size, dtype)
+        basis, projected = Krylov.of(first, steps).scan(product, matrix.grown(steps, width), key)[1]
+        along_teacher = basis[:steps, :split].reshape(steps, width, -1) @ teacher.T
+    return projected.T, along_teacher.reshape(steps, -1)

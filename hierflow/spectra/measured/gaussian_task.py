@@ -5,21 +5,21 @@ has the same bulk, with the same fluctuations and the same eigenvalues from sing
 no outlier.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from ..._core.checks import check_memory
 from ..._core.results import Status
 from ..blocks import sampled_blocks
-from ..routes import Options
+from ..history import History
+from ..request import Request
 from ..samples import Run
-from ..spectrum import SIDES, RunSpectrum, SpectrumEnd
+from ..spectrum import SIDES, RunSpectrum, SpectrumEnd, over_runs
 from .density import LanczosDensity
-from .first_layer_lanczos import LanczosSearch, Ritz, lanczos_bytes
+from .first_layer_lanczos import LanczosSearch, Ritz
 
 _SPACINGS = 3
 """An edge fluctuates by the span of the control's outermost spacings. Three of them are about
@@ -45,42 +45,9 @@ class MeasuredRun(NamedTuple):
     converged: bool
 
 
-def measure_run(run: Run, options: Options, key: PRNGKeyArray) -> MeasuredRun:
-    """Two runs of Lanczos at the task's own size, refined until all that is reported converges."""
-    steps = options.lanczos_steps
-    remedy = "use fewer samples, training steps or Lanczos steps"
-    check_memory(lanczos_bytes(run, steps), options.max_bytes, remedy)
-    data_key, start_key, control_key = jax.random.split(key, 3)
-    samples, matrix = run.on_matrix(data_key, steps)
-    plain, shrink, fraction = samples.without_signal(), None, 0.0
-    if options.clip is not None:
-        clipped = sampled_blocks(plain.loss, None, plain.h, plain.labels, options.clip)
-        shrink, fraction = clipped.shrink, clipped.clipped_fraction
-    others = run.fresh_data(control_key, steps).matrix
-    real = LanczosSearch(run, samples, matrix, shrink, steps, start_key, options.max_bytes)
-    control = LanczosSearch(run, plain, others, shrink, steps, start_key, options.max_bytes)
-
-    while True:
-        ritz = real.ritz
-        in_gaps, clearances = _in_gaps(ritz, control.ritz, plain.size)
-        outliers, converged = [in_gaps], ritz.resolves(in_gaps, clearances)
-        for side in SIDES.values():
-            count = _outlier_count([ritz], [control.ritz], side)[0]
-            *beyond, edge = ritz.outermost(side, count + 1)
-            outliers.append(np.array(beyond, int))
-            clearances = np.abs(ritz.values[outliers[-1]] - ritz.values[edge])
-            converged &= ritz.resolves(outliers[-1], clearances) and ritz.converged[edge]
-        leading = ritz.outermost(1, options.leading)
-        if real.find_copies(np.concatenate([*outliers, leading])):
-            continue
-        has_leading = samples.size > _SMALL or ritz.converged[leading].all()
-        if (converged and has_leading) or not real.refine():
-            return MeasuredRun(ritz, control.ritz, in_gaps, fraction, bool(converged))
-        control.refine()
-
-
-def run_spectra(runs: list[MeasuredRun], leading: int) -> list[RunSpectrum]:
-    """Each run's spectrum. All have as many outliers on a side, decided from their means."""
+def measure_runs(request: Request, step: int) -> dict[str, Any]:
+    """The fields of a `Spectrum`. The runs' means decide how many outliers all have on a side."""
+    runs = [_measure(run, request, key) for run, key in request.runs(step)]
     reals, controls = [run.real for run in runs], [run.control for run in runs]
     counts = {side: _outlier_count(reals, controls, side) for side in SIDES.values()}
 
@@ -97,28 +64,53 @@ def run_spectra(runs: list[MeasuredRun], leading: int) -> list[RunSpectrum]:
             extreme_error=extreme_error,
         )
 
-    def top(ritz: Ritz) -> np.ndarray:
-        return np.where(ritz.converged, ritz.values, np.nan)[ritz.outermost(1, leading)]
-
-    return [
-        RunSpectrum(
-            end(run.real, -1),
-            end(run.real, 1),
-            run.real.at(run.in_gaps),
-            top(run.real),
-            run.clipped_fraction,
-            run.converged,
+    def spectrum(run: MeasuredRun) -> RunSpectrum:
+        ritz, ends = run.real, (end(run.real, -1), end(run.real, 1))
+        leading = np.where(ritz.converged, ritz.values, np.nan)[ritz.outermost(1, request.leading)]
+        return RunSpectrum(
+            *ends, ritz.at(run.in_gaps), leading, run.clipped_fraction, run.converged
         )
-        for run in runs
-    ]
+
+    fields = over_runs([spectrum(run) for run in runs])
+    return fields | {"spikes": {}, "route": "lanczos", "_bulk": _density(reals)}
 
 
-def density_of(runs: list[MeasuredRun]) -> LanczosDensity:
+def _measure(run: Run, request: Request, key: PRNGKeyArray) -> MeasuredRun:
+    """Two runs of Lanczos at the task's own size, refined until all that is reported converges."""
+    data_key, start_key, control_key = jax.random.split(key, 3)
+    samples, inputs = run.on_inputs(data_key)
+    plain, shrink, fraction = samples.without_signal(), None, 0.0
+    if request.clip is not None:
+        clipped = sampled_blocks(plain.loss, None, plain.h, plain.labels, request.clip)
+        shrink, fraction = clipped.shrink, clipped.clipped_fraction
+    unseen = History.fresh(run.weights[:0], run.count, control_key)
+    real = LanczosSearch(run, samples, inputs, shrink, request, start_key)
+    control = LanczosSearch(run, plain, unseen, shrink, request, control_key)
+
+    while True:
+        ritz = real.ritz
+        in_gaps, clearances = _in_gaps(ritz, control.ritz, plain.size)
+        outliers, converged = [in_gaps], ritz.resolves(in_gaps, clearances)
+        for side in SIDES.values():
+            count = _outlier_count([ritz], [control.ritz], side)[0]
+            *beyond, edge = ritz.outermost(side, count + 1)
+            outliers.append(np.array(beyond, int))
+            clearances = np.abs(ritz.values[outliers[-1]] - ritz.values[edge])
+            converged &= ritz.resolves(outliers[-1], clearances) and ritz.converged[edge]
+        leading = ritz.outermost(1, request.leading)
+        if real.find_copies(np.concatenate([*outliers, leading])):
+            continue
+        has_leading = samples.size > _SMALL or ritz.converged[leading].all()
+        if (converged and has_leading) or not real.refine():
+            return MeasuredRun(ritz, control.ritz, in_gaps, fraction, bool(converged))
+        control.refine()
+
+
+def _density(runs: list[Ritz]) -> LanczosDensity:
     """Each run's Ritz values as one quadrature rule. Shorter rules get nodes of weight zero."""
-    steps = max(len(run.real.values) for run in runs)
-    rules = [(run.real, (0, steps - len(run.real.values))) for run in runs]
-    nodes = [np.pad(ritz.values, spare, "edge") for ritz, spare in rules]
-    weights = [np.pad(ritz.weights, spare) for ritz, spare in rules]
+    steps = max(len(ritz.values) for ritz in runs)
+    nodes = [np.pad(ritz.values, (0, steps - len(ritz.values)), "edge") for ritz in runs]
+    weights = [np.pad(ritz.weights, (0, steps - len(ritz.values))) for ritz in runs]
     return LanczosDensity(jnp.asarray(np.stack(nodes)), jnp.asarray(np.stack(weights)), Status.of())
 
 

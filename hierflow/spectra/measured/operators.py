@@ -4,7 +4,7 @@ Every product is made of reverse passes. Forward mode would cost about the same,
 for a function with a custom VJP.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import equinox as eqx
 import jax
@@ -19,7 +19,9 @@ from ..._core.checks import HIGHEST, check_count, leading_size
 from ..._core.chunks import chunked_sum
 from ..._core.parameters import Rebuild, as_real, from_real, split_parameters
 from ..._core.patterns import Selection
+from ..._core.programs import digest_of_arrays, is_being_traced
 from ..._core.sharding import device_count
+from ..._core.tracing import trace
 from ...models.losses import half_squared_error
 from ..inputs import as_blocks, as_working_float
 from .training_mode import refuse_training_mode
@@ -39,6 +41,8 @@ class CurvatureOperator(lx.AbstractLinearOperator):
     """Arrays with the structure of a vector."""
     chunk_size: int | None = eqx.field(static=True)
     mesh: Mesh | None = eqx.field(static=True)
+    version: Hashable = eqx.field(static=True, default=None, repr=False)
+    """What the user's functions compute now. `jit` alone would miss a global that has changed."""
 
     def __check_init__(self) -> None:
         device_count(self.mesh)
@@ -246,6 +250,13 @@ class _Context(eqx.Module):
         """Call the user's function that runs the model."""
         return self.function(model, example[0]) if self.function else self.loss(model, example)
 
+    def value(self, example: PyTree) -> Array:
+        """The loss of one example, or with `None` that of the model alone."""
+        model = self.rebuild(self.parameters)
+        if self.function:
+            return self.loss(self.function(model, example[0]), example[1])
+        return self.loss(model) if example is None else self.loss(model, example)
+
     def model_at(self, point: PyTree) -> PyTree:
         return self.rebuild(from_real(point, self.parameters))
 
@@ -253,6 +264,7 @@ class _Context(eqx.Module):
 def _on_model(
     product: Callable, context: _Context, data: PyTree, chunk_size: int | None, mesh: Mesh | None
 ) -> CurvatureOperator:
+    example = None
     if data is not None:
         data = jax.tree.map(jnp.asarray, data, is_leaf=_is_list_of_numbers)
         leading_size("data", data)
@@ -260,7 +272,9 @@ def _on_model(
         refuse_training_mode(
             lambda model: context.on_example(model, example), context.parameters, context.rebuild
         )
-    return CurvatureOperator(product, context, data, context.point, chunk_size, mesh)
+    program = trace(_Context.value, context, example)[0]
+    version = program.code, is_being_traced() or digest_of_arrays(program.constants)
+    return CurvatureOperator(product, context, data, context.point, chunk_size, mesh, version)
 
 
 def _is_list_of_numbers(node: object) -> bool:

@@ -6,22 +6,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Complex, Float, Inexact
 
-from ..._core.checks import (
-    as_float,
-    check_count,
-    check_finite,
-    check_positive,
-    is_traced,
-    numpy_for,
-)
+from ..._core.checks import as_float, check_count, check_positive, is_traced
 from ..._core.linalg import dot, symmetric
 from ..._core.results import Status
 from ..inputs import as_blocks, as_weights
 from .bulk_results import BulkSolution, Edges, Outliers
-from .density import Values, atom_mass, evaluate
+from .density import atom_mass, solved_at, values_at
 from .equation import Law, in_units_of, make_law
 from .gaps import Gap, all_gaps, outer_stop, thin
-from .outliers import as_sector, find_outliers
+from .outliers import as_equation, find_outliers
 from .real_axis import Stop, edge_of
 
 MAX_WIDTH = 32
@@ -86,26 +79,27 @@ class BlockWishart(eqx.Module):
 
     def solve(self, x: ArrayLike) -> BulkSolution:
         """All that is known at real `x` of any shape, with a status for each point."""
-        values = self._evaluate(as_float("x", x), logarithm=True)
+        values = values_at(self._law(), as_float("x", x), logarithm=True)
         return BulkSolution(*values[:4], Status.of("not_converged", where=~values.ok))
 
     def density(self, x: ArrayLike) -> Float[Array, "*points"]:
         """`ratio / (pi m) Im tr S(x + i0)`: the continuous part alone, without smoothing."""
-        return self._checked(as_float("x", x), logarithm=False).density
+        return solved_at(self._law(), as_float("x", x), logarithm=False).density
 
     def distribution(self, x: ArrayLike) -> Float[Array, "*points"]:
         """The share of eigenvalues at or below `x`, in closed form from `S(x)`."""
-        return self._checked(as_float("x", x), logarithm=True).distribution
+        return solved_at(self._law(), as_float("x", x), logarithm=True).distribution
 
     def log_potential(self, x: ArrayLike) -> Float[Array, "*points"]:
         """The limit of `log |det(H - x)| / (m d)`, in closed form from `S(x)`."""
-        return self._checked(as_float("x", x), logarithm=True).log_potential
+        return solved_at(self._law(), as_float("x", x), logarithm=True).log_potential
 
     def stieltjes(self, z: ArrayLike) -> Complex[Array, "*points m m"]:
         """`S(z)` at complex `z`. On the real axis it is the limit from above."""
         z = jnp.asarray(z)
         below = z.imag < 0
-        upper = self._checked(jnp.where(below, z.conj(), z), logarithm=False).stieltjes
+        above = jnp.where(below, z.conj(), z)
+        upper = solved_at(self._law(), above, logarithm=False).stieltjes
         if not is_traced(upper) and np.isnan(upper).any():
             raise ValueError("S has a pole at z = 0, where the spectrum has an atom.")
         return jnp.where(below[..., None, None], upper.conj(), upper)
@@ -162,9 +156,9 @@ class BlockWishart(eqx.Module):
             connected: As in `bands`.
             search_nodes: As in `bands`.
         """
-        sector = as_sector(self.blocks, self.weights, z, other, mixed, head_hessian)
+        equation, k = as_equation(self.blocks, self.weights, z, other, mixed, head_hessian)
         gaps = self._gaps(connected, search_nodes)[1]
-        return find_outliers(self._law, float(self.ratio), gaps, sector, critical_ratios)
+        return find_outliers(self._law, float(self.ratio), gaps, equation, k, critical_ratios)
 
     def thinned(self, nodes: int) -> "BlockWishart":
         """A law on at most `nodes` of the blocks, for a quick density. Large blocks stay in."""
@@ -184,28 +178,6 @@ class BlockWishart(eqx.Module):
         law, coarse = self._law(), self.thinned(check_count("search_nodes", search_nodes))
         search = law if coarse is self else in_units_of(law, coarse._law())
         return law, all_gaps(law, search, connected)
-
-    def _evaluate(self, points: Array, *, logarithm: bool) -> Values:
-        check_finite("The points x", points)
-        law = self._law()
-        xp = numpy_for(law, points)
-        scale = xp.asarray(law.scale)
-        values = evaluate(law, xp.ravel(xp.asarray(points)) / scale, logarithm=logarithm)
-        ok = values.ok
-        fields = (
-            xp.where(ok[:, None, None], values.stieltjes / scale, np.nan),
-            xp.where(ok, values.density / scale, np.nan),
-            xp.where(ok, values.distribution, np.nan),
-            xp.where(ok, values.log_potential + xp.log(scale), np.nan),
-            ok,
-        )
-        return Values(*(jnp.asarray(f.reshape(points.shape + f.shape[1:])) for f in fields))
-
-    def _checked(self, points: Array, *, logarithm: bool) -> Values:
-        values = self._evaluate(points, logarithm=logarithm)
-        if not is_traced(values.ok) and not np.all(values.ok):
-            Status.of("not_converged", where=~values.ok).raise_if_failed("The bulk equation")
-        return values
 
 
 @jax.jit

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Complex, Float
 
-from ..._core.checks import HIGHEST, is_traced, numpy_for
+from ..._core.checks import HIGHEST, check_finite, is_traced, numpy_for
+from ..._core.results import Status
 from ..._core.trees import select
 from .equation import (
     Law,
@@ -44,7 +45,7 @@ def _implicit_derivative(primals: tuple, tangents: tuple) -> tuple:
 
 
 class Values(NamedTuple):
-    """What is known at each point, in the law's units."""
+    """What is known at each point."""
 
     stieltjes: Complex[Array, "m m"]
     density: Float[Array, ""]
@@ -160,7 +161,7 @@ def sweep(
 
 
 def evaluate(law: Law, points: Complex[Array, " points"], *, logarithm: bool) -> Values:
-    """`Values` at any number of points with `Im z >= 0`, visited from left to right."""
+    """`Values` in the law's units at points with `Im z >= 0`, visited from left to right."""
     # Outside `jit`, NumPy and a Python loop reuse one compiled sweep for every number of points.
     xp, last = numpy_for(law, points), no_solution(law)
     order = xp.argsort(points.real)
@@ -176,6 +177,31 @@ def evaluate(law: Law, points: Complex[Array, " points"], *, logarithm: bool) ->
             results.append(part)
         joined = jax.tree.map(lambda *leaves: np.concatenate(leaves), *results)
     return jax.tree.map(lambda leaf: leaf[xp.argsort(order)], joined)
+
+
+def values_at(law: Law, points: Array, *, logarithm: bool) -> Values:
+    """`evaluate` for points of any shape, in the blocks' own units. A failure gives NaN."""
+    check_finite("The points x", points)
+    xp = numpy_for(law, points)
+    scale = xp.asarray(law.scale)
+    values = evaluate(law, xp.ravel(xp.asarray(points)) / scale, logarithm=logarithm)
+    ok = values.ok
+    fields = (
+        xp.where(ok[:, None, None], values.stieltjes / scale, np.nan),
+        xp.where(ok, values.density / scale, np.nan),
+        xp.where(ok, values.distribution, np.nan),
+        xp.where(ok, values.log_potential + xp.log(scale), np.nan),
+        ok,
+    )
+    return Values(*(jnp.asarray(f.reshape(points.shape + f.shape[1:])) for f in fields))
+
+
+def solved_at(law: Law, points: Array, *, logarithm: bool) -> Values:
+    """`values_at`, which outside `jit` raises where it fails."""
+    values = values_at(law, points, logarithm=logarithm)
+    if not is_traced(values.ok) and not np.all(values.ok):
+        Status.of("not_converged", where=~values.ok).raise_if_failed("The bulk equation")
+    return values
 
 
 def atom_mass(law: Law) -> tuple[Float[Array, ""], Bool[Array, ""]]:

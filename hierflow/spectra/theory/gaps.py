@@ -18,10 +18,18 @@ _BAND_SHARE = 0.03
 
 
 class Gap(NamedTuple):
-    """An interval free of continuous spectrum. An end at infinity is `None`."""
+    """An interval free of continuous spectrum, or its part on one side of an atom.
+
+    An end is an edge, the atom's rim, or `None` at infinity.
+    """
 
     left: Stop | None
     right: Stop | None
+
+    @classmethod
+    def beyond(cls, stop: Stop, side: int) -> "Gap":
+        """From `stop` to infinity on the left (-1) or the right (+1)."""
+        return cls(None, stop) if side < 0 else cls(stop, None)
 
 
 def march_from(law: Law, x: ArrayLike, guess: ArrayLike, limit: ArrayLike) -> Stop:
@@ -44,6 +52,53 @@ def checked(stop: Stop) -> Stop:
             "many orders of magnitude can cause this: clip them, or work in float64."
         )
     return jax.device_get(stop)
+
+
+def solve_near(law: Law, x: float, guess: ArrayLike, inside: Point) -> Point:
+    """The solution at `x` in the gap of `inside`: from `guess`, or else by marching."""
+    point = march_from(law, x, guess, x).point
+    if point.ok and (point.inertia == inside.inertia).all():
+        return point
+    return checked(march_from(law, inside.x, inside.inverse, x)).point
+
+
+def from_afar(law: Law, side: int, x: float) -> Point:
+    """The solution at `x` on the left (-1) or the right (+1) of the whole spectrum."""
+    start = np.asarray(side * max(float(law.bound), side * x), law.blocks.dtype)
+    return checked(march_from(law, start, _far_solution(law, start), x)).point
+
+
+_far_solution = jax.jit(Law.far_solution)
+
+
+def beside_atom(law: Law, gap: Gap) -> list[Gap]:
+    """`gap`, cut in two if it holds an atom. Roots too near the atom to tell apart are lost."""
+    low = -np.inf if gap.left is None else gap.left.point.x
+    high = np.inf if gap.right is None else gap.right.point.x
+    if not low < 0 < high:
+        return [gap]
+    below, above = (
+        from_afar(law, side, side * float(law.bound)) if end is None else end.point
+        for end, side in zip(gap, (-1, 1))
+    )
+    if (below.inertia == above.inertia).all():  # No atom lies between them.
+        return [gap]
+    # Beside an atom `S` has a pole, and the outliers' equation keeps only half of its digits.
+    radius, parts = max(5 * law.eps**0.5, 2 * float(law.floor)), []
+    if low < -radius:
+        parts.append(Gap(gap.left, checked(march_from(law, below.x, below.inverse, -radius))))
+    if high > radius:
+        parts.append(Gap(checked(march_from(law, above.x, above.inverse, radius)), gap.right))
+    return parts
+
+
+def outer_end(law: Law, side: int) -> tuple[Stop, bool]:
+    """The left or right end of the whole spectrum, and whether it is an edge and not an atom."""
+    stop = checked(outer_stop(law, side))
+    parts = beside_atom(law, Gap.beyond(stop, side))
+    end = parts[0].right if side < 0 else parts[-1].left
+    assert end is not None
+    return end, end is stop
 
 
 def _solved(law: Law, x: ArrayLike, neighbour: Solution | None) -> Solution:

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,18 +12,31 @@ from jaxtyping import PRNGKeyArray
 
 from ..._core.checks import check_memory
 from ..._core.gaussian import sobol_normals
+from ..._core.results import Status
 from ..blocks import SampledBlocks, sampled_blocks, unbounded_sides
-from ..measured.first_layer_lanczos import LanczosSearch, Ritz, lanczos_bytes
-from ..routes import Determinant, Lanczos, Options
+from ..measured.first_layer_lanczos import LanczosSearch
+from ..request import Determinant, Lanczos, Request
 from ..samples import Run, Samples
-from ..spectrum import SIDES, Eigenvalues, SpectrumEnd
+from ..spectrum import SIDES, Eigenvalues, RunSpectrum, SpectrumEnd, by_rank, over_runs
 from .bulk import MAX_WIDTH
 from .determinant import OutlierEquation, Revealed
 from .equation import Law
+from .gaps import Gap
 from .one_state import gaussian_nodes
-from .outlier_search import Stretch, find_roots, solve_near
-from .sampled_bulk import NODES, BulkEdge, find_edge, inner_stretches, sampled_law, stands_clear
-from .single_samples import Tail, mean_outermost, tail_of
+from .outlier_search import ROUGH, find_roots
+from .real_axis import Stop
+from .sampled_bulk import (
+    NODES,
+    BulkEdge,
+    find_edge,
+    inner_gaps,
+    point_outside,
+    sampled_law,
+    stands_clear,
+)
+from .single_samples import Spikes, Tail, mean_outermost, tail_of
+
+Finder = OutlierEquation | LanczosSearch
 
 MAX_ROWS, _USUAL_ROWS = 2000, 600
 """The determinant's rows at most, and the number above which Lanczos is the faster route."""
@@ -53,22 +66,19 @@ class EndWithSpikes(NamedTuple):
 class RunPrediction:
     """The predicted spectrum of one run. The sides are solved when they are asked for."""
 
-    def __init__(self, run: Run, options: Options, key: PRNGKeyArray) -> None:
+    def __init__(self, run: Run, request: Request, key: PRNGKeyArray) -> None:
         if len(run.weights) > MAX_WIDTH:
             raise ValueError(
                 f"The bulk equation takes at most {MAX_WIDTH} rows in the first layer, as it "
                 f"costs m^4, but there are {len(run.weights)}. Measure with hf.Simulate instead."
             )
-        self.run, self.options, self.converged = run, options, True
+        self.run, self.request, self.converged = run, request, True
         data_key, self._start_key, self._tail_key = jax.random.split(key, 3)
         known = self._for_determinant(data_key)
         self.route = "lanczos" if known is None else "determinant"
         self._revealed = None
         if known is None:
-            self._steps = options.lanczos_steps
-            remedy = "use fewer copies, samples, training steps or Lanczos steps"
-            check_memory(lanczos_bytes(run, self._steps), options.max_bytes, remedy)
-            self.samples, self._matrix = run.on_matrix(data_key, self._steps)
+            self.samples, self._inputs = run.on_inputs(data_key)
             self.found = self._blocks(self.samples.without_signal())
         else:
             self.samples, self._revealed = known
@@ -78,11 +88,10 @@ class RunPrediction:
 
     def sides_without_edge(self) -> list[str]:
         """Those of "left" and "right" on which the blocks are unbounded."""
-        if self.options.clip is not None:
+        if self.request.clip is not None:
             return []
         fixed = self.samples.without_signal()
-        h, labels = np.asarray(fixed.h), np.asarray(fixed.labels)
-        unbounded = unbounded_sides(fixed.loss, h, labels, self.run.problem.task.data.k)
+        unbounded = unbounded_sides(fixed.loss, fixed.h, fixed.labels, self.run.k)
         return list(itertools.compress(SIDES, unbounded))
 
     @functools.cached_property
@@ -94,7 +103,8 @@ class RunPrediction:
         """`OutlierEquation.margin`. For fresh samples it can be had at any other `ratio` too."""
         assert isinstance(self._finder, OutlierEquation)
         law = self._law(self.found.blocks, self._extremes, ratio=ratio) if ratio else self.law
-        return self._finder.margin(law, find_edge(law, side, self.run.weights.size))
+        end = find_edge(law, side, self.run.weights.size)
+        return self._finder.margin(law, end.nearest, end.edge, side)
 
     def end(self, side: int) -> SpectrumEnd:
         """The edge and the outliers on a side that has an edge.
@@ -127,105 +137,84 @@ class RunPrediction:
 
     def in_gaps(self) -> Eigenvalues:
         """The outliers between two bands, or between a band and an atom, ascending."""
-        found = []
+        found, size = [], self.run.weights.size
         try:
-            for stretch in inner_stretches(self.law, self.density_law):
-                found += self._in_stretch(stretch)
+            for gap in inner_gaps(self.law, self.density_law):
+                is_clear = functools.partial(stands_clear, self.law, gap, size=size)
+                found += self._outliers(self.law, gap, self._finder, is_clear)
         except RuntimeError:  # The two ends of the spectrum are still worth having.
             self.converged = False
-        return Eigenvalues(*np.reshape(found, (len(found), 2)).T)
+        return Eigenvalues.of(found)
 
     def with_spikes(self, side: int) -> EndWithSpikes:
         """The eigenvalues of single samples, and the outliers that stand clear of them."""
         found, law = self._without_largest(side, 1)
         usual = self._end(law, find_edge(law, side, self._own_size), self._make_finder(found))
-        samples, blocks, task = self.samples, self.found.blocks, self.run.problem.task
+        samples, blocks, task = self.samples, self.found.blocks, self.run.task
         chances = np.full(len(blocks), 1 / len(blocks))
-        if self.run.data is None:  # Wider nodes reach the tails that a larger dimension would show.
+        if self.run.inputs is None:  # Wider nodes reach the tails that a larger dimension shows.
             nodes, chances = gaussian_nodes(self.run.fresh_axes(), _TAIL_NODES, self._tail_key)
-            samples = self.run.on_nodes(nodes)[0].without_signal()
+            samples = self.run.on_nodes(nodes).without_signal()
             blocks = self._blocks(samples).blocks
         law, end = self._usual_bulk(side)
-        read = np.hstack([samples.h, np.asarray(samples.labels)[:, : task.data.k]])
-        tail = tail_of(law, end, blocks, chances, read, self._own_samples)
+        read = np.hstack([samples.h, samples.labels[:, : self.run.k]])
+        tail = tail_of(law, end, blocks, chances, read, self.run.task.data.samples)
         floor = np.append(usual.outliers.values, float(law.scale) * end.edge)[0]
         extreme = mean_outermost(tail, side, self.run.ratio, task.dimension, floor)
         return EndWithSpikes(usual, tail, extreme)
 
     @property
-    def _own_samples(self) -> int:
-        """The task's `n`, without the copies."""
-        return self.run.problem.samples // self.run.problem.copies
-
-    @property
     def _own_size(self) -> int:
         """The task's `m d`."""
-        return self.run.weights.size // self.run.problem.copies
+        return self.run.weights.size // self.run.copies
 
     @functools.cached_property
-    def _finder(self) -> OutlierEquation | LanczosSearch:
+    def _finder(self) -> Finder:
         return self._make_finder(self.found)
 
-    def _make_finder(self, found: SampledBlocks) -> OutlierEquation | LanczosSearch:
+    def _make_finder(self, found: SampledBlocks) -> Finder:
         if self._revealed is not None:
             return OutlierEquation(*found[:3], self._revealed)
-        hessian = self.run, self.samples, self._matrix, found.shrink
-        return LanczosSearch(*hessian, self._steps, self._start_key, self.options.max_bytes)
+        hessian = self.run, self.samples, self._inputs, found.shrink
+        return LanczosSearch(*hessian, self.request, self._start_key)
 
-    def _end(self, law: Law, end: BulkEdge, finder: OutlierEquation | LanczosSearch) -> SpectrumEnd:
+    def _end(self, law: Law, end: BulkEdge, finder: Finder) -> SpectrumEnd:
         scale = float(law.scale)
         edge, fluctuation, margin = scale * end.edge, scale * end.fluctuation, np.nan
         if isinstance(finder, OutlierEquation):
-            outliers, margin = finder.outliers(law, end), finder.margin(law, end)
-        else:
-
-            def beyond_edge(ritz: Ritz) -> np.ndarray:
-                clearances = end.side * (ritz.values - edge)
-                return np.where(clearances > fluctuation, clearances, 0)
-
-            found = self._by_lanczos(finder, beyond_edge)
-            outliers = Eigenvalues(*(part[:: -end.side] for part in found))
+            margin = finder.margin(law, end.nearest, end.edge, end.side)
+        # A root within the edge's own fluctuation is no outlier, so the search begins beyond it.
+        start = Stop(point_outside(law, end, end.fluctuation), end.edge, True)
+        ascending = self._outliers(law, Gap.beyond(start, end.side), finder)
+        outliers = Eigenvalues.of(ascending[:: -end.side])
         extreme = np.append(outliers.values, edge)[0]
         # An edge closer to zero than the floor is not told from zero.
         rounding = scale * float(law.floor if end.edge == 0 else law.tolerance(end.edge))
         return SpectrumEnd(edge, fluctuation, outliers, extreme, margin, rounding, rounding)
 
-    def _in_stretch(self, stretch: Stretch) -> list[tuple[float, float]]:
-        """The value and the alignment of each outlier in one gap."""
-        law, finder, size = self.law, self._finder, self.run.weights.size
+    def _outliers(
+        self, law: Law, gap: Gap, finder: Finder, is_clear: Callable[[float], bool] = lambda _: True
+    ) -> list[tuple[float, float]]:
+        """The value and the alignment of each outlier in a gap, ascending."""
         scale = float(law.scale)
         if isinstance(finder, OutlierEquation):
-            roots = find_roots(law, functools.partial(finder.probe, law), stretch)
-            roots = [root for root in roots if stands_clear(law, stretch, root.point, size)]
+            roots = [root for root in find_roots(law, finder, gap, ROUGH) if is_clear(root.x)]
             self.converged &= all(root.converged for root in roots)
-            return [(scale * r.x, finder.alignment(law, r.point, r.vector)) for r in roots]
-        assert stretch.left is not None and stretch.right is not None
-        low, high, inside = stretch.left.edge, stretch.right.edge, stretch.left.point
-
-        def inside_gap(ritz: Ritz) -> np.ndarray:
-            # A Ritz value can pass through an empty gap, but then its residual reaches a band.
-            clearances = np.minimum(ritz.values - scale * low, scale * high - ritz.values)
-            is_outlier = ritz.residuals < clearances
-            for index in np.flatnonzero(is_outlier):
-                point = solve_near(law, ritz.values[index] / scale, inside.inverse, inside)
-                is_outlier[index] = stands_clear(law, stretch, point, size)
-            return np.where(is_outlier, clearances, 0)
-
-        return list(zip(*self._by_lanczos(finder, inside_gap)))
-
-    def _by_lanczos(
-        self, search: LanczosSearch, clearances_of: Callable[[Ritz], np.ndarray]
-    ) -> Eigenvalues:
-        """The Ritz pairs that have a clearance from the bulk, ascending, once they converge."""
+            return [(scale * root.x, finder.alignment(root.vector)) for root in roots]
+        ends = [(side, stop) for side, stop in zip((-1, 1), gap) if stop is not None]
         while True:
-            clearances = clearances_of(search.ritz)
-            positions = np.flatnonzero(clearances)
-            if search.find_copies(positions):
+            ritz, x = finder.ritz, finder.ritz.values / scale
+            inside = np.all([side * (stop.point.x - x) > 0 for side, stop in ends], axis=0)
+            clearances = scale * np.min([side * (stop.edge - x) for side, stop in ends], axis=0)
+            # A Ritz value can pass between two bands, but then its residual reaches one of them.
+            inside &= (ritz.residuals < clearances) | (len(ends) == 1)
+            positions = np.array([i for i in np.flatnonzero(inside) if is_clear(x[i])], int)
+            if finder.find_copies(positions):
                 continue
-            converged = search.ritz.resolves(positions, clearances[positions])
-            if converged or not search.refine():
+            converged = ritz.resolves(positions, clearances[positions])
+            if converged or not finder.refine():
                 self.converged &= converged
-                return search.ritz.at(positions)
+                return list(zip(*ritz.at(positions)))
 
     def _usual_bulk(self, side: int) -> tuple[Law, BulkEdge]:
         """The bulk over which the largest samples are treated as spikes."""
@@ -235,7 +224,7 @@ class RunPrediction:
     def _without_largest(self, side: int, among_n: int) -> tuple[SampledBlocks, Law]:
         """The samples with zeros for the outermost blocks, `among_n` in the task's `n`."""
         found, reach = self.found, side * self._extremes[:, int(side > 0)]
-        count = min(math.ceil(among_n * len(reach) / self._own_samples), len(reach) // 4)
+        count = min(math.ceil(among_n * len(reach) / self.run.task.data.samples), len(reach) // 4)
         largest, kept = np.argsort(-reach)[:count], np.ones((len(reach), 1, 1), reach.dtype)
         kept[largest[reach[largest] > 0]] = 0
         shrink = np.eye(len(self.run.weights), dtype=kept.dtype)
@@ -248,7 +237,7 @@ class RunPrediction:
     def _blocks(self, samples: Samples) -> SampledBlocks:
         """The derivatives, for inputs whose variances have mean one."""
         found = sampled_blocks(
-            samples.loss, samples.head, samples.h, samples.labels, self.options.clip
+            samples.loss, samples.head, samples.h, samples.labels, self.request.clip
         )
         if not all(np.isfinite(part).all() for part in found[:3]):
             raise RuntimeError("The second derivatives of the loss are not finite on some sample.")
@@ -266,7 +255,7 @@ class RunPrediction:
 
     def _for_determinant(self, key: PRNGKeyArray) -> tuple[Samples, Revealed] | None:
         """The samples and what is known of their inputs, or `None` if Lanczos is to be used."""
-        run, route = self.run, self.options.route
+        run, route = self.run, self.request.route
         if isinstance(route, Lanczos):
             return None
         obstacle = self._obstacle(_USUAL_ROWS if route is None else MAX_ROWS)
@@ -274,14 +263,14 @@ class RunPrediction:
             return None
         if obstacle:
             raise ValueError(f"The determinant cannot be used: {obstacle}.")
-        count = run.problem.samples if run.data else (route or Determinant()).nodes
+        count = (route or Determinant()).nodes if run.inputs is None else run.count
         numbers = 4 * count * (run.directions() + len(run.weights) * len(run.flat_head))
         remedy = "use fewer copies or nodes, or route=hf.spectra.Lanczos()"
-        check_memory(numbers * run.weights.itemsize, self.options.max_bytes, remedy)
-        if run.data is not None:
+        check_memory(numbers * run.weights.itemsize, self.request.max_bytes, remedy)
+        if run.inputs is not None:
             return run.history(key)
         seed = int(jax.random.bits(key, dtype=np.uint32))
-        return run.on_nodes(sobol_normals(run.fresh_axes(), count, seed))
+        return run.fresh(sobol_normals(run.fresh_axes(), count, seed))
 
     def _obstacle(self, most_rows: int) -> str | None:
         run, variances = self.run, self.run.variances
@@ -291,9 +280,52 @@ class RunPrediction:
         if rows > most_rows:
             return f"it would have up to {rows} rows, and takes at most {most_rows}. Use Lanczos"
         dimension = variances.sum() ** 2 / np.sum(variances**2)
-        if run.data is not None and run.directions() > HISTORY_SHARE * dimension:
+        if run.inputs is not None and run.directions() > HISTORY_SHARE * dimension:
             return (
                 f"training revealed up to {run.directions()} directions, over an eighth of the "
                 f"effective dimension {dimension:.0f} of all copies. Use more copies, or Lanczos"
             )
         return None
+
+
+def predict_runs(request: Request, step: int) -> dict[str, Any]:
+    """The fields of a `Spectrum`."""
+    spectra: list[RunSpectrum] = []
+    laws, near_edge = [], []
+    without_edge: dict[str, list[EndWithSpikes]] = {}
+    for run, key in request.runs(step):
+        prediction = RunPrediction(run, request, key)
+        if not spectra:
+            without_edge = {name: [] for name in prediction.sides_without_edge()}
+        ends = []
+        near_edge.append(False)
+        for name, side in SIDES.items():
+            if name in without_edge:
+                without_edge[name].append(spiked := prediction.with_spikes(side))
+                ends.append(SpectrumEnd(side * np.inf, np.nan, Eigenvalues(), spiked.extreme))
+            else:
+                ends.append(prediction.end(side))
+                near_edge[-1] |= prediction.is_near_edge(side, ends[-1])
+        left, right = ends
+        in_gaps, leading = prediction.in_gaps(), _leading(right, request.leading)
+        fraction = prediction.found.clipped_fraction
+        spectra.append(RunSpectrum(left, right, in_gaps, leading, fraction, prediction.converged))
+        laws.append(prediction.density_law)
+    spikes = {name: _spikes(ends, SIDES[name], run) for name, ends in without_edge.items()}
+    fields = over_runs(spectra)
+    status = fields["status"].then(Status.of("near_edge", where=np.mean(near_edge) >= 0.5))
+    return fields | {"spikes": spikes, "route": prediction.route, "_bulk": laws, "status": status}
+
+
+def _leading(right: SpectrumEnd, count: int) -> np.ndarray:
+    """The outliers, and then the edge. Where single samples set the end, only one is known."""
+    known = np.append(right.outliers.values, np.full(count, right.edge))[:count]
+    return known if known[0] == right.extreme else np.append(right.extreme, known[1:] * np.nan)
+
+
+def _spikes(ends: list[EndWithSpikes], side: int, run: Run) -> Spikes:
+    """A side with no edge, from all runs."""
+    outliers, alignments = by_rank([end.usual for end in ends])
+    tail = Tail(*map(np.concatenate, zip(*(end.tail for end in ends))))
+    tail = tail._replace(chances=tail.chances / len(ends))
+    return Spikes(side, run.ratio, run.task.dimension, outliers, alignments, tail, Status.of())

@@ -12,6 +12,7 @@ from ..._core.checks import check_choice, check_count, check_finite
 from ..._core.gaussian import sobol_normals
 from ..._core.indexing import check_indices
 from ..._core.results import AbstractResult, Estimate, Evidence, Status
+from ..._core.tracing import one_trace
 from ...models import HermiteTable, Teacher, ThreeLayer, loss_view
 from ..blocks import Blocks, Loss, WithHead, clip_label, hessian_blocks, unbounded_sides
 from ..inputs import as_working_float, outside_factor
@@ -109,6 +110,7 @@ def predict(
     )
 
 
+@one_trace()
 def predict_from_loss(
     loss: Loss,
     head: PyTree,

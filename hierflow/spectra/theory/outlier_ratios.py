@@ -6,10 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import brentq
 
+from .determinant import OutlierEquation
 from .equation import Law
-from .gaps import Gap, checked, gap_around, gap_point, outer_stop
-from .outlier_search import Stretch, stretches
-from .schur import Signal, probe
+from .gaps import Gap, beside_atom, gap_around, gap_point, outer_end
 
 SMALLEST_RATIO = 1e-3
 _PRECISION = 1e-4
@@ -21,27 +20,27 @@ class _GapLost(Exception):
 
 
 class _Survey(NamedTuple):
-    """A stretch at one ratio, in the blocks' own units."""
+    """A gap at one ratio, in the blocks' own units."""
 
     middle: float
     margins: np.ndarray
-    """One per eigenvalue of `M`: positive if it changes sign in the stretch, so has a root."""
+    """One per eigenvalue of `M`: positive if it changes sign in the gap, so has a root."""
 
 
 def critical_ratios(
     law_at: Callable[[float], Law],
-    signal: Signal,
+    equation: OutlierEquation,
     ratio: float,
-    stretch: Stretch,
+    gap: Gap,
     indices: list[int],
 ) -> list[float]:
-    """For each root of `stretch`, the largest ratio below `ratio` at which it meets an end.
+    """For each root of `gap`, the largest ratio below `ratio` at which it meets an end.
 
     A root still detached at `SMALLEST_RATIO` gets 0, and one that could not be followed gets NaN.
     """
     if not indices:
         return []
-    surveys = {np.log(ratio): _survey(law_at(ratio), signal, stretch)}
+    surveys = {np.log(ratio): _survey(law_at(ratio), equation, gap)}
 
     def margins(log_ratio: float) -> np.ndarray:
         if log_ratio not in surveys:
@@ -49,10 +48,10 @@ def critical_ratios(
             logs = sorted(surveys)
             middle = np.interp(log_ratio, logs, [surveys[log].middle for log in logs])
             law = law_at(np.exp(log_ratio))
-            found = _continue(law, stretch, middle / float(law.scale))
+            found = _continue(law, gap, middle / float(law.scale))
             if found is None:
                 raise _GapLost
-            surveys[log_ratio] = _survey(law, signal, found)
+            surveys[log_ratio] = _survey(law, equation, found)
         return surveys[log_ratio].margins
 
     # Halve the ratio until no root is left, with shorter steps wherever the gap is lost.
@@ -83,27 +82,27 @@ def critical_ratios(
     return [crossing(index) for index in indices]
 
 
-def _survey(law: Law, signal: Signal, stretch: Stretch) -> _Survey:
+def _survey(law: Law, equation: OutlierEquation, gap: Gap) -> _Survey:
     """`M` falls with `x`, so a root needs a positive value on the left and a negative one right."""
     margins = []
-    for stop, sign in zip(stretch, (1, -1)):
+    for stop, sign in zip(gap, (1, -1)):
         if stop is not None:
-            at_edge = probe(law, signal, stop.point).at_edge(stop.edge)
+            near = equation(law, stop.point)
+            at_edge = near.at_edge(float(stop.edge), near.vectors)
             margins.append(sign * np.linalg.eigvalsh(at_edge))
-    middle = np.mean([stop.edge for stop in stretch if stop is not None])
+    middle = np.mean([stop.edge for stop in gap if stop is not None])
     return _Survey(float(middle * law.scale), float(law.scale) * np.min(margins, axis=0))
 
 
-def _continue(law: Law, stretch: Stretch, x: float) -> Stretch | None:
-    """The stretch of `law` that continues `stretch` and, unless it is infinite, holds `x`."""
-    if stretch.left is None:
-        return stretches(law, Gap(None, checked(outer_stop(law, -1))))[0]
-    if stretch.right is None:
-        return stretches(law, Gap(checked(outer_stop(law, 1)), None))[-1]
+def _continue(law: Law, gap: Gap, x: float) -> Gap | None:
+    """The gap of `law` that continues `gap` and, unless it is infinite, holds `x`."""
+    if gap.left is None or gap.right is None:
+        side = -1 if gap.left is None else 1
+        return Gap.beyond(outer_end(law, side)[0], side)
     point = gap_point(law, x)
-    if point is None or (point.inertia != stretch.left.point.inertia).any():
+    if point is None or (point.inertia != gap.left.point.inertia).any():
         return None
-    for left, right in stretches(law, gap_around(law, point)):
+    for left, right in beside_atom(law, gap_around(law, point)):
         if left is not None and right is not None and left.edge <= x <= right.edge:
-            return Stretch(left, right)
+            return Gap(left, right)
     return None

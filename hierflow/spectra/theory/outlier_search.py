@@ -1,190 +1,165 @@
 """The roots of `det M(x)` in a gap. The loops here run on the host, around compiled solves.
 
-Every eigenvalue of `M` falls with slope at most -1 through a gap, so the signs at the two ends
-count the roots, multiple ones included, and each root has a bracket.
+`M` falls with `x`, so the signs of its eigenvalues at two points count the roots between them,
+multiple ones included. One Rayleigh-Ritz step on those two points estimates all these roots at
+once. The bracket is split at the least certain of them, until each lies close enough to its ends.
 """
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import ArrayLike
-from scipy.interpolate import CubicHermiteSpline
-from scipy.optimize import brentq
+from jaxtyping import Float
 
+from .determinant import Probe
 from .equation import Law
-from .gaps import Gap, checked, march_from
-from .real_axis import Point, Stop
-from .schur import Probe
+from .gaps import Gap, from_afar, solve_near
+from .real_axis import Point
 
-_MAX_PROBES = 60
-
-Equation = Callable[[Point], Probe]
-"""`M` and its derivative, from the solution of the bulk equation at a point."""
-
-
-class Stretch(NamedTuple):
-    """A gap, or its part on one side of an atom. An end is an edge, the atom's rim or infinite."""
-
-    left: Stop | None
-    right: Stop | None
+ROUGH = 0.1
+"""A `tolerance` for sampled blocks, whose own error is far larger. The ends of a bracket can then
+lie 3.7 times as far from the edge as each other, which leaves about 0.1% of the bulk's pull."""
+_MOST_SPLITS = 60
+_SPARE = 4
+"""Directions kept at each point on both sides of those that have a root in the gap."""
 
 
 class Root(NamedTuple):
-    """One outlier, in the law's units."""
+    """One outlier, in the law's units.
+
+    Attributes:
+        vector: `Probe.readout` of the unit eigenvector.
+        rank: Which eigenvalue of `M`, counted from the lowest, vanishes here.
+    """
 
     x: float
-    point: Point
-    """The solution of the bulk equation nearby, at which `vector` was found."""
     vector: np.ndarray
-    """The signal part of the unit eigenvector."""
     rank: int
-    """Which eigenvalue of `M`, counted from the lowest, vanishes here."""
     converged: bool
 
 
-def solve_near(law: Law, x: float, guess: ArrayLike, inside: Point) -> Point:
-    """The solution at `x` in the stretch of `inside`: from `guess`, or else by marching."""
-    point = march_from(law, x, guess, x).point
-    if point.ok and (point.inertia == inside.inertia).all():
-        return point
-    return checked(march_from(law, inside.x, inside.inverse, x)).point
+class _End(NamedTuple):
+    """An end of a bracket, with the directions nearest to being null there, scaled so `M' = -I`.
 
-
-def stretches(law: Law, gap: Gap) -> list[Stretch]:
-    """`gap`, cut in two if it holds an atom. Roots too near the atom to tell apart are lost."""
-    low = -np.inf if gap.left is None else gap.left.point.x
-    high = np.inf if gap.right is None else gap.right.point.x
-    if not low < 0 < high:
-        return [Stretch(*gap)]
-    # Beside an atom `S` has a pole, and `M` keeps only half of its digits.
-    radius, bound = max(5 * law.eps**0.5, 2 * float(law.floor)), float(law.bound)
-    sides = []
-    for end, side in zip(gap, (-1, 1)):
-        if end is None:
-            x = side * bound
-            end = checked(march_from(law, x, law.far_solution(np.asarray(x, law.floor.dtype)), x))
-        sides.append(end.point)
-    below, above = sides
-    if (below.inertia == above.inertia).all():  # No atom lies between them.
-        return [Stretch(*gap)]
-    parts = []
-    if low < -radius:
-        parts.append(Stretch(gap.left, checked(march_from(law, below.x, below.inverse, -radius))))
-    if high > radius:
-        parts.append(Stretch(checked(march_from(law, above.x, above.inverse, radius)), gap.right))
-    return parts
-
-
-def find_roots(law: Law, equation: Equation, stretch: Stretch) -> list[Root]:
-    """All roots in a stretch, ascending. Each costs two or three passes of `M` over the nodes."""
-    probes = [equation(end.point) for end in stretch if end is not None]
-    if stretch.left is None or stretch.right is None:
-        side = -1 if stretch.left is None else 1
-        reach = (side * np.linalg.eigvalsh(probes[0].value)).max()
-        if reach <= 0:
-            return []
-        # The slope is at most -1, so no root lies further out than the largest eigenvalue of `M`.
-        x = probes[0].x + side * (1.01 * reach + 1e-3)
-        guess = law.far_solution(np.asarray(x, law.floor.dtype))
-        probes.append(equation(solve_near(law, x, guess, probes[0].point)))
-        probes.sort(key=lambda one: one.x)
-    index, end = (int((one.newton()[0] < 0).sum()) for one in probes)
-    roots: list[Root] = []
-    while index < end:
-        found = _refine(law, equation, stretch, probes, index, end)
-        roots, index = roots + found, index + len(found)
-    return roots
-
-
-def _refine(
-    law: Law, equation: Equation, stretch: Stretch, probes: list[Probe], index: int, end: int
-) -> list[Root]:
-    """Root `index` and those that coincide with it. `probes` stays sorted, and grows."""
-    edges = [float(stop.edge) for stop in stretch if stop is not None]
-    steps = [one.newton()[0][index] for one in probes]
-    for attempt in range(_MAX_PROBES):
-        above = next(i for i, step in enumerate(steps) if step < 0)
-        low, high = probes[above - 1], probes[above]
-        best = min((above - 1, above), key=lambda i: abs(steps[i]))
-        x = probes[best].x
-        # Beside an edge a short Newton step means little, and the overlap changes quickly.
-        room, noise = min(abs(x - edge) for edge in edges), law.eps**0.8 * (1 + abs(x))
-        tolerance = max(law.eps**0.4 * min(room, 1 + abs(x)), noise)
-        converged = abs(steps[best]) < min(tolerance, 0.1 * room) or high.x - low.x < 2 * noise
-        if converged:
-            break
-        x, guess = _interpolate(stretch, low, high, index, bisect=attempt % 4 == 3)
-        inside = max(low, high, key=lambda one: min(abs(one.x - edge) for edge in edges))
-        probes.insert(above, equation(solve_near(law, x, guess, inside.point)))
-        steps.insert(above, probes[above].newton()[0][index])
-    shifts, vectors = probes[best].newton()
-    count = int((shifts[index:end] - shifts[index] < tolerance).sum())
-    vectors = vectors[:, index : index + count]
-    # Any basis of a multiple root is an eigenbasis; take the one with orthogonal signal parts.
-    vectors = vectors @ np.linalg.eigh(vectors.T @ vectors)[1]
-    places = np.clip(probes[best].x + shifts[index : index + count], probes[0].x, probes[-1].x)
-    places = np.where(abs(places) < 4 * noise, 0.0, places)
-    return [
-        Root(places[j], probes[best].point, vectors[:, j], index + j, converged)
-        for j in range(count)
-    ]
-
-
-def _interpolate(
-    stretch: Stretch, low: Probe, high: Probe, index: int, *, bisect: bool
-) -> tuple[float, ArrayLike]:
-    """The root of a cubic through two probes, and `P` there."""
-    unfolding = _Unfolding.of(stretch)
-    angles = [unfolding.t(low.x), unfolding.t(high.x)]
-    if not angles[0] < angles[1]:
-        return (low.x + high.x) / 2, (low.point.inverse + high.point.inverse) / 2
-
-    def cubic(values: list, slopes: list) -> CubicHermiteSpline:
-        return CubicHermiteSpline(
-            angles, values, [s * unfolding.speed(a) for s, a in zip(slopes, angles)]
-        )
-
-    matrix = cubic([low.value, high.value], [low.slope, high.slope])
-
-    def eigenvalue(angle: float) -> float:
-        return np.linalg.eigvalsh(matrix(angle))[index]
-
-    angle = sum(angles) / 2
-    if not bisect and eigenvalue(angles[0]) > 0 > eigenvalue(angles[1]):
-        angle = brentq(eigenvalue, *angles, xtol=1e-14, disp=False)
-    x = low.point.x.dtype.type(unfolding.x(angle))
-    if not low.x < x < high.x:
-        x = (low.x + high.x) / 2
-    ends = (low.point, high.point)
-    solution = cubic([end.inverse for end in ends], [end.slope for end in ends])
-    return float(x), solution(unfolding.t(float(x)))
-
-
-class _Unfolding(NamedTuple):
-    """A variable `t` in which the square roots at the edges of a stretch are smooth.
-
-    Between two edges `x = middle + half sin(t)`, and beyond one `x = middle + side t^2`.
+    Attributes:
+        first: The rank of the root that the lowest of them stands for.
     """
 
-    middle: float
-    half: float | None
-    side: int
+    probe: Probe
+    directions: Float[np.ndarray, "size kept"]
+    first: int
 
-    @classmethod
-    def of(cls, stretch: Stretch) -> "_Unfolding":
-        edges = [float(stop.edge) for stop in stretch if stop is not None]
-        half = (edges[1] - edges[0]) / 2 if len(edges) == 2 else None
-        return cls(float(np.mean(edges)), half, -1 if stretch.left is None else 1)
 
-    def t(self, x: float) -> float:
-        if self.half is None:
-            return self.side * np.sqrt(max(self.side * (x - self.middle), 0))
-        return np.arcsin(np.clip((x - self.middle) / self.half, -1, 1))
+def find_roots(
+    law: Law, equation: Callable[[Law, Point], Probe], gap: Gap, tolerance: float = 0.0
+) -> list[Root]:
+    """All roots in a gap without an atom, ascending.
 
-    def x(self, t: float) -> float:
-        return self.middle + (self.side * t * t if self.half is None else self.half * np.sin(t))
+    A root is accepted once the product of its relative distances to the two ends of its bracket is
+    below `tolerance`, or once it is so near one end that Newton's step is exact to rounding.
+    """
+    edges = np.array([float(stop.edge) for stop in gap if stop is not None])
+    probes = [equation(law, stop.point) for stop in gap if stop is not None]
+    if len(probes) == 1:
+        probes = _with_far_end(law, equation, probes[0], side=-1 if gap.left is None else 1)
+    first, last = probes[0].passed, probes[-1].passed
+    if first >= last:
+        return []
 
-    def speed(self, t: float) -> float:
-        """`dx/dt`."""
-        return 2 * self.side * t if self.half is None else self.half * np.cos(t)
+    def room(x: float | np.ndarray) -> np.ndarray:
+        """The distance to the nearest edge, which is the scale on which `M` bends."""
+        return np.maximum(np.abs(np.subtract.outer(x, edges)).min(-1), law.resolution)
+
+    def as_end(probe: Probe) -> _End:
+        wanted = np.maximum([first - probe.poles - _SPARE, last - probe.poles + _SPARE], 0)
+        vectors = probe.vectors[:, slice(*wanted)]
+        sizes, axes = np.linalg.eigh(-probe.slope(vectors))
+        # The slope is negative definite in exact arithmetic, and rounding must not change that.
+        directions = vectors @ axes / np.maximum(sizes, law.eps * sizes[-1]) ** 0.5
+        return _End(probe, directions, wanted[0] + probe.poles)
+
+    def between(low: _End, high: _End, splits: int) -> list[Root]:
+        a, b = low.probe, high.probe
+        ranks = range(a.passed, b.passed)
+        if not ranks:
+            return []
+        noise = law.eps**0.8 * (1 + max(abs(a.x), abs(b.x)))
+        # Unless an estimate can be trusted, split where the distance to the edge is halfway in its
+        # logarithm. Doing so at every fourth split too makes sure that the bracket shrinks.
+        x = middle = np.average([a.x, b.x], weights=room(np.array([b.x, a.x])) ** 0.5)
+        for ends in ([low], [high], [low, high]):
+            values, vectors, is_trusted = _estimate(law, ends, (a.x, b.x), ranks, noise)
+            places = np.array([[end.probe.x] for end in ends])
+            gaps = np.maximum(np.abs(values - places) - noise, 0)
+            errors = np.prod(gaps / (room(values) + room(places)), axis=0)
+            if is_trusted and errors.max() <= (tolerance if len(ends) > 1 else law.eps**0.4):
+                return [Root(*each, True) for each in zip(values, vectors, ranks)]
+            x = values[errors.argmax()] if is_trusted and splits % 4 < 3 else x
+        if b.x - a.x < 2 * noise or splits == _MOST_SPLITS:
+            return [Root(*each, splits < _MOST_SPLITS) for each in zip(values, vectors, ranks)]
+        x = float(x if a.x + noise / 2 < x < b.x - noise / 2 else middle)
+        share = (x - a.x) / (b.x - a.x)
+        guess = (1 - share) * a.point.inverse + share * b.point.inverse
+        inside = a.point if room(a.x) > room(b.x) else b.point
+        new = as_end(equation(law, solve_near(law, x, guess, inside)))
+        return between(low, new, splits + 1) + between(new, high, splits + 1)
+
+    return _tidied(law, between(as_end(probes[0]), as_end(probes[-1]), 0))
+
+
+def _with_far_end(
+    law: Law, equation: Callable[[Law, Point], Probe], near: Probe, side: int
+) -> list[Probe]:
+    """`near`, and a probe beyond all roots on that side of the bulk if there are any, ascending."""
+    far = near
+    # With unit variances the slope is at most -1, so one step of the largest eigenvalue is enough.
+    for stretch in 2.0 ** np.arange(_MOST_SPLITS):
+        reach = (side * far.values).max()
+        if reach <= 0:
+            break
+        far = equation(law, from_afar(law, side, far.x + side * stretch * (1.01 * reach + 1e-3)))
+    return [near, far][::side]
+
+
+def _estimate(
+    law: Law, ends: list[_End], bracket: tuple[float, float], ranks: range, noise: float
+) -> tuple[np.ndarray, np.ndarray, bool]:
+    """A Ritz pair for each of `ranks`, and whether just these lie inside the bracket.
+
+    A direction `u` at `x` extends into the bulk as a vector `U` with `(H - x) U = M(x) u`. So the
+    inner product of two such vectors is minus the divided difference of `M`, and `H` is known on
+    their span without forming any of them. With one end this is Newton's method.
+    """
+
+    def entries(one: _End, other: _End) -> np.ndarray:
+        a, b = one.probe, other.probe
+        values = one.directions.T @ np.stack([a.matrix, b.matrix]) @ other.directions
+        gram = np.eye(values.shape[1]) if a is b else (values[0] - values[1]) / (b.x - a.x)
+        return np.stack([gram, (values.sum(0) + (a.x + b.x) * gram) / 2])
+
+    gram, hessian = np.block([[entries(one, other) for other in ends] for one in ends])
+    sizes, axes = np.linalg.eigh(gram)
+    # The negative eigenvalues of a Gram matrix are rounding, and so are the positive ones as small.
+    independent = sizes > np.clip(-10 * sizes[0], law.resolution, 0.5)
+    basis = axes[:, independent] / sizes[independent] ** 0.5
+    values, vectors = np.linalg.eigh(basis.T @ hessian @ basis)
+    readouts = np.hstack([end.probe.readout @ end.directions for end in ends]) @ basis @ vectors
+    outside = np.maximum(bracket[0] - values, values - bracket[1])
+    chosen = np.sort(np.resize(np.argsort(outside), len(ranks)))
+    if len(ends) == 1:  # Rounding can share a multiple root out between two brackets.
+        chosen = np.clip(np.array(ranks) - ends[0].first, 0, len(values) - 1)
+    inside = np.sum(outside[np.unique(chosen)] <= noise)
+    is_trusted = np.sum(outside < -noise) <= len(ranks) == inside
+    return np.clip(values[chosen], *bracket), readouts.T[chosen], bool(is_trusted)
+
+
+def _tidied(law: Law, roots: list[Root]) -> list[Root]:
+    """Any basis of a multiple root is an eigenbasis. Take the one with orthogonal signal parts."""
+    values = np.array([root.x for root in roots])
+    noise, tidied = 4 * law.eps**0.8 * (1 + np.abs(values)), []
+    for group in np.split(np.arange(len(roots)), 1 + np.flatnonzero(np.diff(values) > noise[1:])):
+        vectors = np.array([roots[index].vector for index in group])
+        for index, vector in zip(group, np.linalg.eigh(vectors @ vectors.T)[1].T @ vectors):
+            x = values[index] if abs(values[index]) > noise[index] else 0.0
+            tidied.append(roots[index]._replace(x=x, vector=vector))
+    return tidied

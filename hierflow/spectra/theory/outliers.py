@@ -1,8 +1,6 @@
 """From a signal sector and the gaps of the bulk to the outliers and their overlaps."""
 
-import functools
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,31 +11,24 @@ from ..._core.linalg import symmetric
 from ..._core.results import Status
 from ..inputs import as_working_float
 from .bulk_results import Outliers
+from .determinant import OutlierEquation, Revealed
 from .equation import Law
-from .gaps import Gap
+from .gaps import Gap, beside_atom
 from .outlier_ratios import critical_ratios
-from .outlier_search import Root, find_roots, stretches
-from .schur import Signal, make_signal, probe
+from .outlier_search import Root, find_roots
 
 MAX_SIGNAL = 1000
 
 
-class Sector(NamedTuple):
-    """A checked signal sector. The first `k` coordinates are the teacher's."""
-
-    signal: Signal
-    k: int
-
-
-def as_sector(
+def as_equation(
     blocks: Array,
     weights: Array,
     z: ArrayLike,
     other: ArrayLike | None,
     mixed: ArrayLike | None,
     head_hessian: ArrayLike | None,
-) -> Sector:
-    """Check the arguments of `BlockWishart.outliers` against the blocks."""
+) -> tuple[OutlierEquation, int]:
+    """From the arguments of `BlockWishart.outliers`, with the number of the teacher's columns."""
     if is_traced((z, other, mixed, head_hessian)):
         raise TypeError("outliers runs on the host, so call it outside jit, vmap and grad.")
     count, width, _ = blocks.shape
@@ -68,33 +59,38 @@ def as_sector(
             f"The signal sector must hold 1 to {MAX_SIGNAL} parameters, but it holds {size}. It "
             "takes only the few directions that the blocks depend on, not the whole input."
         )
-    return Sector(make_signal(symmetric(blocks), weights, coordinates, mixed, head), z.shape[1])
+    axes = np.eye(coordinates.shape[1])  # Each eigenvector is read along all of them.
+    known = Revealed(axes, coordinates, np.zeros((0, count)), teacher=axes, own=axes)
+    symmetrised, shares = np.asarray(symmetric(blocks)), np.asarray(weights)
+    return OutlierEquation(symmetrised, mixed, head, known, shares), z.shape[1]
 
 
 def find_outliers(
-    law_at: Callable[[float], Law], ratio: float, gaps: list[Gap], sector: Sector, critical: bool
+    law_at: Callable[[float], Law],
+    ratio: float,
+    gaps: list[Gap],
+    equation: OutlierEquation,
+    k: int,
+    critical: bool,
 ) -> Outliers:
     """The roots in every gap, with each eigenvector's signal part split three ways."""
-    law, signal = law_at(ratio), sector.signal
+    law, columns = law_at(ratio), equation.signal.columns
     roots: list[Root] = []
     ratios: list[float] = []
-    for stretch in (part for gap in gaps for part in stretches(law, gap)):
-        found = find_roots(law, functools.partial(probe, law, signal), stretch)
+    for gap in (part for whole in gaps for part in beside_atom(law, whole)):
+        found = find_roots(law, equation, gap)
         roots += found
         if critical:
-            ranks = [root.rank for root in found]
-            ratios += critical_ratios(law_at, signal, ratio, stretch, ranks)
+            ratios += critical_ratios(law_at, equation, ratio, gap, [root.rank for root in found])
 
-    columns = signal.columns
-    split, size = law.width * columns, law.width * columns + len(signal.head_hessian)
+    split, size = law.width * columns, law.width * columns + len(equation.head)
     squares = np.reshape([root.vector for root in roots], (len(roots), size)) ** 2
     by_column = squares[:, :split].reshape(len(roots), law.width, columns).sum(1)
-    parts = (squares, by_column[:, : sector.k], by_column[:, sector.k :], squares[:, split:])
+    parts = (squares, by_column[:, :k], by_column[:, k:], squares[:, split:])
     locations = float(law.scale) * np.array([root.x for root in roots])
-    order = np.argsort(locations, kind="stable")
 
     def arrange(values: ArrayLike | list[float]) -> Array:
-        return jnp.asarray(np.asarray(values, law.scale.dtype)[order])
+        return jnp.asarray(np.asarray(values, law.scale.dtype))
 
     failed = not all(root.converged for root in roots) or bool(np.isnan(ratios).any())
     whole, teacher, other, head = (arrange(part.sum(1)) for part in parts)

@@ -8,8 +8,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from .equation import Law, Variances, make_law, mean_resolvent
-from .gaps import Gap, all_gaps, checked, march_from, outer_stop, thin
-from .outlier_search import Stretch, stretches
+from .gaps import Gap, all_gaps, beside_atom, from_afar, march_from, outer_end, solve_near, thin
 from .real_axis import Point
 
 NODES = 8192
@@ -110,14 +109,11 @@ class BulkEdge(NamedTuple):
 
 def find_edge(law: Law, side: int, size: int) -> BulkEdge:
     """One end of the bulk, for a matrix with `size` eigenvalues."""
-    stop = checked(outer_stop(law, side))
-    gap = Gap(None, stop) if side < 0 else Gap(stop, None)
-    outer = stretches(law, gap)[0].right if side < 0 else stretches(law, gap)[-1].left
-    assert outer is not None
-    edge = float(stop.edge) if outer is stop else 0.0
+    outer, is_edge = outer_end(law, side)
+    edge = float(outer.edge) if is_edge else 0.0
     least = max(2 * abs(float(outer.point.x) - edge), 4 * law.resolution * (1 + abs(edge)))
     end = BulkEdge(side, edge, max(least, size ** (-2 / 3)), outer.point)
-    if outer is stop:
+    if is_edge:
         end = end._replace(nearest=point_outside(law, end, least))
     for _ in range(4):  # At a square-root edge the count grows as the power 3/2 of the distance.
         distance = end.fluctuation
@@ -126,23 +122,26 @@ def find_edge(law: Law, side: int, size: int) -> BulkEdge:
     return end
 
 
-def inner_stretches(law: Law, coarse: Law) -> list[Stretch]:
+def inner_gaps(law: Law, coarse: Law) -> list[Gap]:
     """The gaps between bands, or between a band and an atom. `coarse` is a thinned `law`."""
     gaps = all_gaps(law, coarse, connected=True, resolution=_NARROWEST_GAP)
-    return [stretch for gap in gaps for stretch in stretches(law, gap)][1:-1]
+    return [part for gap in gaps for part in beside_atom(law, gap)][1:-1]
 
 
-def stands_clear(law: Law, stretch: Stretch, point: Point, size: int) -> bool:
+def stands_clear(law: Law, gap: Gap, x: float, size: int) -> bool:
     """Whether a point between bands lies beyond the fluctuations of both edges."""
+    stops = [stop for stop in gap if stop is not None]
+    low, high = (stop.point for stop in stops)
+    point = solve_near(law, x, (low.inverse + high.inverse) / 2, low)
     slope = float(_resolvent_slope(law, point))
-    edges = [stop.edge for stop in stretch if stop is not None and not _is_pole(law, stop.point)]
-    return all(size * float(point.x - edge) ** 2 * slope > _CROWD for edge in edges)
+    edges = [float(stop.edge) for stop in stops if not _is_pole(law, stop.point)]
+    return all(size * (x - edge) ** 2 * slope > _CROWD for edge in edges)
 
 
 def _is_pole(law: Law, point: Point) -> bool:
     """Whether a march stopped where `S` is singular, as between two groups of variances.
 
-    The spectrum has no edge there. The gap goes on, as another stretch.
+    The spectrum has no edge there. The gap goes on, as another one.
     """
     return bool(np.abs(point.inverse).max() > _POLE * float(law.ratio) * (1 + abs(point.x)))
 
@@ -161,11 +160,7 @@ def point_outside(law: Law, end: BulkEdge, distance: float) -> Point:
     point = march_from(law, x, near.inverse + root + (x - near.x) * far_slope, x).point
     if point.ok and (point.inertia == near.inertia).all():
         return point
-    start = np.asarray(end.side * max(float(law.bound), end.side * x), law.blocks.dtype)
-    return checked(march_from(law, start, _far_solution(law, start), x)).point
-
-
-_far_solution = jax.jit(Law.far_solution)
+    return from_afar(law, end.side, x)
 
 
 @jax.jit

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.linalg
 from jaxtyping import Array, ArrayLike, Float
 
 from .equation import Law, einsum, eliminate
@@ -60,22 +59,16 @@ def make_signal(
 
 
 @jax.jit
-def _add_tile(totals: tuple[Array, ...], tile: _Tile, inverse: Array, slope: Array | None) -> tuple:
+def _add_tile(totals: tuple[Array, ...], tile: _Tile, inverse: Array) -> tuple:
     """Add one tile to the three parts of `moments`. Only the upper entries of `D` are used."""
     width, z = len(inverse), tile.coordinates
     sides = jnp.concatenate([tile.blocks, tile.mixed], 1)
     solved = eliminate(inverse[:, :, None] + tile.blocks, sides)[0]
-    rows, in_head = [_times(inverse[:, :, None], solved)], [-tile.mixed]
-    if slope is not None:
-        moved = _times(slope[:, :, None], solved)
-        rows.append(_times(solved[:, :width].swapaxes(0, 1), moved))
-        in_head.append(moved[:, width:])
-    weighted = jnp.stack(rows) * tile.weights
-    upper = weighted[:, *np.triu_indices(width)]
+    weighted = _times(inverse[:, :, None], solved) * tile.weights
     parts = (
-        _lower_gram(upper, z),
-        einsum("sapn,in->saip", weighted[:, :, width:], z),
-        einsum("sapn,aqn->spq", jnp.stack(in_head) * tile.weights, solved[:, width:]),
+        _lower_gram(weighted[np.triu_indices(width)], z),
+        einsum("apn,in->aip", weighted[:, width:], z),
+        einsum("apn,aqn->pq", -tile.mixed * tile.weights, solved[:, width:]),
     )
     return jax.tree.map(jnp.add, totals, parts)
 
@@ -85,44 +78,39 @@ def _times(left: Float[Array, "a b #nodes"], right: Float[Array, "b c nodes"]) -
     return functools.reduce(jnp.add, (left[:, b, None] * row for b, row in enumerate(right)))
 
 
-def _lower_gram(weights: Float[Array, "s e nodes"], z: Float[Array, "columns nodes"]) -> Array:
+def _lower_gram(weights: Float[Array, "entries nodes"], z: Float[Array, "columns nodes"]) -> Array:
     """`z diag(weights) z^T` in panels of rows, with zeros to the right of each panel's diagonal."""
     panels, size = [], max(_PANEL, -(-len(z) // _MOST_PANELS))
     for start in range(0, len(z), size):
         before = z[: start + size]
-        panel = einsum("sein,jn->seij", weights[:, :, None] * before[start:], before)
-        panels.append(jnp.pad(panel, [(0, 0)] * 3 + [(0, len(z) - len(before))]))
-    return jnp.concatenate(panels, axis=2)
+        panel = einsum("ein,jn->eij", weights[:, None] * before[start:], before)
+        panels.append(jnp.pad(panel, [(0, 0)] * 2 + [(0, len(z) - len(before))]))
+    return jnp.concatenate(panels, axis=1)
 
 
-def moments(
-    law: Law, signal: Signal, point: Point, *, slope: bool = True
-) -> Float[np.ndarray, "orders size size"]:
-    """`M(x) + x I` and, if asked for, its derivative, in the law's units and in float64.
+def moments(law: Law, signal: Signal, point: Point) -> Float[np.ndarray, "size size"]:
+    """`M(x) + x I`, in the law's units and in float64.
 
-    With `B` the mixed derivative and `[X, Y] = (P + T)^(-1) [T, B]`, they are the means of
+    With `B` the mixed derivative and `[X, Y] = (P + T)^(-1) [T, B]`, it is the mean of
 
-        [[P X (x) z z^T,  P Y (x) z],  [.,  H - B^T Y]]
-        [[X^T P' X (x) z z^T,  X^T P' Y (x) z],  [.,  Y^T P' Y]]
+        [[P X (x) z z^T,  P Y (x) z],  [.,  H - B^T Y]].
     """
-    scale, width, columns, orders = np.asarray(law.scale), law.width, signal.columns, 1 + slope
+    scale, width, columns = np.asarray(law.scale), law.width, signal.columns
     padded, head = len(signal.tiles[0].coordinates), len(signal.head_hessian)
     rows, others = np.triu_indices(width)
     shapes = (len(rows), padded, padded), (width, padded, head), (head, head)
-    totals = jax.device_put(tuple(np.zeros((orders, *shape), scale.dtype) for shape in shapes))
-    solution = jax.device_put((np.asarray(point.inverse) * scale, point.slope if slope else None))
+    totals = jax.device_put(tuple(np.zeros(shape, scale.dtype) for shape in shapes))
+    inverse = jax.device_put(np.asarray(point.inverse) * scale)
     for tile in signal.tiles:
-        totals = _add_tile(totals, tile, *solution)
+        totals = _add_tile(totals, tile, inverse)
     upper, cross, corner = (np.array(total, np.float64) for total in totals)
     upper = np.tril(upper) + np.tril(upper, -1).mT
 
     place, size = np.zeros((width, width), int), width * columns
     place[rows, others] = place[others, rows] = np.arange(len(rows))
-    main = upper[:, place, :columns, :columns].transpose(0, 1, 3, 2, 4).reshape(orders, size, size)
-    cross = cross[:, :, :columns].reshape(orders, size, head)
-    corner[0] += signal.head_hessian
-    whole = np.block([[main, cross], [cross.mT, corner]])
-    whole[0] /= scale
+    main = upper[place, :columns, :columns].transpose(0, 2, 1, 3).reshape(size, size)
+    cross = cross[:, :columns].reshape(size, head)
+    whole = np.block([[main, cross], [cross.T, corner + signal.head_hessian]]) / scale
     if not np.isfinite(whole).all():
         raise RuntimeError(f"The Schur complement is not finite at x = {point.x * scale:.6g}.")
     return (whole + whole.mT) / 2
@@ -131,7 +119,10 @@ def moments(
 def slope_along(
     law: Law, signal: Signal, point: Point, directions: Float[np.ndarray, "size q"]
 ) -> Float[np.ndarray, "q q"]:
-    """The derivative of `moments` between a few directions, which is far cheaper than all of it."""
+    """The derivative of `moments` between a few directions, which is far cheaper than all of it.
+
+    It is the mean of `U^T P' U`, where `U = X (x) z^T` on `W` and `Y` on the head.
+    """
     scale, count, split = np.asarray(law.scale), directions.shape[1], law.width * signal.columns
     directions = np.pad(directions, ((0, 0), (0, -count % _COLUMNS))).astype(scale.dtype)
     spare = len(signal.tiles[0].coordinates) - signal.columns
@@ -152,36 +143,3 @@ def _add_slope(
     sides += einsum("qp,apn->aqn", in_head, tile.mixed)
     solved = eliminate(inverse[:, :, None] + tile.blocks, sides)[0]
     return total + einsum("aqn,arn->qr", solved * tile.weights, _times(slope[:, :, None], solved))
-
-
-class Probe(NamedTuple):
-    """`M` and `M'` at a point of a gap, as float64 NumPy arrays."""
-
-    point: Point
-    value: np.ndarray
-    slope: np.ndarray
-
-    @property
-    def x(self) -> float:
-        return float(self.point.x)
-
-    def newton(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each eigenvalue's Newton step to its root, ascending, and vectors with `v^T M' v = -1`.
-
-        `M'` is negative definite, so step `j` has the sign of eigenvalue `j` of `M`.
-        """
-        return scipy.linalg.eigh(self.value, -self.slope)
-
-    def at_edge(self, edge: ArrayLike) -> np.ndarray:
-        """`M` at an edge just beyond this point. It goes as a square root there, so the change is
-        twice the linear one."""
-        return self.value + 2 * (float(np.asarray(edge)) - self.x) * self.slope
-
-
-def probe(law: Law, signal: Signal, point: Point) -> Probe:
-    """`M` and `M'` for blocks that depend on the inputs only through the signal coordinates."""
-    value, slope = moments(law, signal, point)
-    # M' <= -I in exact arithmetic; rounding beside a pole must not make it indefinite.
-    sizes, axes = np.linalg.eigh(slope)
-    slope = (axes * (np.minimum(sizes, 0) - 1)) @ axes.T
-    return Probe(point, value - float(point.x) * np.eye(len(value)), slope)

@@ -1,5 +1,6 @@
 """Where a margin first turns positive, and the results that say so."""
 
+import dataclasses
 from collections.abc import Callable, Iterable
 
 import equinox as eqx
@@ -52,68 +53,61 @@ class Region(AbstractResult):
     def critical_step(self, side: str, ratio: float) -> Detachment:
         """The first crossing along training, at one of the ratios."""
         check_choice("ratio", ratio, self.ratios.tolist())
-        margins = self._line(side, (self.ratios.searchsorted(ratio), slice(None)))
-        value, outcome, _, _ = first_crossing(
-            dict(zip(self.steps, margins)).__getitem__, self.steps
-        )
-        return Detachment(value, outcome, self.steps, _stacked(margins), "step", side, self.status)
+        return self._crossing("step", self.steps, side, (self.ratios.searchsorted(ratio), ...))
 
     def critical_ratio(self, side: str, step: int) -> Detachment:
         """The first crossing as the ratio grows, at one of the steps."""
         check_choice("step", step, self.steps.tolist())
-        margins = self._line(side, (slice(None), self.steps.searchsorted(step)))
-        logs = np.log(self.ratios)
-        value, outcome, _, _ = first_crossing(dict(zip(logs, margins)).__getitem__, logs)
-        value = exponential(*value)
-        return Detachment(
-            value, outcome, self.ratios, _stacked(margins), "ratio", side, self.status
-        )
+        return self._crossing("ratio", self.ratios, side, (..., self.steps.searchsorted(step)))
 
-    def _line(self, side: str, index: tuple) -> list[Estimate]:
+    def _crossing(self, varied: str, grid: np.ndarray, side: str, line: tuple) -> Detachment:
         check_choice("side", side, self.margins)
-        return list(map(Estimate, *(part[index] for part in self.margins[side])))
+        margins = Estimate(*(part[line] for part in self.margins[side]))
+        known = dict(zip(grid, map(Estimate, *margins)))
+        found = first_crossing(known.__getitem__, grid, varied, side)
+        return dataclasses.replace(found, points=grid, margins=margins, status=self.status)
 
 
 def first_crossing(
-    margins: Callable[..., Estimate], grid: Iterable[float], refinements: int = 0
-) -> tuple[Estimate, str, np.ndarray, Estimate]:
-    """Where the margin first turns positive, the outcome, and all that was computed."""
+    margins: Callable[..., Estimate],
+    grid: Iterable[float],
+    varied: str,
+    side: str,
+    refinements: int = 0,
+) -> Detachment:
+    """Where the margin first turns positive. Ratios are interpolated in their logarithm."""
     seen: dict[float, Estimate] = {}
 
-    def visit(point: float) -> None:
+    def is_detached(point: float) -> bool:
         with one_lapack_thread():
             seen[point] = margins(point)
+        return seen[point].mean > 0
+
+    def between(low: float, high: float, share: float) -> float:
+        return low * (high / low) ** share if varied == "ratio" else low + share * (high - low)
 
     low = high = None
     for point in grid:
-        visit(point)
-        if seen[point].mean > 0:
+        if is_detached(point):
             high = point
             break
         low = point
     value, outcome = Estimate(np.nan, np.nan), "never" if high is None else "already"
     if low is not None and high is not None:
+        outcome, first = "detaches", (low, high)
         rise = seen[high].mean - seen[low].mean
-        slope, outcome = rise / (high - low), "detaches"
         for left in range(refinements, -1, -1):
             share = seen[low].mean / (seen[low].mean - seen[high].mean)
             error = (1 - share) * seen[low].error + share * seen[high].error
             nearest = min(-seen[low].mean, seen[high].mean)
             if not left or nearest < np.fmax(error / 2, _PRECISION * rise):
                 break
-            point = low + np.clip(share, 0.1, 0.9) * (high - low)
-            visit(point)
-            low, high = (low, point) if seen[point].mean > 0 else (point, high)
+            point = between(low, high, np.clip(share, 0.1, 0.9))
+            low, high = (low, point) if is_detached(point) else (point, high)
+        place = between(low, high, share)
+        span = place * np.log(first[1] / first[0]) if varied == "ratio" else first[1] - first[0]
         # Between two points of a fixed grid, the margin may bend or jump anywhere.
-        unresolved = 0 if refinements else (high - low) / 12**0.5
-        value = Estimate(low + share * (high - low), np.hypot(error / slope, unresolved))
-    points = sorted(seen)
-    return value, outcome, np.array(points), _stacked([seen[x] for x in points])
-
-
-def _stacked(estimates: list[Estimate]) -> Estimate:
-    return Estimate(*np.array(estimates).T)
-
-
-def exponential(log: float, error: float) -> Estimate:
-    return Estimate(np.exp(log), np.exp(log) * error)
+        value = Estimate(place, span * np.hypot(error / rise, 0 if refinements else 12**-0.5))
+    points = np.array(sorted(seen))
+    found = Estimate(*np.array([seen[point] for point in points]).T)
+    return Detachment(value, outcome, points, found, varied, side, Status.of())

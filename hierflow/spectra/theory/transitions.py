@@ -4,23 +4,25 @@ An outlier's distance from the edge grows only quadratically, so waiting for a v
 too late. The outlier equation at the edge changes sign linearly, and that is what is followed.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from ..._core.checks import MAX_BYTES, check_positive
+from ..._core.checks import check_positive
 from ..._core.jaxlib import one_lapack_thread
-from ..._core.results import Estimate, Evidence, Status
-from ...task import Evolution, Gaussian, evolve
-from ..along_training import Which, as_options, as_step, depends_on_samples, replayed, status_by
-from ..routes import Determinant
+from ..._core.results import Estimate, Status
+from ..._core.sharding import memory_budget
+from ..._core.tracing import one_trace
+from ..._core.trees import replaced
+from ...task import Evolution, evolve
+from ..request import Determinant, Request, Which
 from ..spectrum import SIDES, sign_of
 from .one_run import RunPrediction
-from .transition_results import Detachment, Region, exponential, first_crossing
+from .transition_results import Detachment, Region, first_crossing
 
 _REFINEMENTS = 10
 _ROUNDING = 10
@@ -28,6 +30,7 @@ _ROUNDING = 10
 the digits. Its relative error is at least this many times the root of the precision."""
 
 
+@one_trace()
 def critical_ratio(
     evolution: Evolution,
     between: tuple[float, float] = (0.25, 64.0),
@@ -37,7 +40,7 @@ def critical_ratio(
     step: int | None = None,
     key: PRNGKeyArray | None = None,
     clip: float | None = None,
-    max_bytes: float = MAX_BYTES,
+    max_bytes: float | None = None,
 ) -> Detachment:
     """The least ratio `n/d` at which the Hessian has an outlier aligned with the teacher.
 
@@ -54,30 +57,29 @@ def critical_ratio(
     check_positive("between", between)
     if np.shape(between) != (2,) or not between[0] < between[1]:
         raise ValueError(f"between must be (lowest, highest) ratio, but it is {between}.")
-    sign, search = sign_of(side), _Search(samples, key, clip, max_bytes)
-    search.check(evolution, side, step)
-    step, statuses = as_step(evolution, step), []
-    trained = depends_on_samples(evolution, samples, step)
-    fixed = [] if trained else list(search.solves(evolution, step))
+    request = Request(evolution, samples, key, Determinant(), clip, memory_budget(max_bytes))
+    step = request.as_step(step)
+    sign, trained, statuses = _with_edge(side, request, step), request.is_trained(step), []
+    fixed = [] if trained else list(_solves(request, step))
 
-    def margins(log_ratio: float) -> Estimate:
+    def margins(ratio: float) -> Estimate:
         if not trained:
-            return Estimate.of([solve.margin(sign, float(np.exp(log_ratio))) for solve in fixed])
-        again = _with_ratio(evolution, float(np.exp(log_ratio)), step, max_bytes)
-        statuses.append(again.status)
-        return Estimate.of([solve.margin(sign) for solve in search.solves(again, step)])
+            return Estimate.of([solve.margin(sign, ratio) for solve in fixed])
+        again = _at_ratio(request, ratio, step)
+        statuses.append(again.status(step))
+        return Estimate.of([solve.margin(sign) for solve in _solves(again, step)])
 
-    low, high = np.log(between)
-    logs = np.linspace(low, high, 1 + math.ceil(round((high - low) / np.log(2), 9)))
-    value, outcome, points, found = first_crossing(margins, logs, _REFINEMENTS)
-    error = np.hypot(value.error, _ROUNDING * np.finfo(evolution.task.dtype).eps ** 0.5)
+    ratios = np.geomspace(*between, 1 + math.ceil(round(np.log2(between[1] / between[0]), 9)))
+    found, task = first_crossing(margins, ratios, "ratio", side, _REFINEMENTS), evolution.task
+    ratio, error = found.value
+    error = np.hypot(error, ratio * _ROUNDING * np.finfo(task.dtype).eps ** 0.5)
     if trained:  # The number of samples is rounded to a whole one.
-        error = np.hypot(error, 0.5 / (np.exp(value.mean) * evolution.task.dimension))
-    ratio = exponential(value.mean, error)
-    status = functools.reduce(Status.then, statuses or [status_by(evolution, step)])
-    return Detachment(ratio, outcome, np.exp(points), found, "ratio", side, status)
+        error = np.hypot(error, 0.5 / task.dimension)
+    status = functools.reduce(Status.then, statuses or [request.status(step)])
+    return dataclasses.replace(found, value=Estimate(ratio, error), status=status)
 
 
+@one_trace()
 def critical_step(
     evolution: Evolution,
     *,
@@ -85,24 +87,24 @@ def critical_step(
     samples: Which = "training",
     key: PRNGKeyArray | None = None,
     clip: float | None = None,
-    max_bytes: float = MAX_BYTES,
+    max_bytes: float | None = None,
 ) -> Detachment:
     """The first step at which the Hessian has an outlier aligned with the teacher.
 
     The recorded steps are solved in turn until it appears. If the history outgrows the determinant
     before then, the call is refused. The arguments are those of `critical_ratio`.
     """
-    sign, search = sign_of(side), _Search(samples, key, clip, max_bytes)
-    search.check(evolution, side, 0)
+    request = Request(evolution, samples, key, Determinant(), clip, memory_budget(max_bytes))
+    sign = _with_edge(side, request, 0)
 
     def margins(step: int) -> Estimate:
-        return Estimate.of([solve.margin(sign) for solve in search.solves(evolution, step)])
+        return Estimate.of([solve.margin(sign) for solve in _solves(request, step)])
 
-    value, outcome, points, found = first_crossing(margins, evolution.record_steps)
-    status = status_by(evolution, int(points[-1]))
-    return Detachment(value, outcome, points, found, "step", side, status)
+    found = first_crossing(margins, evolution.record_steps, "step", side)
+    return dataclasses.replace(found, status=request.status(int(found.points[-1])))
 
 
+@one_trace()
 def outlier_region(
     evolution: Evolution,
     ratios: Sequence[float],
@@ -111,7 +113,7 @@ def outlier_region(
     samples: Which = "training",
     key: PRNGKeyArray | None = None,
     clip: float | None = None,
-    max_bytes: float = MAX_BYTES,
+    max_bytes: float | None = None,
 ) -> Region:
     """The margins of both edges at each ratio and step, by default at every recorded one.
 
@@ -121,68 +123,60 @@ def outlier_region(
     check_positive("ratios", ratios)
     if not np.size(ratios) or (steps is not None and not np.size(steps)):
         raise ValueError("Give at least one ratio and one step.")
+    request = Request(evolution, samples, key, Determinant(), clip, memory_budget(max_bytes))
     wanted = evolution.record_steps if steps is None else steps
-    grid = np.unique(np.asarray(ratios, float)), np.unique([as_step(evolution, t) for t in wanted])
-    search, last = _Search(samples, key, clip, max_bytes), int(grid[1][-1])
-    sides, statuses = search.bounded_sides(evolution, 0), []
+    grid = np.unique(np.asarray(ratios, float)), np.unique([request.as_step(t) for t in wanted])
+    sides, last, statuses = _bounded_sides(request, 0), int(grid[1][-1]), []
 
-    def table(evolution: Evolution, ratios: Iterable[float | None]) -> np.ndarray:
+    def table(request: Request, ratios: Iterable[float | None]) -> np.ndarray:
         """Margins by step, run, ratio and side."""
-        statuses.append(status_by(evolution, last))
+        statuses.append(request.status(last))
 
         def of_run(solve: RunPrediction) -> list[list[float]]:
             return [[solve.margin(SIDES[side], ratio) for side in sides] for ratio in ratios]
 
         with one_lapack_thread():
-            return np.array([list(map(of_run, search.solves(evolution, t))) for t in grid[1]])
+            return np.array([list(map(of_run, _solves(request, t))) for t in grid[1]])
 
-    if depends_on_samples(evolution, samples, last):
-        again = (_with_ratio(evolution, ratio, last, max_bytes) for ratio in grid[0])
-        found = np.concatenate([table(each, [None]) for each in again], axis=2)
+    if request.is_trained(last):
+        tables = [table(_at_ratio(request, ratio, last), [None]) for ratio in grid[0]]
+        found = np.concatenate(tables, axis=2)
     else:
-        found = table(evolution, grid[0])
+        found = table(request, grid[0])
     margins = dict(zip(sides, map(Estimate.of, found.transpose(3, 1, 2, 0))))
     return Region(*grid, margins, functools.reduce(Status.then, statuses))
 
 
-class _Search(NamedTuple):
-    """The arguments that stay the same at every ratio and step."""
-
-    samples: Which
-    key: PRNGKeyArray | None
-    clip: float | None
-    max_bytes: float
-
-    def solves(self, evolution: Evolution, step: int | None) -> Iterator[RunPrediction]:
-        """One run at a time, since each holds all that its training revealed."""
-        options = as_options(evolution, Determinant(), self.clip, self.max_bytes)
-        if evolution.evidence is Evidence.MEASUREMENT:
-            raise ValueError(
-                "A transition is sharp only in the limit, so this needs an evolution from "
-                "hf.Limit()."
-            )
-        runs = replayed(evolution, self.samples, as_step(evolution, step), self.key)
-        return (RunPrediction(run, options, key) for run, key in runs)
-
-    def bounded_sides(self, evolution: Evolution, step: int | None) -> list[str]:
-        """The sides that have an edge."""
-        endless = next(self.solves(evolution, step)).sides_without_edge()
-        return [side for side in SIDES if side not in endless]
-
-    def check(self, evolution: Evolution, side: str, step: int | None) -> None:
-        """Refuse a side that has no edge."""
-        if side not in self.bounded_sides(evolution, step):
-            raise ValueError(
-                f"The blocks are unbounded on the {side}, so the bulk has no edge there from which "
-                "an outlier could detach. Use the other side, a bounded link, or a clip."
-            )
+def _solves(request: Request, step: int) -> Iterator[RunPrediction]:
+    if request.is_measured:
+        raise ValueError(
+            "A transition is sharp only in the limit, so this needs an evolution from hf.Limit()."
+        )
+    return (RunPrediction(run, request, key) for run, key in request.runs(request.as_step(step)))
 
 
-def _with_ratio(evolution: Evolution, ratio: float, steps: int, max_bytes: float) -> Evolution:
+def _bounded_sides(request: Request, step: int) -> list[str]:
+    endless = next(_solves(request, step)).sides_without_edge()
+    return [side for side in SIDES if side not in endless]
+
+
+def _with_edge(side: str, request: Request, step: int) -> int:
+    """The sign of a side, which must have an edge."""
+    sign = sign_of(side)
+    if side not in _bounded_sides(request, step):
+        raise ValueError(
+            f"The blocks are unbounded on the {side}, so the bulk has no edge there from which an "
+            "outlier could detach. Use the other side, a bounded link, or a clip."
+        )
+    return sign
+
+
+def _at_ratio(request: Request, ratio: float, steps: int) -> Request:
     """The same training, from the same starts, on another number of samples."""
-    task, old = evolution.task, evolution.task.data
-    count = max(round(ratio * task.dimension), 1)
-    batch = old.batch_size and min(old.batch_size, count)
-    task = task.with_data(Gaussian(count, True, old.variances, old.noise, batch_size=batch))
-    key, method = evolution.key, evolution.method
-    return evolve(task, evolution.optimizer, steps, key=key, method=method, max_bytes=max_bytes)
+    old, data = request.evolution, request.evolution.task.data
+    count = max(round(ratio * old.task.dimension), 1)
+    batch_size = data.batch_size if (data.batch_size or count) < count else None
+    data = replaced(data, samples=count, batch_size=batch_size)
+    same: dict = {"key": old.key, "method": old.method, "max_bytes": request.max_bytes}
+    again = evolve(replaced(old.task, data=data), old.optimizer, steps, **same)
+    return dataclasses.replace(request, evolution=again)
