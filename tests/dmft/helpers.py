@@ -1,5 +1,6 @@
 """The tasks that the tests and benchmarks share, and the criteria of agreement."""
 
+import functools
 import json
 from pathlib import Path
 
@@ -15,6 +16,8 @@ STATE = json.loads((Path(__file__).parents[1] / "data" / "hermite_k3.json").read
 KEY = jax.random.key(0)
 CURVES = ("train_loss", "test_loss", "overlap", "gram")
 START = np.array([[0.2, -0.1, 0.6, 0.1], [0.1, 0.3, -0.2, 0.5]])
+# Most tests bring a simulation of their own, and need no probes.
+Closure = functools.partial(hf.dmft.Closure, probes=0)
 
 
 class Committee(eqx.Module):

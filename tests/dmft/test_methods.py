@@ -10,10 +10,10 @@ import optax
 import pytest
 
 import hierflow as hf
-from hierflow.dmft import Closure, ClosureFlow
+from hierflow.dmft import ClosureFlow
 from hierflow.dmft.probe import Schedule, commutes
 from hierflow.dmft.stepper import CoordinateStepper
-from tests.dmft.helpers import KEY, committee, first, misfit, regression
+from tests.dmft.helpers import KEY, Closure, committee, first, misfit, regression
 
 MUON = optax.chain(
     optax.clip_by_global_norm(0.3),

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 import hierflow as hf
-from hierflow.dmft import Closure
-from tests.dmft.helpers import KEY, committee, label, muon_on_rows
+from tests.dmft.helpers import KEY, Closure, committee, label, muon_on_rows
 
 D = 20
 

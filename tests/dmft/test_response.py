@@ -9,10 +9,11 @@ import optax
 import pytest
 
 import hierflow as hf
-from hierflow.dmft import Closure, ClosureFlow, Kick, macroscopic_response
+from hierflow.dmft import ClosureFlow, Kick, macroscopic_response
 from tests.dmft.helpers import (
     CURVES,
     KEY,
+    Closure,
     assert_within_errors,
     committee,
     misfit,

@@ -11,11 +11,11 @@ import pytest
 
 import hierflow as hf
 from hierflow._core.gaussian import sobol_normals
-from hierflow.dmft import Closure
 from tests.dmft.helpers import (
     CURVES,
     KEY,
     START,
+    Closure,
     assert_within_errors,
     committee,
     descent,

@@ -10,7 +10,7 @@ import optax
 import pytest
 
 import hierflow as hf
-from tests.dmft.helpers import assert_within_errors, misfit, three_layer
+from tests.dmft.helpers import Closure, assert_within_errors, misfit, three_layer
 
 STEPS, DIMENSION = 12, 700
 RATES = {"descent": 0.3, "muon": 0.03}
@@ -47,7 +47,7 @@ HEAD, WEIGHTS = {"A": lambda model: model.A}, {"W": lambda model: model.W}
 def solve(name):
     optimizer = optax.GradientTransformation(either(name).init, either(name).update)
     evolve = functools.partial(hf.evolve, TASK, optimizer, STEPS, key=jax.random.key(1))
-    theory = evolve(method=hf.dmft.Closure(2048, 8), observables=HEAD)
+    theory = evolve(method=Closure(2048, 8), observables=HEAD)
     return theory, evolve(method=hf.Simulate(8, test_samples=2048), observables=HEAD | WEIGHTS)
 
 

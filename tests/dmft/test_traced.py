@@ -7,8 +7,8 @@ import optax
 import pytest
 
 import hierflow as hf
-from hierflow.dmft import Closure, ClosureFlow
-from tests.dmft.helpers import KEY, committee, regression
+from hierflow.dmft import ClosureFlow
+from tests.dmft.helpers import KEY, Closure, committee, regression
 
 SIZES = {"samples": 256, "solves": 2, "test_samples": 64}
 

@@ -8,8 +8,8 @@ import hierflow as hf
 
 def test_the_curves_part_in_the_order_of_the_ladder(tmp_path):
     found = hf.runner.run_recipe("real-data", tmp_path / "run", quick=True)
-    pooled, twin, real = found.arrays["losses"].mean(2).swapaxes(0, 1)
-    np.testing.assert_allclose([pooled[:, 0], twin[:, 0]], [real[:, 0]] * 2, rtol=1e-5)
+    pooled, twin, real, lazy = found.arrays["losses"].mean(2).swapaxes(0, 1)
+    np.testing.assert_allclose([pooled[:, 0], twin[:, 0], lazy[:, 0]], [real[:, 0]] * 3, rtol=1e-5)
     assert (pooled[:, -1] > 1.1 * twin[:, -1]).all() and (twin[:, -1] > 1.1 * real[:, -1]).all()
     beyond = [row for row in found.tables["partings"] if row["structure"].startswith("more")]
     tuned, null = ([row for row in beyond if row["setting"] == name] for name in ("tuned", "null"))

@@ -140,9 +140,7 @@ class Job:
         Unless the run is timed `alone`, it shares the program and the time of its batch.
         """
         layout = self._plan.layout
-        if alone and (
-            layout.batch > 1 or layout.mesh or (layout.every_step and not layout.on_host)
-        ):
+        if alone and (layout.batch > 1 or (layout.every_step and not layout.on_host)):
             layout = Layout(1, 0, False, layout.on_host, None)
         first, last, step = self._schedule.first, self._schedule.last, jax.device_put(self._step)
         # A twentieth of a chunk is long beside the clock's resolution and the cost of a call.
