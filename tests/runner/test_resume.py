@@ -125,6 +125,13 @@ class Scaled:
         return self.factor * x
 
 
+class Constant(eqx.Module):
+    value: float = eqx.field(static=True)
+
+    def __call__(self):
+        return self.value
+
+
 CELLS = {
     "a closure": lambda x: lambda: x,
     "a whole number": lambda x: (lambda n: lambda: n)(int(x)),
@@ -134,6 +141,11 @@ CELLS = {
     "an object": lambda x: functools.partial(Scaled(x), 1),
     "a jitted function": lambda x: jax.jit(lambda: x),
     "an optimizer": lambda x: functools.partial(lambda o: o.update(-1, ())[0], optax.scale(-x)),
+    "a static field": lambda x: eqx.filter_jit(Constant(x)),
+    "an injected schedule": lambda x: functools.partial(
+        lambda o: o.init(0.0).hyperparams["step_size"],
+        optax.inject_hyperparams(optax.scale)(optax.constant_schedule(x)),
+    ),
     "a global": lambda x: eval("lambda: (lambda: x)()", {"x": x}),
     "the code": lambda x: eval(f"lambda: {x}", {}),
     "a method": lambda x: eval("lambda: C().f()", {"C": type("C", (), {"f": lambda _: x})}),

@@ -29,8 +29,6 @@ _NOT_THE_USERS = tuple(
     for folder in (*_INSTALLED, *_SYSTEM, str(Path(__file__).parents[2]))
 )
 _FOLDERS_OF_LIBRARIES = {"site-packages", "dist-packages", "__pycache__", "matplotlib", "fonts"}
-_UNKNOWN = "changed while it was in use"
-"""In place of a digest. It matches no content, so a resume counts the file as edited."""
 
 
 class Inputs:
@@ -38,8 +36,7 @@ class Inputs:
 
     def __init__(self, out: str | os.PathLike[str]) -> None:
         self._out = Path(out).expanduser().resolve()
-        self._states: dict[str, tuple[int, int] | None] = {}  # As each file was first seen.
-        self._digests: dict[str, str] = {}
+        self._digests: dict[str, str] = {}  # As each file was first seen.
         self._written: set[str] = set()
         self._modules: set[str] = set()
         self._inherited: dict[str, str] = {}
@@ -72,8 +69,8 @@ class Inputs:
         file = os.path.realpath(path)
         if writing:
             self._written.add(file)
-        elif file not in self._states and self._is_the_users(file):
-            self._states[file] = _state(file)
+        elif file not in self._digests and self._is_the_users(file):
+            self._digests[file] = file_digest(file)
 
     def record(self) -> dict[str, Any]:
         """What a checkpoint stores about its inputs."""
@@ -92,10 +89,9 @@ class Inputs:
                 file = getattr(module, "__dict__", {}).get("__file__")
                 if isinstance(file, str) and not (is_loaded_by_path(name) or is_installed(file)):
                     self._opened(file, writing=False)
-        for file, state in list(self._states.items()):
-            if state is not None and file not in self._digests and file not in self._written:
-                self._digests[file] = file_digest(file) if _state(file) == state else _UNKNOWN
-        read = {file: x for file, x in self._digests.items() if file not in self._written}
+        read = {
+            file: x for file, x in list(self._digests.items()) if x and file not in self._written
+        }
         return read | SOURCES
 
     def edited_since(self, record: Mapping[str, Any]) -> list[str]:
@@ -131,8 +127,7 @@ class Inputs:
         for place in places:
             if place.is_file():
                 self._opened(str(place), writing=False)
-                found = os.path.realpath(place)
-                return {found: self.digests().get(found) or file_digest(found)}
+                return {os.path.realpath(place): file_digest(str(place))}
         return {}
 
     def _is_the_users(self, file: str) -> bool:
@@ -154,18 +149,12 @@ def is_installed(file: str) -> bool:
     return path.startswith(_NOT_THE_USERS) or not _FOLDERS_OF_LIBRARIES.isdisjoint(folders)
 
 
-def _state(file: str) -> tuple[int, int] | None:
-    """The size and the time of the last change, or `None` for anything but a readable file."""
-    if not (os.path.isfile(file) and os.access(file, os.R_OK)):
-        return None
-    status = os.stat(file)
-    return status.st_size, status.st_mtime_ns
-
-
 def file_digest(file: str) -> str:
     """As `specs.digest`, without holding the file in memory. It is empty if there is no file."""
-    state = _state(file)
-    return _digest_in_state(os.path.realpath(file), state) if state else ""
+    if not (os.path.isfile(file) and os.access(file, os.R_OK)):
+        return ""
+    status = os.stat(file)
+    return _digest_in_state(os.path.realpath(file), (status.st_size, status.st_mtime_ns))
 
 
 @functools.lru_cache(maxsize=256)  # Each stage may name the same large file.

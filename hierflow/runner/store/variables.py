@@ -68,7 +68,10 @@ class Variables:
     def _digest(self, value: Any) -> str:
         if id(value) not in self._known:
             self._known[id(value)] = value, "itself"  # For a value that holds itself.
-            own, parts = self._split(value)
+            try:
+                own, parts = self._split(value)
+            except Exception:  # Anybody's object, such as a closed archive, must not stop a study.
+                own, parts = "unreadable", []
             text = "".join([type(value).__name__, own, *map(self._digest, parts)])
             self._known[id(value)] = value, digest(ascii(text).encode())
         return self._known[id(value)][1]
@@ -93,6 +96,8 @@ class Variables:
                 return digest_of_arrays(value), []
             case Mapping():
                 return "", [*value, *value.values()]
+            case list() | tuple() if all(type(item) in (int, float) for item in value):
+                return repr(value), []  # A million token ids would take seconds one by one.
             case list() | tuple():
                 return "", list(value)
             case set() | frozenset():
@@ -110,20 +115,23 @@ class Variables:
                 return "", [value.__func__, getattr(value, "__self__", None)]
             case property():
                 return "", [value.fget]
+            case jax.tree_util.PyTreeDef():  # It holds the classes and the static fields.
+                return "", [value.node_data(), value.children()]
             case type():
                 return value.__qualname__, list(_members(value))
             case _ if dataclasses.is_dataclass(value):
                 fields = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
                 return "", [type(value), *fields]
-            case _ if callable(value) and hasattr(value, "__wrapped__"):  # Such as by `jax.jit`.
-                return "", [value.__wrapped__]
             case _ if hasattr(type(value), "to_numpy"):  # A table, as of pandas.
                 return repr(value), [value.to_numpy()]
             case _ if not jax.tree_util.all_leaves([value]):
-                leaves, structure = jax.tree.flatten(value)
-                return _ADDRESS.sub("", str(structure)), [type(value), *leaves]
+                return "", list(jax.tree.flatten(value))
             case _ if isinstance(value, types.SimpleNamespace) or _is_users_class(type(value)):
                 return "", [type(value), getattr(value, "__dict__", None)]
+            case _ if callable(value) and getattr(value, "__dict__", None):
+                # A library's wrapper, as of `jax.jit`. Its private fields hold caches and places.
+                public = [item for name, item in vars(value).items() if not name.startswith("_")]
+                return "", [type(value), getattr(value, "__wrapped__", None), *public]
         return _ADDRESS.sub("", repr(value)), []
 
 
