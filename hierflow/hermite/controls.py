@@ -6,9 +6,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from .._core.checks import as_float, check_count
+from .._core.checks import Numbers, as_float, check_count
 from .._core.linalg import dot, inner
 from ..models import HermiteTable, Teacher
 from ..models.table import hermite_values
@@ -20,7 +20,7 @@ _POINTS = 2**16
 _ORDERS = np.arange(1, SECTORS)
 
 
-def table_of(teacher: Target, factors: ArrayLike = (1,) * SECTORS) -> HermiteTable:
+def table_of(teacher: Target, factors: Numbers = (1,) * SECTORS) -> HermiteTable:
     """A teacher's orders 0 to 4, each times a factor. `[1, 1, 0, 1, 1]` takes order 2 out.
 
     All tables of `k` coordinates list the same terms, so they share compiled programs.

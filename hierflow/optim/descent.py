@@ -65,7 +65,7 @@ class AbstractMatrixOptimizer(eqx.Module):
     ) -> tuple[PyTree, optax.OptState]:
         """The update from the `directions` by position, and the vector optimizer's next state."""
         _, gradients, structure = flatten(moment.gradient)
-        steps = [None] * len(plan)
+        steps: list = [None] * len(plan)
         if self.vector_optimizer is not None:
             of_vectors, vectors = _step_vectors(
                 self.vector_optimizer, plan, moment, vectors, extra_args
@@ -73,7 +73,7 @@ class AbstractMatrixOptimizer(eqx.Module):
             steps = structure.flatten_up_to(of_vectors)
         weights = structure.flatten_up_to(moment.params) if self._decays(moment.params) else None
         for i, direction in directions.items():
-            if weights is not None and plan[i].view:
+            if self.weight_decay is not None and weights and plan[i].view:
                 decay = evaluate("weight_decay", self.weight_decay, moment, direction.dtype)
                 direction += decay * jnp.asarray(weights[i], direction.dtype)
             rate = evaluate("learning_rate", self.learning_rate, moment, direction.dtype)

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import equinox as eqx
@@ -96,7 +96,8 @@ class Preconditioned(AbstractMatrixOptimizer):
                     factors[leaf.path], held[leaf.path] = after.factors, after.held
         moment = Moment(state.count, updates, params)
         steps, vectors = self._descend(plan, directions, moment, state.vectors, extra)
-        matrices = MatrixState(*map(structure.unflatten, (momenta, squares)), factors, held)
+        momenta, squares = structure.unflatten(momenta), structure.unflatten(squares)
+        matrices = MatrixState(momenta, squares, factors, held)
         count = jnp.asarray(optax.safe_increment(state.count))
         return steps, PreconditionedState(count, matrices, vectors)
 
@@ -116,10 +117,13 @@ class Preconditioned(AbstractMatrixOptimizer):
             return step, optax.tree.cast_like(state, before)
         is_due = count % self.refresh_every == 0
         direction = functools.partial(self.matrix_rule.direction, steps=count + 1, is_due=is_due)
-        stacked = MatrixState(*map(view.to_stack, state[:2]), *state[2:])
-        step, stacked = jax.vmap(direction)(stacked, view.to_stack(gradient))
-        state = MatrixState(*map(view.from_stack, stacked[:2]), *stacked[2:])
+        step, state = jax.vmap(direction)(_reshaped(view.to_stack, state), view.to_stack(gradient))
+        state = _reshaped(view.from_stack, state)
         return view.from_stack(step), optax.tree.cast_like(state, before)
+
+
+def _reshaped(reshape: Callable[[Array], Array], state: MatrixState) -> MatrixState:
+    return state._replace(momentum=reshape(state.momentum), squares=reshape(state.squares))
 
 
 def shampoo(
