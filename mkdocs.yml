@@ -17,17 +17,20 @@ exclude_docs: "*.py"
 nav:
   - Start here: index.md
   - Tutorials:
+      - Your optimizer, in a table for a paper: tutorials/optimizer.md
       - Your data, tuned and twinned: tutorials/real-data.md
       - Your network, simulated and predicted: tutorials/networks.md
       - A controller to ship: tutorials/controllers.md
   - How to:
       - Simulate and predict a task: tasks.md
       - Compare optimizers fairly: comparisons.md
+      - Find a scaling law: scaling.md
       - Measure curvature and stability: curvature.md
       - Predict the Hessian: spectra.md
       - Solve the closures: dmft.md
       - Use Muon, Shampoo and SOAP: muon.md
       - Train on any objective: compose.md
+      - Write your own data or method: extend.md
       - Test duality: duality.md
       - Control a language model: language.md
       - Run and write recipes: recipes.md
@@ -35,6 +38,8 @@ nav:
   - Findings:
       - The article's three questions: questions.md
       - Gallery: gallery/index.md
+      - benchmark: gallery/benchmark.md
+      - scaling-laws: gallery/scaling-laws.md
       - real-data: gallery/real-data.md
       - edge-of-stability: gallery/edge-of-stability.md
       - rate-transfer: gallery/rate-transfer.md
@@ -44,7 +49,6 @@ nav:
       - sample-threshold: gallery/sample-threshold.md
       - escape-times: gallery/escape-times.md
       - tune-muon: gallery/tune-muon.md
-      - muon-transformer: gallery/muon-transformer.md
       - scaling: gallery/scaling.md
       - dmft: gallery/dmft.md
       - frozen-features: gallery/frozen-features.md

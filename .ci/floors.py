@@ -1,4 +1,4 @@
-"""Prints pip constraints that hold each core dependency at the floor that pyproject.toml gives."""
+"""Prints pip requirements that hold each core dependency at the floor that pyproject.toml gives."""
 
 import tomllib
 from pathlib import Path

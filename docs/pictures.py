@@ -18,6 +18,7 @@ WIDTH, COLOURS = 1100, 48  # These keep a picture under 60 kB.
 
 FIGURES = {
     "bbp": "transition",
+    "benchmark": "curves",
     "dmft": "curves",
     "duality": "budget",
     "edge-of-stability": "margins",
@@ -28,7 +29,6 @@ FIGURES = {
     "hierarchy-duality": "sectors",
     "language-duality": "budget",
     "muon-panel": "crossings",
-    "muon-transformer": "sectors",
     "published": "checks",
     "rate-transfer": "transfer",
     "real-data": "ladder",
@@ -40,7 +40,7 @@ FIGURES = {
 PAGES = {
     "networks": "tutorials/networks.md",
     "twin": "tutorials/real-data.md",
-    "readme": "../README.md",
+    "optimizer": "tutorials/optimizer.md",
 }
 """The pages whose example leaves a `figure`."""
 

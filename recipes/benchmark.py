@@ -318,7 +318,8 @@ def report(study: hf.runner.Study, panels: dict[str, dict[str, hf.dynamics.Panel
     )
     study.text(
         "Gradients are clipped to unit norm. The rate rises for a tenth of the steps, and falls as "
-        f"a cosine over the second half. At equal seconds, each run lasts as long as {BASELINE}'s."
+        f"a cosine over the second half, unless a factory names steps. At equal seconds, each run "
+        f"lasts as long as {BASELINE}'s."
     )
     study.summary(verdicts=verdicts)
     figure, axes = hf.plot.subplots(1, len(panels), squeeze=False)

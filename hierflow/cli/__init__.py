@@ -25,7 +25,7 @@ options:
   --version            show the version
   -h, --help           show this help
 
-Start with: hierflow run muon-panel"""
+Start with: hierflow run sector-times"""
 
 _COMMANDS = {
     "list": ("catalog", "list_recipes"),
