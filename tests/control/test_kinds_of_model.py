@@ -109,3 +109,10 @@ def test_a_custom_vjp_gives_the_numbers_of_the_plain_function():
 
     for ours, plain in zip(numbers(custom), numbers(jnp.tanh)):
         np.testing.assert_allclose(ours, plain, rtol=1e-8)
+
+
+def test_a_batch_is_converted_and_checked_like_any_data():
+    clean = hf.control.saliency(WEIGHTS, loss, X)["h"]
+    np.testing.assert_array_equal(hf.control.saliency(WEIGHTS, loss, X.astype(">f8"))["h"], clean)
+    with pytest.raises(ValueError, match="has masked entries"):
+        hf.control.saliency(WEIGHTS, loss, np.ma.masked_less(X, 0))

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import ClassVar
+from typing import ClassVar, TypeAlias
 
 import equinox as eqx
 import jax
@@ -202,7 +202,7 @@ class LineaxSolver(AbstractSolver):
         return size / unit * lx.linear_solve(operator, direction, self.solver, throw=False).value
 
 
-AnySolver = Solver | lx.AbstractLinearSolver | None
+AnySolver: TypeAlias = Solver | lx.AbstractLinearSolver | None
 
 
 def checked_solver(solver: AnySolver) -> Solver:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike, PyTree
 
-from ..._core.checks import check_positive
+from ..._core.checks import as_array, check_positive
 
 Batches: TypeAlias = PyTree
 """One batch, or an iterator of them."""
@@ -36,8 +36,9 @@ def _with_arrays(batch: PyTree) -> PyTree:
         return bool(leaves) and all(isinstance(leaf, int | float) for leaf in leaves)
 
     def convert(leaf: PyTree) -> PyTree:
-        numeric = isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "OSU"
-        return jax.device_put(np.asarray(leaf)) if numeric or is_numbers(leaf) else leaf
+        is_text = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "SU"
+        is_array = hasattr(leaf, "__array__") and not (is_text or np.isscalar(leaf))
+        return as_array("The batch", leaf) if is_array or is_numbers(leaf) else leaf
 
     return jax.tree.map(convert, batch, is_leaf=is_numbers)
 

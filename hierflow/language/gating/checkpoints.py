@@ -92,8 +92,8 @@ class Checkpoint:
 
 def is_from_opt_in_end_token(path: str | os.PathLike[str] | None) -> bool:
     """Whether the file is from the releases in which a `Packing` had to ask for an end token."""
-    metadata = load_metadata(path) if path else {}
-    return bool(metadata) and "releases" not in metadata
+    metadata = load_metadata(path) if path else None
+    return metadata is not None and "releases" not in metadata
 
 
 def _plain(leaf: PyTree) -> np.ndarray:
