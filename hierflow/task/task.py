@@ -223,6 +223,16 @@ class Task(eqx.Module):
         network = model.network if self.is_linearised else model
         return jnp.asarray(0 if self.penalty is None else self.penalty(network), self.dtype)
 
+    @classmethod
+    def _upgrade_stored(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """Version 0.2 stored the teacher and the first layer in the task, and not in its data."""
+        if "call" in fields:
+            return fields
+        names = "teacher", "data", "loss", "init", "random_frame", "trainable", "sector_weights"
+        given = {name: fields[name] for name in names} | {"first_layer": fields["_first_layer"]}
+        task = cls(fields["rebuild"](fields["parameters"]), **given)
+        return dict(vars(task))
+
     def _fixed(self, parameters: PyTree, rebuild: Rebuild) -> PyTree:
         return expansion_about(parameters, rebuild) if self.is_linearised else rebuild.arrays
 

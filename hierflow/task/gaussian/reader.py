@@ -81,12 +81,14 @@ class Reader(eqx.Module):
 
 
 def named_places(
-    parameters: PyTree, rebuild: Rebuild, first_layer: FirstLayer | None
+    parameters: PyTree, rebuild: Rebuild, first_layer: FirstLayer | tuple[int, ...] | None
 ) -> tuple[int, ...] | None:
     """The positions among the leaves of the arrays that `first_layer` picks from the model.
 
     Without `first_layer`, those of a `ThreeLayer`'s or an MLP's first layer, if it is trained.
     """
+    if isinstance(first_layer, tuple):  # As a stored task has them.
+        return first_layer
     # Copies tell apart two leaves that hold the same array.
     leaves, structure = _flatten(jax.tree.map(jnp.copy, parameters))
     model = rebuild(structure.unflatten(leaves))
