@@ -178,9 +178,7 @@ def accuracy(logits: jax.Array, labels: jax.Array) -> jax.Array:
 def muon(rate: jax.Array, power: float, exclude: str) -> optax.GradientTransformation:
     """Its steps have AdamW's size, so that one rate also serves the Adam on the other leaves."""
     rest: dict[str, Any] = {"vector_optimizer": optax.adam(rate, b2=0.95), "exclude": [exclude]}
-    return hf.muon(
-        rate, power, momentum=0.95, nesterov=True, scaling="adamw", layout="equinox", **rest
-    )
+    return hf.muon(rate, power, momentum=0.95, nesterov=True, scaling="adamw", **rest)
 
 
 def aided(factory: Callable) -> Callable:
@@ -203,7 +201,7 @@ def contenders(options: Options, exclude: str) -> dict[str, Callable]:
     for power in (0.0, *options.powers):
         name = f"Muon a={power:.3g}" if power else "Muon"
         entries[name] = functools.partial(muon, power=power, exclude=exclude)
-    entries["SOAP"] = lambda rate: hf.optim.soap(rate, layout="equinox", exclude=[exclude])
+    entries["SOAP"] = lambda rate: hf.optim.soap(rate, exclude=[exclude])
     entries |= hf.runner.load_optimizers(options.optimizer)
     return {name: aided(factory) for name, factory in entries.items()}
 

@@ -19,6 +19,7 @@ DTYPE = "float32"
 RIVALS = ("descent", "heavy ball", "Nesterov", "Adam", "SOAP")
 OTHERS, BARE, WITH_MOMENTUM = "Other optimizers", "Muon without momentum", "Muon with momentum"
 AT_EDGE = 0.15  # An optimizer is at the edge if its margin settles this close to 1.
+FIRST_MARGIN = 0.65  # Of the descents: below the edge, and near enough for training to reach it.
 MUON_RATE, SLOWER = 0.002, 4  # The control runs Muon this many times more slowly.
 
 
@@ -82,7 +83,19 @@ def run(options: Options, study: hf.runner.Study) -> None:
             mesh=study.mesh,
         )
 
-    groups = optimizers(options)
+    start = hf.evolve(
+        task,
+        optax.sgd(0),
+        0,
+        key=study.key,
+        method=hf.Simulate(options.seeds),
+        observables={"sharpness": hf.spectra.Sharpness()},
+    )
+    sharpness = float(start.runs["sharpness"].max())
+    study.text(
+        f"The largest curvature at the start is {sharpness:.3g}. It sets the rates of the descents."
+    )
+    groups = optimizers(options, sharpness)
     every = {name: each for group in groups.values() for name, each in group.items()}
     runs = {
         name: study.stage(name, functools.partial(train, every[name]))
@@ -117,13 +130,17 @@ def squared_error(output: jax.Array, label: jax.Array) -> jax.Array:
     return jnp.sum((output - jax.nn.one_hot(label, len(output))) ** 2) / 2
 
 
-def optimizers(options: Options) -> dict[str, dict[str, optax.GradientTransformation]]:
+def optimizers(
+    options: Options, sharpness: float
+) -> dict[str, dict[str, optax.GradientTransformation]]:
     """By group and name. The rates start below the edge, and are large enough to reach it."""
     speed, momentum = options.speed, options.momentum
+    # Each momentum has an edge of its own, as a multiple of descent's.
+    rate = speed * FIRST_MARGIN * 2 / sharpness
     built_in = {
-        "descent": optax.sgd(0.3 * speed),
-        "heavy ball": optax.sgd(0.38 * (1 + momentum) * speed, momentum),
-        "Nesterov": optax.sgd(0.42 * (1 + momentum) / (1 + 2 * momentum) * speed, momentum, True),
+        "descent": optax.sgd(rate),
+        "heavy ball": optax.sgd(rate * (1 + momentum), momentum),
+        "Nesterov": optax.sgd(rate * (1 + momentum) / (1 + 2 * momentum), momentum, True),
         "Adam": optax.adam(0.01 * speed),
         "SOAP": hf.optim.soap(0.003 * speed),
     }

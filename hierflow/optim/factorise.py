@@ -16,6 +16,7 @@ Matrix = Float[Array, "rows columns"]
 Factors = tuple[Float[Array, "rows rows *batch"], Float[Array, " rows *batch"], Array]
 
 JACOBI_MAX_COLUMNS = 64
+_GRAM_MIN_ROWS = 32  # Below this, either route takes microseconds.
 
 
 def uses_jacobi(shape: tuple[int, ...], method: str) -> bool:
@@ -27,6 +28,9 @@ def uses_jacobi(shape: tuple[int, ...], method: str) -> bool:
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def factorise(matrix: Matrix, method: str) -> Factors:
     """`left, values, right` with `matrix = left @ diag(values) @ right`, in any order."""
+    if method == "accurate" and matrix.dtype == jnp.float32 and len(matrix) >= _GRAM_MIN_ROWS:
+        # An accelerator's float64 can be many times slower than its float32.
+        return jax.lax.platform_dependent(matrix, cpu=_svd_by_gram, default=_library_svd)
     if not uses_jacobi(matrix.shape, method):
         return _library_svd(matrix)
 
@@ -59,6 +63,20 @@ def _factorise_jvp(method: str, primals: tuple, tangents: tuple) -> tuple[Factor
     d_values = jnp.diagonal(inner)
     d_right = (turned - product(spin, column * right) - d_values[:, None] * right) / column
     return factors, (product(left, spin), d_values, d_right)
+
+
+def _svd_by_gram(matrix: Matrix) -> Factors:
+    """Of a float32 matrix, from the eigenvectors of `G G^T` in float64.
+
+    Squaring costs half of the digits, and float64 has more than twice those of float32. So this is
+    the more accurate of the two routes, and its work on the long side is only matrix products.
+    """
+    with jax.enable_x64(True):
+        wide = matrix.astype(jnp.float64)
+        left = in_turn(jnp.linalg.eigh, wide @ wide.T)[1]
+        left, rows = left.astype(matrix.dtype), (left.T @ wide).astype(matrix.dtype)
+    values = jnp.linalg.norm(rows, axis=1)
+    return left, values, rows / jnp.where(values > 0, values, 1)[:, None]
 
 
 def _library_svd(matrix: Matrix) -> Factors:

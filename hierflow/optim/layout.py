@@ -9,11 +9,16 @@ from typing import Literal
 import equinox as eqx
 import jax
 import numpy as np
+from equinox import nn
 from jaxtyping import Array, Float, PyTree
 
 from .._core.patterns import best_match, check_patterns
 from .._core.trees import path_name
 from .leaves import flatten
+
+_CONVOLUTIONS = nn.Conv, nn.ConvTranspose
+_DENSE = nn.Linear, nn.GRUCell, nn.LSTMCell
+_OTHERS = nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.BatchNorm, nn.PReLU
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,11 +101,12 @@ def matrix_views(layout: Layout, tree: PyTree, wanted: Sequence[bool]) -> list[M
     entries: Mapping[str, Entry | None] = layout if isinstance(layout, Mapping) else {"*": layout}
     check_patterns("layout", set(entries) - {"*"}, paths, "leaf")
     shapes = {path: np.shape(leaf) for path, leaf in zip(paths, leaves) if eqx.is_array(leaf)}
-    layers = _equinox_layers(tree) if "equinox" in entries.values() else {}
+    layers = _equinox_layers(tree, _CONVOLUTIONS + _DENSE + _OTHERS)
+    convolutions = _equinox_layers(tree, _CONVOLUTIONS)  # Their type leaves nothing to guess.
 
     def view(path: str) -> MatrixView | None:
         shape, pattern = shapes.get(path, ()), best_match(entries, path)
-        entry = None if pattern is None else entries[pattern]
+        entry = (None if pattern is None else entries[pattern]) or convolutions.get(path)
         if 0 in shape or (len(shape) < 2 and not (isinstance(entry, Axes) and pattern == path)):
             return None
         if entry == "equinox":
@@ -139,25 +145,21 @@ def _view(path: str, shape: tuple[int, ...], axes: Axes | None) -> MatrixView:
     return MatrixView(shape, order, size(stack), size(inputs), size(outputs), axes is not None)
 
 
-def _equinox_layers(tree: PyTree) -> dict[str, Entry]:
-    """The entry of each leaf of a known layer. Axes count from the end, to allow stacks."""
-    nn = eqx.nn
-    convolutions = (nn.Conv, nn.ConvTranspose)
-    dense = (nn.Linear, nn.GRUCell, nn.LSTMCell)
-    others = (nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.BatchNorm, nn.PReLU)
+def _equinox_layers(tree: PyTree, kinds: tuple[type, ...]) -> dict[str, Entry]:
+    """The entry of each leaf of such a layer. Axes count from the end, to allow stacks."""
 
     def known(node: object) -> bool:
-        return isinstance(node, convolutions + dense + others)
+        return isinstance(node, kinds)
 
     entries: dict[str, Entry] = {}
     for prefix, layer in jax.tree.leaves_with_path(tree, is_leaf=known):
         if not known(layer):
             continue
         weight: Entry = "vector"
-        if isinstance(layer, convolutions):
+        if isinstance(layer, _CONVOLUTIONS):
             first = -layer.num_spatial_dims - 1
             weight = Axes(range(first, 0), first - 1)
-        elif isinstance(layer, dense):
+        elif isinstance(layer, _DENSE):
             weight = Axes(-1, -2)
         elif isinstance(layer, nn.Embedding):
             weight = Axes(-2, -1)

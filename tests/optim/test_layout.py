@@ -178,3 +178,10 @@ def test_the_spectral_scaling_sets_the_norm_at_any_rank(method):
 def test_describe_needs_the_bare_optimizer():
     with pytest.raises(TypeError, match="before any chain"):
         hf.optim.describe(optax.chain(hf.muon(0.1)), {})
+
+
+@pytest.mark.parametrize("factory", [hf.muon, hf.optim.shampoo, hf.optim.soap])
+def test_an_equinox_convolution_needs_no_layout(factory):
+    layer = eqx.nn.Conv1d(2, 4, 3, key=KEY)
+    step = lambda optimizer: jax.jit(optimizer.update)(layer, optimizer.init(layer), layer)[0]
+    assert eqx.tree_equal(step(factory(0.1)), step(factory(0.1, layout="equinox")))

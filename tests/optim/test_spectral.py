@@ -166,3 +166,17 @@ def test_nested_vmaps_and_the_named_routes_agree():
 def test_bad_input_is_named(matrix, power, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         hf.spectral_power(matrix, power, **options)
+
+
+def test_the_default_route_in_float32_beats_the_svd_also_in_a_batch_of_runs():
+    rng = np.random.default_rng(0)
+    left, right = (np.linalg.qr(rng.normal(size=(n, 32)))[0] for n in (32, 96))
+    matrix = (left * np.geomspace(1, 1e-4, 32) @ right.T).astype("f4")
+    left, _, right = np.linalg.svd(matrix.astype(float), full_matrices=False)
+    polar = 96**0.5 * left @ right
+    with jax.enable_x64(False):
+        default, svd = (hf.spectral_power(matrix, 0.0, method=name) for name in ("accurate", "svd"))
+        models, loss = {"W": np.zeros((2, 32, 96), "f4")}, lambda model: (model["W"] * matrix).sum()
+        stepped = hf.train_ensemble(models, loss, hf.muon(1.0), 1).model["W"][1]
+    errors = [np.linalg.norm(np.asarray(x) - polar) for x in (default, -stepped, svd)]
+    assert max(errors[:2]) < errors[2] / 2

@@ -80,7 +80,7 @@ def test_a_twin_has_the_moments_of_the_training_examples_alone():
     data = hf.Dataset(images, labels, test=(images + 100, labels), batch_size=50)
     task = hf.Task(model, data=data)
     twin, pooled = task.twin(), task.twin(pooled=True)
-    assert twin.has_first_layer and (twin.data.samples, twin.data.batch_size) == (400, 50)
+    assert twin.data.has_first_layer and (twin.data.samples, twin.data.batch_size) == (400, 50)
     drawn, one_hot = map(np.asarray, twin.examples(KEY, 60_000))
     assert drawn.shape[1:] == (5, 8)
     within = np.zeros((D, D))
