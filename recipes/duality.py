@@ -12,6 +12,7 @@ dict like that of `residual_network` below:
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -154,7 +155,7 @@ def run(options: Options, study: hf.runner.Study) -> None:
     widths = hf.control.list_sites(loss, model, pairs[0][0])
     hooks = problem["hooks"] or {"all sites": list(widths)}
 
-    def measure(hook: str, metric: str, budget: int) -> list[dict]:
+    def measure(hook: str, metric: Any, budget: int) -> list[dict]:
         rows = []
         for index, (support, calibration) in enumerate(pairs):
             result = hf.control.diagnose_step(

@@ -65,7 +65,8 @@ class Fit(Experiment, Ordinary, _Steps, Writer):
                 raise ValueError(f"--{field.name.replace('_', '-')} applies only to {kind}.")
         examples = self.read(self.examples)
         # A few held-out examples may lack some of the labels.
-        options = self.packing() | {"answers": small_set_of_answers(examples), "progress": console}
+        options = self.packing()
+        options.update(answers=small_set_of_answers(examples), progress=console)
         held_out: list[language.Example] = []
         with self.computing():
             order, key = jax.random.split(key_of(self.seed))

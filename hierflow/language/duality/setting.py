@@ -5,7 +5,7 @@ import functools
 import itertools
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -131,7 +131,7 @@ class Calibration:
     observable: LogitObservable = LogitObservable()
     _: dataclasses.KW_ONLY
     size: int | None = None
-    metric: str = "activation"
+    metric: Literal["activation", "identity"] = "activation"
     chunk_size: int | None = 1
     mesh: Mesh | None = None
 

@@ -110,7 +110,7 @@ def evaluate(
         raise ValueError(f"The completion {min(odd)!r} is not among the answers {list(answers)}.")
     # Gates at zero multiply by exactly one, so the base model shares the gated compilation.
     gates = None if controller is None else controller.without_identity()
-    taps = [None] if gates is None else [0 * gates, gates]
+    taps: list = [None] if gates is None else [0 * gates, gates]
     rows = counted(iter(batch), len(batch), "Evaluating", progress)
     sums = np.concatenate([[_sums(model, row, tap) for tap in taps] for row in rows], axis=-1)
     tokens, worded, losses, right, matched = sums.swapaxes(0, 1)
