@@ -60,6 +60,9 @@ nav:
       - language-duality: gallery/language-duality.md
   - Reference:
       - Mathematics and evidence: mathematics.md
+      - Muon, Shampoo and SOAP: muon-reference.md
+      - Duality: duality-reference.md
+      - Language models: language-reference.md
       - Benchmarks: benchmarks.md
       - API: api.md
 plugins:

@@ -9,6 +9,7 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
+import operator
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar, cast
@@ -107,6 +108,23 @@ def jit_anew(function: Function) -> Function:
         return with_arrays(result, _run(program, arrays_of(arguments)))
 
     return cast(Function, call)
+
+
+def jit_for_a_loop(function: Function) -> Function:
+    """As `jit_anew`, for the repeated calls of one loop, which share their traces."""
+    known: dict = {}
+
+    def call(*arguments: PyTree) -> PyTree:
+        with _setting(_TRACES, known):
+            return jit_anew(function)(*arguments)
+
+    return cast(Function, call)
+
+
+def version_of(function: Callable[..., PyTree], *arguments: PyTree) -> Hashable:
+    """What the call computes now. As a static field, it makes `jit` notice a changed global."""
+    program = trace(operator.call, function, *arguments)[0]
+    return program.code, is_being_traced() or digest_of_arrays(program.constants)
 
 
 @contextlib.contextmanager

@@ -3,12 +3,12 @@
 import math
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from .._core.tracing import jit_anew
 from ..models import HermiteTable, Teacher, ThreeLayer
 from . import quadrature
 from .expansion import expand
@@ -57,7 +57,7 @@ def projected_expansion(teacher: Teacher, points: int, variant: int = 0) -> Expa
     return _project(teacher, quadrature.rule(teacher.k, points, variant, stretched))
 
 
-@eqx.filter_jit
+@jit_anew
 def _project(teacher: Teacher, rule: quadrature.Rule) -> Expansion:
     values = jax.vmap(jax.vmap(teacher.target))(quadrature.points_of(rule, float)).astype(float)
     sets = quadrature.project(values, rule)

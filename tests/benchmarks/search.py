@@ -1,7 +1,7 @@
 """`Tuning` from a poor start, beside a full grid and Optuna's default sampler over a plain loop.
 
-Run `python -m tests.benchmarks.search`, with Optuna installed. Each search begins 30 times below the
-grid's best rate and decay, and Optuna gets the grid's range. Seconds include compiling.
+Run `python -m tests.benchmarks.search`, with Optuna installed. Each search begins 30 times below
+the grid's best rate and decay, and Optuna gets the grid's range. Seconds include compiling.
 """
 
 import itertools
@@ -80,7 +80,7 @@ def compare(name, task):
     own, found = time.perf_counter() - start, train(*sweep.settings.values())
     theirs, trials = np.median([with_optuna(task, NEAR * best, seed) for seed in range(3)], axis=0)
     print(
-        f"{name}: {found / best:.3f} of the grid's best with {len(sweep.tried)} settings in {own:.1f} s; ",
+        f"{name}: {found / best:.3f} of the best, {len(sweep.tried)} settings in {own:.1f} s; ",
         end="",
     )
     print(f"Optuna takes {trials:g} in {theirs:.1f} s, {own / theirs:.2f}x", flush=True)

@@ -26,12 +26,17 @@ def test_each_call_sees_the_present_value_of_a_global(monkeypatch):
     task = hf.Task(LINE, data=TASK.data, loss=scaled_loss)
     objective, sgd = lambda model: scaled_loss(model(X[0]), 5.0), optax.sgd(0.1)
 
+    outputs = lambda w, x, tap: FACTOR * tap("h", w * x).sum(1)
+    gated, gates = lambda *given: outputs(*given).sum(), hf.Controller(["h"], [0])
+
     def losses():
         return np.array(
             [
                 hf.evolve(task, sgd, 0, key=KEY, method=ONE).train_loss.mean[0],
                 hf.train(LINE, objective, sgd, 0).records["loss"][0],
                 hf.task.Tuning(0, [0.1], key=KEY, method=ONE)(task, optax.sgd).risk.value,
+                hf.control.fit_gates(jnp.ones(3), gated, X, gates, sgd, steps=1).losses[0],
+                hf.control.ntk(jnp.ones(3), X, observable=outputs).matrix[0, 0] ** 0.5,
             ]
         )
 

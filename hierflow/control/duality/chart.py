@@ -1,7 +1,7 @@
 """The observable as a function of gate updates, and the activation energies that measure them."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import equinox as eqx
 import jax
@@ -30,6 +30,7 @@ class Chart(eqx.Module):
     mesh: Mesh | None = eqx.field(static=True)
     has_identity_metric: ArrayLike = False
     """As an array, it lets both metrics share one compiled program."""
+    version: Hashable = eqx.field(static=True, default=None)
 
     def __call__(self, model: PyTree, step: Controller | None = None) -> Array:
         def on_rows(batch: PyTree) -> Array:

@@ -11,6 +11,7 @@ from jaxtyping import Array, PyTree
 from ..._core.checks import check_choice, check_count
 from ..._core.sharding import device_count
 from ..._core.signatures import takes
+from ..._core.tracing import version_of
 from ..gates.batches import as_batch
 from ..gates.controller import Controller
 from ..gates.taps import GatedFunction, Tap, check_gated
@@ -71,7 +72,8 @@ def chart_of(model: PyTree, probe: Probe, controller: Controller | None) -> Char
     # The identity is static, so with it each model would compile anew.
     batch, state = as_batch(probe.calibration), controller.without_identity()
     is_identity = np.asarray(probe.metric == "identity")
-    return Chart(probe.observable, batch, state, probe.chunk_size, probe.mesh, is_identity)
+    chart = Chart(probe.observable, batch, state, probe.chunk_size, probe.mesh, is_identity)
+    return dataclasses.replace(chart, version=version_of(chart, model))
 
 
 def check_kind(name: str, value: object, kind: type) -> None:

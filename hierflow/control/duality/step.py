@@ -16,6 +16,7 @@ from ..._core.parameters import value_and_gradient
 from ..._core.patterns import Selection
 from ..._core.results import Status
 from ..._core.stepping import Slope, Stepper, as_carry
+from ..._core.tracing import jit_for_a_loop
 from ..gates.batches import Weight, as_batch, each_batch, weighted_mean, widen
 from ..gates.controller import Controller
 from ..gates.taps import GatedFunction
@@ -102,11 +103,12 @@ class Update(NamedTuple):
 def take(step: WeightStep, weights: Weights, controller: Controller) -> Update:
     """The update for the mean gradient of the loss on the support, with the controller attached."""
     names, state = weights.names(step.parameters), step.optimizer_state
+    descent = jit_for_a_loop(_descent)
 
     def on(batch: PyTree) -> _Objective:
         return _Objective(weights, step.loss, batch, controller, names)
 
-    (value, direction), count = weighted_mean(lambda b: _descent(on(b)), step.support, step.weight)
+    (value, direction), count = weighted_mean(lambda b: descent(on(b)), step.support, step.weight)
     if step.optimizer is not None:
         batch = None if isinstance(step.support, Iterator) else as_batch(step.support)
         direction, state = _update((on(batch), step.optimizer, state, value), direction)
@@ -127,7 +129,6 @@ class _Objective(eqx.Module):
         return self.controller.apply(self.loss, model, widen(self.batch))
 
 
-@eqx.filter_jit
 def _descent(objective: _Objective) -> tuple[Array, PyTree]:
     chosen = keep(widen(objective.weights.parameters), objective.names)
     with jax.default_matmul_precision("highest"):

@@ -15,6 +15,7 @@ from jaxtyping import Array, ArrayLike, Float, PyTree
 from ..._core.checks import check_count
 from ..._core.results import AbstractResult, Evidence, Status
 from ..._core.stepping import Slope, Stepper, as_carry, averages, skips_bad_batches
+from ..._core.tracing import jit_for_a_loop
 from .batches import Batches, as_batch, each_batch, widen
 from .controller import Controller
 from .identity import fingerprint
@@ -171,14 +172,13 @@ class Descent(NamedTuple):
 
         `objective` is given the step and its batch. A resumed fit passes over the earlier batches.
         """
-        numbered = enumerate(steps_and_one_more(batches, self.steps))
+        numbered, take = enumerate(steps_and_one_more(batches, self.steps)), jit_for_a_loop(_step)
         for step, (batch, is_extra) in itertools.islice(numbered, first, None):
-            taken = _step(self.stepper, objective(step, batch), values, state, np.asarray(self.box))
+            taken = take(self.stepper, objective(step, batch), values, state, np.asarray(self.box))
             yield step, taken, is_extra
             values, state = taken.values, taken.state
 
 
-@eqx.filter_jit
 def _step(
     stepper: Stepper, objective: Objective, values: Array, state: PyTree, box: ArrayLike
 ) -> GateStep:

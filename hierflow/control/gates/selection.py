@@ -4,13 +4,13 @@ import functools
 from collections.abc import Mapping, Sequence
 from itertools import chain
 
-import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
 from ..._core.checks import check_choice, check_count, check_finite
 from ..._core.random import generator_of
+from ..._core.tracing import jit_anew, one_trace
 from .batches import Batches, Weight, each_batch, weighted_mean
 from .controller import Controller
 from .fitting import gated_loss
@@ -47,6 +47,7 @@ def saliency(
     return dict(zip(widths, map(jax.device_put, parts)))
 
 
+@one_trace()
 def select_gates(
     model: PyTree,
     loss: GatedFunction,
@@ -110,7 +111,7 @@ def draw_gates(
     return _controller(widths, generator.permutation(sum(widths.values()))[:gates], box)
 
 
-@eqx.filter_jit
+@jit_anew
 def gate_gradient(
     controller: Controller, loss: GatedFunction, model: PyTree, batch: PyTree
 ) -> tuple[Array, Array]:
