@@ -61,31 +61,25 @@ class Options:
             raise ValueError(f"--points must be from 0 to 1000, but it is {self.points}.")
 
 
-QUICK = {
-    "ratio": 16.0,
-    "ratios": (2.0,),
-    "points": 4,
-    "clips": (1.0,),
-    "dimensions": (20, 60),
-    "draws": 2,
-    "samples": 256,
-}
+QUICK: dict = {"ratio": 16.0, "ratios": (2.0,), "points": 4, "clips": (1.0,)}
+QUICK |= {"dimensions": (20, 60), "draws": 2, "samples": 256}
 
 
 def run(options: Options, study: hf.runner.Study) -> None:
     student, start, teacher = build(options, study)
     ratio, dimensions = options.ratio, sorted(set(options.dimensions))
+    predict = functools.partial(hf.spectra.predict, teacher=teacher, samples=options.samples)
 
     @functools.cache
     def theory(ratio: float, clip: float | None, whole: bool = False) -> hf.spectra.Prediction:
-        wanted = {"clip": clip, "samples": options.samples, "errors": whole}
-        return study.stage(
-            f"prediction at ratio {ratio}, {wanted}",
-            lambda: hf.spectra.predict(student, teacher, ratio, critical_ratios=whole, **wanted),
-        )
+        settings = {"clip": clip, "errors": whole, "critical_ratios": whole}
+        name = f"prediction at ratio {ratio}, {settings}"
+        return study.stage(name, lambda: predict(student, ratio=ratio, **settings))
 
     @functools.cache
-    def draws(ratio: float, clip: float | None, d: int) -> list[hf.spectra.Measurement]:
+    def draws(
+        ratio: float, clip: float | None, d: int = dimensions[-1]
+    ) -> list[hf.spectra.Measurement]:
         def one(index: int) -> hf.spectra.Measurement:
             shape = max(1, round(ratio * d)), d
             inputs = np.random.default_rng([study.seed, index, *shape]).normal(size=shape)
@@ -94,57 +88,39 @@ def run(options: Options, study: hf.runner.Study) -> None:
         name = f"draws at ratio {ratio}, clip {clip}, d {d}"
         return study.stage(name, lambda: [one(index) for index in range(options.draws)])
 
-    def check(ratio: float, d: int) -> hf.spectra.Agreement:
-        return hf.spectra.agreement(path[ratio], draws(ratio, clip, d))
-
     bounded = np.isfinite(theory(ratio, None).edges).all()
     clip = options.clip or (None if bounded else NEEDED_CLIP)
     main, ratios = theory(ratio, clip, True), sorted({ratio, *options.ratios})
     between = np.geomspace(ratios[0], ratios[-1], options.points).round(3).tolist()
     path = {r: theory(r, clip) for r in study.progress(sorted({*ratios, *between}), "Predicting")}
     path[ratio] = main
-    by_ratio = {r: check(r, dimensions[-1]) for r in study.progress(ratios, "Sampling")}
-    by_size = {d: check(ratio, d) for d in study.progress(dimensions, "Dimensions")}
+    agreement = hf.spectra.agreement
+    by_ratio = {r: agreement(path[r], draws(r, clip)) for r in study.progress(ratios, "Sampling")}
+    by_size = {d: agreement(main, draws(ratio, clip, d)) for d in dimensions[:-1]}
+    by_size[dimensions[-1]] = by_ratio[ratio]
     for each, found in path.items():
         if not found.status:
             study.note(f"At ratio {each:g}: {found.status.message}.")
 
-    rows = outlier_rows(main, by_ratio[ratio])
-    answer_directions(study, ratio, rows)
+    report_outliers(study, ratio, main, by_ratio[ratio])
     if start is not None:
-        untrained = functools.partial(hf.spectra.predict, start, teacher, ratio, clip=clip)
-        before = kinds(
-            study.stage(
-                "prediction before training",
-                lambda: untrained(samples=options.samples, errors=False),
-            )
-        )
-        text = f"Before training, the same ratio gave {before.count('learned')} learned directions."
-        if "learned" in before:
-            text += " So an outlier above the bulk does not show learning here."
-        study.answer(text)
-        study.summary(learned_before_training=before.count("learned"))
-    answer_agreement(study, by_size)
+        untrained = functools.partial(predict, start, ratio=ratio, clip=clip, errors=False)
+        learned = kinds(study.stage("prediction before training", untrained)).count("learned")
+        verdict = " So an outlier above the bulk does not show learning here." if learned else ""
+        study.answer(f"Before training, the same ratio gave {learned} learned directions.{verdict}")
+        study.summary(learned_before_training=learned)
+    report_agreement(study, by_size)
+    levels = [None, *sorted({*options.clips, *([clip] if clip else [])})]
+    report_clipping(study, clip, {c: (theory(ratio, c), draws(ratio, c)) for c in levels})
+
     caption = (
         f"Points are means over {options.draws} Hessians at d = {dimensions[-1]}. They fall short "
         "of an edge that rare blocks set."
     )
     figure = hf.plot.branches(path, by_ratio, against="ratio")
     study.figure("transition", figure, caption=caption, evidence=LEVELS)
-    caption = f"Outliers at ratio {ratio:g}. alignment is the eigenvector's weight on the teacher."
-    study.table("outliers", rows, caption=caption, evidence=LEVELS)
-    figure = hf.plot.spectrum(
-        {"predicted": main, "one Hessian": draws(ratio, clip, dimensions[-1])[0]}
-    )
+    figure = hf.plot.spectrum({"predicted": main, "one Hessian": draws(ratio, clip)[0]})
     study.figure("density", figure, caption=f"At ratio {ratio:g}.", evidence=LEVELS)
-
-    levels = [None, *sorted({*options.clips, *([clip] if clip else [])})]
-    by_clip = {c: (theory(ratio, c), draws(ratio, c, dimensions[-1])) for c in levels}
-    answer_clipping(study, clip, by_clip)
-    fields = "edges", "locations", "critical_ratios", "teacher_overlaps"
-    study.arrays(**{name: getattr(main, name) for name in fields})
-    study.arrays(locations_error=main.estimate("locations").error)
-    study.summary(label=main.label, edges=main.edges, outliers=len(rows))
     study.save_model("student", student)
     study.save_model("teacher", teacher)
 
@@ -180,10 +156,10 @@ def build(
     start = hf.ThreeLayer.init(study.key, d, options.widths, row_norm=0.5, links=link)
     optimizer = hf.muon(0.05, clocks={"V": d**-0.5, "U": d**-0.5})
     task, method = hf.Task(start, teacher, hf.Gaussian(None)), hf.Simulate(1)
-    train = functools.partial(
-        hf.evolve, task, optimizer, options.steps, key=study.key, method=method
+    trained = study.stage(
+        "training", lambda: hf.evolve(task, optimizer, options.steps, key=study.key, method=method)
     )
-    return reduced(study.stage("training", train).model()), reduced(start), on_axes
+    return reduced(trained.model()), reduced(start), on_axes
 
 
 def kinds(theory: hf.spectra.Prediction) -> list[str]:
@@ -193,36 +169,33 @@ def kinds(theory: hf.spectra.Prediction) -> list[str]:
     return np.where(theory.teacher_overlaps >= ALIGNED, signs, "unaligned").tolist()
 
 
-def outlier_rows(theory: hf.spectra.Prediction, found: hf.spectra.Agreement) -> list[dict]:
+def report_outliers(
+    study: hf.runner.Study, ratio: float, theory: hf.spectra.Prediction, found: hf.spectra.Agreement
+) -> None:
     columns: dict = {"kind": kinds(theory), "critical_ratio": theory.critical_ratios}
     columns |= theory.estimate("locations").columns("location") | found.outliers.columns("measured")
     columns |= {"agrees": found.agrees, "alignment": theory.teacher_overlaps}
     columns |= found.alignments.columns("measured_alignment")
-    return [
-        dict(zip(columns, row)) for row in zip(*(np.asarray(c).tolist() for c in columns.values()))
-    ]
-
-
-def answer_directions(study: hf.runner.Study, ratio: float, rows: list[dict]) -> None:
+    rows = [dict(zip(columns, row)) for row in zip(*map(np.asarray, columns.values()))]
     text = f"At ratio {ratio:g} the Hessian has {len(rows)} outliers."
     for kind, place in (("learned", "above the bulk"), ("escape", "negative")):
         if not (mine := [row for row in rows if row["kind"] == kind]):
             text += f" There is no {kind} direction: no aligned outlier is {place}."
             continue
-        best = max(mine, key=lambda row: row["alignment"])
-        when = (
-            f"from ratio {best['critical_ratio']:.3g} on"
-            if best["critical_ratio"]
-            else "at every ratio"
-        )
-        text += (
-            f" {kind.capitalize()} directions ({place}): {len(mine)}. The best aligned "
-            f"({best['alignment']:.2f}) is detached {when}."
-        )
+        alignment, least = max((row["alignment"], row["critical_ratio"]) for row in mine)
+        when = f"from ratio {least:.3g} on" if least else "at every ratio"
+        text += f" {kind.capitalize()} directions ({place}): {len(mine)}."
+        text += f" The best aligned ({alignment:.2f}) is detached {when}."
     study.answer(text)
+    caption = f"Outliers at ratio {ratio:g}. alignment is the eigenvector's weight on the teacher."
+    study.table("outliers", rows, caption=caption, evidence=LEVELS)
+    study.summary(label=theory.label, edges=theory.edges, outliers=len(rows))
+    fields = "edges", "critical_ratios", "teacher_overlaps"
+    study.arrays(**{name: getattr(theory, name) for name in fields})
+    study.arrays(**theory.estimate("locations").columns("locations"))
 
 
-def answer_agreement(study: hf.runner.Study, by_size: dict[int, hf.spectra.Agreement]) -> None:
+def report_agreement(study: hf.runner.Study, by_size: dict[int, hf.spectra.Agreement]) -> None:
     rows = [{"dimension": d, "agreeing": found.agrees.sum()} for d, found in by_size.items()]
     for row, found in zip(rows, by_size.values()):
         for name in ("distance", "edge_gap", "outlier_gap"):
@@ -236,17 +209,15 @@ def answer_agreement(study: hf.runner.Study, by_size: dict[int, hf.spectra.Agree
     study.table("convergence", rows, caption=caption, evidence=hf.Evidence.MEASUREMENT)
 
 
-def answer_clipping(study: hf.runner.Study, clip: float | None, by_clip: dict) -> None:
+def report_clipping(study: hf.runner.Study, clip: float | None, by_clip: dict) -> None:
     rows = {}
     for level, (theory, draws) in by_clip.items():
-        rows[level] = {"blocks": theory.label, "clipped_fraction": float(theory.clipped_fraction)}
+        row = {"blocks": theory.label, "clipped_fraction": float(theory.clipped_fraction)}
         if np.isfinite(theory.edges).all():
-            rows[level] |= dict(zip(("left", "right"), np.asarray(theory.edges)))
-            rows[level] |= {kind: kinds(theory).count(kind) for kind in ("learned", "escape")}
-        rows[level] |= hf.Estimate.of([x.bulk_eigenvalues[-1] for x in draws]).columns(
-            "measured_right"
-        )
-        rows[level] |= hf.Estimate.of([x.clip_effect for x in draws]).columns("norm_effect")
+            row |= dict(zip(("left", "right"), np.asarray(theory.edges)))
+            row |= {kind: kinds(theory).count(kind) for kind in ("learned", "escape")}
+        row |= hf.Estimate.of([x.bulk_eigenvalues[-1] for x in draws]).columns("measured_right")
+        rows[level] = row | hf.Estimate.of([x.clip_effect for x in draws]).columns("norm_effect")
     if clip:
         changed = rows[clip]["clipped_fraction"]
         study.answer(

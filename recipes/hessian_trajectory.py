@@ -59,23 +59,15 @@ class Options:
     def __post_init__(self) -> None:
         levels = self.ratio, *self.ratios, self.learning_rate, 1 if self.clip is None else self.clip
         if min(levels) <= 0 or self.seeds < 2 or not self.dimensions:
-            raise ValueError(
-                "Give positive ratios, clip and rate, a dimension and two seeds or more."
-            )
+            raise ValueError("Give positive ratios, clip and rate, a dimension and two seeds.")
         if min(self.steps, self.checkpoints) < 1 or self.steps % self.checkpoints:
             raise ValueError("--steps must be a positive multiple of --checkpoints.")
         if not self.optimizers or not set(self.optimizers) <= set(OPTIMIZERS):
             raise ValueError(f"--optimizers takes {', '.join(OPTIMIZERS)}, not {self.optimizers}.")
 
 
-QUICK = {
-    "optimizers": ("Muon",),
-    "ratios": (4.0,),
-    "steps": 8,
-    "checkpoints": 1,
-    "seeds": 2,
-    "samples": 1024,
-}
+QUICK: dict = {"optimizers": ("Muon",), "ratios": (4.0,), "steps": 8, "checkpoints": 1}
+QUICK |= {"seeds": 2, "samples": 1024}
 
 
 class Course(NamedTuple):
@@ -95,8 +87,9 @@ def run(options: Options, study: hf.runner.Study) -> None:
     early = early if len(early) > 1 else [0, max(1, HISTORY // (3 * width**2))]
     problem = functools.cache(functools.partial(build, options, study))
     # The determinant needs eight coordinates for each direction that training reveals.
-    copies = math.ceil(8 * (3 * width * (early[-1] + 1) + problem(d)[0].k) / d)
+    copies = math.ceil(8 * (3 * width * (early[-1] + 1) + problem(d)[0].teacher.k) / d)
     limit, simulate = hf.Limit(max(copies, 2), solves=2, probes=0), hf.Simulate(options.seeds)
+    solve = functools.partial(hf.hessian_spectrum, clip=options.clip, leading=1)
 
     def evolve(name: str, d: int, method: hf.task.AbstractMethod) -> hf.task.Evolution:
         task, optimizers = problem(d)
@@ -109,12 +102,8 @@ def run(options: Options, study: hf.runner.Study) -> None:
         def one(kind: Literal["training", "fresh"], t: int) -> hf.spectra.Spectrum:
             by_nodes = hf.spectra.Determinant(options.samples) if kind == "fresh" else None
             route = by_nodes if evolution.method is limit else None
-            return study.stage(
-                f"{label}, {kind} spectrum at step {t}",
-                lambda: hf.hessian_spectrum(
-                    evolution, kind, t, route=route, clip=options.clip, leading=1
-                ),
-            )
+            stage = f"{label}, {kind} spectrum at step {t}"
+            return study.stage(stage, lambda: solve(evolution, kind, t, route=route))
 
         paths = {kind: {t: one(kind, t) for t in steps} for kind in ("training", "fresh")}
         note_troubles(study, label, paths)
@@ -139,9 +128,8 @@ def run(options: Options, study: hf.runner.Study) -> None:
     for name, course in courses.items():
         gaps += gap_rows(name, d, course.predicted, course.measured, runs_per_copy)
         for size in smaller:
-            last = spectra(
-                f"{name}, measured at d {size}", evolve(name, size, simulate), steps[-1:]
-            )
+            real = evolve(name, size, simulate)
+            last = spectra(f"{name}, measured at d {size}", real, steps[-1:])
             gaps += gap_rows(name, size, course.predicted, last, runs_per_copy * size / d)
 
     energy = np.asarray(hf.PopulationRisk(problem(d)[0].teacher).teacher_energy)
@@ -179,9 +167,8 @@ def build(options: Options, study: hf.runner.Study, d: int) -> tuple[hf.Task, di
         "Adam": optax.chain(optax.adam(rate / 4), optax.stateless(shrink)),
         "Muon": hf.muon(rate / 5, clocks={"V": small, "U": small}),
     }
-    clipped = {
-        name: optax.chain(optax.clip_by_global_norm(1), rule) for name, rule in rules.items()
-    }
+    clip = optax.clip_by_global_norm(1)
+    clipped = {name: optax.chain(clip, rule) for name, rule in rules.items()}
     return hf.Task(hf.ThreeLayer.from_parts(W, head.head), teacher, data), clipped
 
 
