@@ -4,8 +4,11 @@ import jax
 import numpy as np
 import optax
 import pytest
+from scipy.optimize import minimize_scalar
 
 import hierflow as hf
+from hierflow.spectra.theory.gaps import checked, outer_stop
+from hierflow.spectra.theory.sampled_bulk import sampled_law
 from tests.spectra import classes
 from tests.spectra.dense import random_rows
 
@@ -54,6 +57,18 @@ def test_a_linear_softmax_has_outliers_above_the_bulk_and_beside_its_atom():
     fresh = hf.hessian_spectrum(run, "fresh", route=hf.spectra.Determinant(1024))
     assert fresh.margins.mean[0] < 0 < fresh.margins.mean[1]
     assert "class means" in hf.plot.spectrum(fresh).axes[0].lines[-1].get_label()
+
+
+def test_the_atom_of_a_softmax_with_unequal_variances_in_float32():
+    variances, shares = np.linspace(0.2, 1.8, 300), np.full(3, 1 / 3)
+    blocks = (np.diag(shares) - np.outer(shares, shares))[None].astype(np.float32)
+    with jax.enable_x64(False):
+        law = sampled_law(blocks, np.array([[0, 1 / 3]]), 6.0, variances, nodes=1)
+        left = float(checked(outer_stop(law, -1)).edge * law.scale)
+    # The block has the eigenvalue 1/3 twice. For scalar blocks the edge is an extremum in `s`.
+    place = lambda s: -1 / s + np.mean(variances / (1 + s * variances)) / 6
+    wanted = -minimize_scalar(lambda s: -place(s), bounds=(-100, -1 / 0.2 - 1e-6)).fun / 3
+    assert left == pytest.approx(wanted, abs=1e-4)  # What float32 resolves of an edge.
 
 
 def test_covariances_of_their_own_are_refused():

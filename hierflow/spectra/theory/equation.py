@@ -172,8 +172,12 @@ def coordinate_resolvents(
 ) -> tuple[Inexact[Array, "m m levels"], Inexact[Array, "m levels"]]:
     """`(v D - z)^(-1)`, the resolvent's block on a coordinate of variance `v`, and the pivots."""
     identity = jnp.eye(len(mean), dtype=mean.dtype)[:, :, None]
-    shifted = mean[:, :, None] * variances.values - z * identity
+    shifted = _shifted(variances, mean, z)
     return eliminate(shifted, jnp.broadcast_to(identity, shifted.shape))
+
+
+def _shifted(variances: Variances, mean: Array, z: Array) -> Inexact[Array, "m m levels"]:
+    return mean[:, :, None] * variances.values - z * jnp.eye(len(mean), dtype=mean.dtype)[..., None]
 
 
 def mean_resolvent(law: Law, inverse: Inexact[Array, "m m"], z: Array) -> Inexact[Array, ""]:
@@ -193,7 +197,11 @@ def _harmonic_mean(variances: Variances, mean: Array, z: Array) -> tuple[Array, 
     """`E[(D - z/v)^(-1)]^(-1)`, its derivatives in `D` and in `-z`, and the negative pivots."""
     resolvents, pivots = coordinate_resolvents(variances, mean, z)
     weights = variances.shares * variances.values
-    value = jnp.linalg.inv((resolvents * weights).sum(-1))
+    # Near an atom the resolvents are huge along the blocks' null space, as with a softmax. Their
+    # mean cannot be inverted in float32. Times one of the `v D - z` it is of order one.
+    shifted = _shifted(variances, mean, z)
+    tamed = eliminate(shifted, jnp.broadcast_to(shifted[..., -1:], shifted.shape))[0]
+    value = dot(shifted[..., -1], jnp.linalg.inv((tamed * weights).sum(-1)))
     factors = einsum("abn,bc->acn", resolvents, value)
     in_mean = einsum("acn,bdn->cdab", factors * (weights * variances.values), factors)
     in_z = einsum("acn,adn->cd", factors * weights, factors)

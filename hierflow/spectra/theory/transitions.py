@@ -75,7 +75,10 @@ def critical_ratio(
     error = np.hypot(error, ratio * _ROUNDING * np.finfo(task.dtype).eps ** 0.5)
     if trained:  # The number of samples is rounded to a whole one.
         error = np.hypot(error, 0.5 / task.dimension)
-    status = functools.reduce(Status.then, statuses or [request.status(step)])
+    # Before the first step the threshold is the limit's own, whatever the task's dimension.
+    status = (
+        functools.reduce(Status.then, statuses or [request.status(step)]) if step else found.status
+    )
     return dataclasses.replace(found, value=Estimate(ratio, error), status=status)
 
 
