@@ -106,7 +106,7 @@ def measure(
     def build(clip: float | None) -> tuple[Array, Array]:
         found = sampled_blocks(loss, view.head, inputs @ W.T, z, clip, chunk_size, mesh)
         data, corner = (inputs @ rotation, found.blocks, found.mixed), found.head_hessian
-        matrix = _dense_hessian(data, corner.astype(W.dtype), chunk_size, mesh)
+        matrix = _dense_hessian(data, jnp.asarray(corner, W.dtype), chunk_size, mesh)
         return matrix, jnp.asarray(found.clipped_fraction, W.dtype)
 
     matrix, fraction = build(clip)

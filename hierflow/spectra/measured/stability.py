@@ -112,7 +112,8 @@ def _past_refresh(point: TrainingPoint) -> TrainingPoint:
         return (optax.apply_updates(parameters, change), after), (before, rewritten)
 
     start = point.parameters, point.optimizer_state
-    points, rewritten = jax.lax.scan(advance, start, length=2)[1]
+    taken: tuple = jax.lax.scan(advance, start, length=2)[1]
+    points, rewritten = taken
     is_refresh = jnp.any(rewritten[0] & ~rewritten[1])
     parameters, state = jax.tree.map(lambda leaf: leaf[is_refresh.astype(int)], points)
     return point._replace(parameters=parameters, optimizer_state=state)
