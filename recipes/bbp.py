@@ -72,7 +72,7 @@ def run(options: Options, study: hf.runner.Study) -> None:
 
     @functools.cache
     def theory(ratio: float, clip: float | None, whole: bool = False) -> hf.spectra.Prediction:
-        settings = {"clip": clip, "errors": whole, "critical_ratios": whole}
+        settings: dict = {"clip": clip, "errors": whole, "critical_ratios": whole}
         name = f"prediction at ratio {ratio}, {settings}"
         return study.stage(name, lambda: predict(student, ratio=ratio, **settings))
 

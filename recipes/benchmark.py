@@ -105,7 +105,7 @@ def convnet_task(options: Options, study: hf.runner.Study) -> tuple[hf.Task, str
     )
     side = math.isqrt(data.x.shape[1])
     shape = (side, side) if side**2 == data.x.shape[1] else data.x.shape[1:]
-    (x, y), (x_test, y_test) = (data.x, data.y), data.held_out
+    (x, y), (x_test, y_test) = data.known
     test = x_test.reshape(-1, *shape), y_test
     data = hf.Dataset(x.reshape(-1, *shape), y, test, batch_size=min(64, len(y)))
     init = functools.partial(

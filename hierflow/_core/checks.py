@@ -3,13 +3,21 @@
 import functools
 import operator
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, PyTree
+
+# jaxtyping cannot read NumPy's own alias, while its alias leaves out lists.
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike as HostArrayLike
+
+    ArrayOrList: TypeAlias = HostArrayLike
+else:
+    ArrayOrList = ArrayLike
 
 HIGHEST = jax.lax.Precision.HIGHEST
 """For products that a result depends on: GPUs and TPUs round float32 matmuls by default."""

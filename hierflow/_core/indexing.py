@@ -60,8 +60,8 @@ def check_integers(
     if is_traced(examples) or not any(jnp.issubdtype(x.dtype, jnp.integer) for x in leaves):
         return
 
-    def extreme(pick: Callable, array: Array) -> np.ndarray:
-        array = np.asarray(array)
+    def extreme(pick: Callable, given: Array) -> np.ndarray:
+        array = np.asarray(given)
         return pick(array, 0, keepdims=True) if array.dtype.kind in "iu" else array[:1]
 
     greatest, least = (

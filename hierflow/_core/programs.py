@@ -3,6 +3,7 @@
 import hashlib
 import re
 import weakref
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -66,7 +67,7 @@ def digest_of_program(program: ClosedJaxpr) -> str:
 def _describe(value: object) -> bytes:
     if isinstance(value, ClosedJaxpr | Jaxpr):
         # From JAX 0.11 the two are one class, and `.jaxpr` is the program itself.
-        program = getattr(value, "jaxpr", value)
+        program: Any = getattr(value, "jaxpr", value)
         if program not in _DIGESTS:
             _DIGESTS[program] = digest_of_equations(program)
         if not isinstance(value, ClosedJaxpr):

@@ -197,7 +197,7 @@ class Stepper(eqx.Module):
             widened = list(map(_widened, leaves, after))
             if len(after) != len(leaves) or all(map(operator.is_, widened, leaves)):
                 return state
-            state = structure.unflatten(widened)
+            state = jax.tree.unflatten(structure, widened)
 
     def _schedule_free_average(self, parameters: PyTree, part: Any, index: int) -> PyTree:
         """`x = y + (1 - b1) / b1 (y - z)`, on the leaves that this part of the optimizer steps.

@@ -79,8 +79,8 @@ def trace(function: Callable[..., PyTree], *arguments: PyTree) -> tuple[Program,
     results: list[PyTree] = []
 
     def flat(*arrays: Array) -> list[Array]:
-        function, arguments = with_arrays(structure.unflatten(leaves), arrays)
-        results.append(function(*arguments))
+        own, given = with_arrays((function, arguments), arrays)
+        results.append(own(*given))
         return arrays_of(results[0])
 
     known = _TRACES.get({})
@@ -199,7 +199,7 @@ def _signature(program: Jaxpr) -> Hashable:
 
 def _describe(value: Any) -> Hashable:
     if isinstance(value, ClosedJaxpr | Jaxpr):
-        program = getattr(value, "jaxpr", value)
+        program: Any = getattr(value, "jaxpr", value)
         if program not in _SIGNATURES:
             _SIGNATURES[program] = _signature(program)
         return _SIGNATURES[program], _values(getattr(value, "consts", ()))

@@ -113,7 +113,7 @@ def _points(
     axis: "Axes", x: np.ndarray, mean: np.ndarray, error: np.ndarray, index: int, label: str
 ) -> None:
     shown = np.append(np.arange(0, len(mean) - 1, math.ceil(len(mean) / _MOST_MARKS)), -1)
-    style = series(index) | {"linestyle": "", "markerfacecolor": "white", "elinewidth": 0.8}
+    style: dict = series(index) | {"linestyle": "", "markerfacecolor": "white", "elinewidth": 0.8}
     axis.errorbar(x[shown], mean[shown], 2 * error[shown], label=literal(label), **style)
 
 

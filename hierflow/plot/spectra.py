@@ -87,7 +87,11 @@ def spectrum(
 
 def _parts(result: Result, x: ArrayLike | None) -> _Parts:
     def over(low: ArrayLike, high: ArrayLike) -> np.ndarray:
-        return np.linspace(low, high, _POINTS) if x is None else np.asarray(x, float)
+        return (
+            np.linspace(np.asarray(low), np.asarray(high), _POINTS)
+            if x is None
+            else np.asarray(x, float)
+        )
 
     def exact(values: ArrayLike | list) -> Estimate:
         return Estimate(np.asarray(values), np.zeros(np.shape(values)))

@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
-from jaxtyping import ArrayLike, Float
+from jaxtyping import Float
 
+from .._core.checks import ArrayOrList
 from ..dynamics import Interval, Panel, ScalingLaw, Sweep, Transfer, fit_exponent
 from .lines import band, legend, panels, plain_ticks, quartiles
 from .style import literal, series
@@ -169,9 +170,14 @@ def budgets(
         axis.set(xscale="log", yscale="log", xlabel="steps")
         for index, (name, law) in enumerate(laws.items()):
             label = name if law.status else f"{name} ({law.status.name.replace('_', ' ')})"
-            value, *ends = np.transpose(of_law(law))
-            ends = np.where(np.isfinite(ends) & (np.array(ends) > 0), ends, value)
-            band(axis, law.budgets, [value, *ends], index, label)
+            found = np.transpose(of_law(law))  # An open end is drawn at the value.
+            band(
+                axis,
+                law.budgets,
+                np.where(np.isfinite(found) & (found > 0), found, found[0]),
+                index,
+                label,
+            )
         plain_ticks(axis)
     for axis in axes[1:]:
         axis.set_ylabel(f"speed-up over {literal(baseline_name)}")
@@ -180,7 +186,7 @@ def budgets(
 
 
 def scalings(
-    sizes: Float[ArrayLike, " sizes"],
+    sizes: Float[ArrayOrList, " sizes"],
     values: Mapping[str, Mapping[str, Interval]],
     *,
     xlabel: str = "dimension $d$",

@@ -143,7 +143,9 @@ def _branch(axis: "Axes", table: Float[np.ndarray, "points 4"], start: float, al
     x, edge, values, alignments = table.T
     if x[0] < start < x[-1]:
         place, height = np.searchsorted(x, start), np.interp(np.log(start), np.log(x), edge)
-        x, edge, values, alignments = np.insert(table, place, [start, height, np.nan, 0], 0).T
+        x, edge, values, alignments = np.insert(
+            table, place, np.array([start, height, np.nan, 0]), 0
+        ).T
         axis.plot(start, height, "D", color="0.1", markersize=3, zorder=4, label="critical ratio")
     there = np.isfinite(values)
     values, aligned = np.where(there, values, edge), alignments >= ALIGNED

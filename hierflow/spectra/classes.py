@@ -77,7 +77,9 @@ class Eigenbasis(NamedTuple):
         """One white matrix of all samples, from the one that training keeps for each class."""
         matrices, classes, places = jax.device_get(samples)
         if isinstance(matrices, DenseMatrix):
-            return DenseMatrix(jax.device_put(self.turn(matrices.entries[classes, places])))
+            return DenseMatrix(
+                jax.device_put(self.turn(np.asarray(matrices.entries[classes, places])))
+            )
         count = len(matrices.columns.basis.written)
         each = [
             History.of(jax.tree.map(operator.itemgetter(index), samples.matrices), width)

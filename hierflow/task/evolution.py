@@ -18,7 +18,7 @@ from .._core.sharding import memory_budget
 from .._core.tracing import arrays_of, jit_anew, one_trace, with_arrays
 from ..dynamics.calling import Observables, check_observables
 from ..dynamics.engine.job import Job
-from ..dynamics.engine.process import AbstractProcess, Records, Runs, Schedule, Stride
+from ..dynamics.engine.process import Records, Runs, Schedule, Stride
 from ..models import Teacher, ThreeLayer
 from .data.base import Examples
 from .gaussian import verdicts
@@ -30,8 +30,8 @@ from .simulate import Simulate
 from .task import Task
 from .training import Training
 
-_CURVES = ("train_loss", "validation_loss", "test_loss", "overlap", "gram")
-_BUILT_IN = (*_CURVES, "sector_errors", "effective_samples", "moments")
+_OPTIONAL_CURVES = ("validation_loss", "test_loss", "overlap", "gram")
+_BUILT_IN = ("train_loss", *_OPTIONAL_CURVES, "sector_errors", "effective_samples", "moments")
 
 
 class Evolving:
@@ -202,7 +202,7 @@ class Evolution(AbstractResult):
         state = self._call.job.state(run, 0 if process.source.dense else step)
         return jit_anew(Training.examples)(process, state, jnp.int32(step))
 
-    def replay(self, run: int = 0, step: int | None = None) -> tuple[AbstractProcess, PyTree]:
+    def replay(self, run: int = 0, step: int | None = None) -> tuple[Any, PyTree]:
         """The method's process and its whole state for one run at `step`. Instruments use this."""
         return self._call.job.process, self._call.job.state(*self._checked(run, step))
 
@@ -286,11 +286,12 @@ def evolve(
 
     diverged = verdicts.first_failure("diverged", _lost(request, runs).any(0), request.record_steps)
     judged = method.judge(request, runs, functools.partial(call.again, progress=progress))
-    status = earliest(diverged, judged, *([] if ending.status is None else [ending.status]))
+    status = earliest(diverged, judged, ending.status)
     runs.pop("effective_samples", None)
     return Evolution(
         request.record_steps,
-        **{name: _estimate(runs[name]) if name in runs else None for name in _CURVES},
+        _estimate(runs["train_loss"]),
+        **{name: _estimate(runs[name]) if name in runs else None for name in _OPTIONAL_CURVES},
         observables={name: jax.tree.map(_estimate, runs[name]) for name in observables},
         runs=runs,
         kernels=method.kernels(request, ending.extras),

@@ -51,7 +51,7 @@ class FinalState(NamedTuple):
     """
 
     parameters: PyTree
-    status: Status | None = None
+    status: Status = Status.of()
     extras: dict[str, PyTree] | None = None
     fixed: PyTree = None
 

@@ -131,6 +131,11 @@ class Task(eqx.Module):
         return self.data.labelling.get("teacher")
 
     @property
+    def k(self) -> int:
+        """The number of coordinates that the teacher reads, or zero without one."""
+        return 0 if self.teacher is None else self.teacher.k
+
+    @property
     def dimension(self) -> int:
         """The number of entries of a Gaussian input, or zero for other data."""
         return getattr(self.data, "inputs", 0)

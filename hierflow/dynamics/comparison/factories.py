@@ -45,6 +45,7 @@ def at_rate(factory: Factory, setting: Any) -> optax.GradientTransformation:
 
     A factory that branches on one still works, at one compilation for each value.
     """
+    traced: PyTree
     if isinstance(setting, Mapping):
         traced = {
             name: jnp.asarray(x) if isinstance(x, float) else x for name, x in setting.items()

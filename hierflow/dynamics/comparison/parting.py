@@ -1,9 +1,9 @@
 """When one learning curve leaves another behind."""
 
 import numpy as np
-from jaxtyping import ArrayLike, Float, Int
+from jaxtyping import Float, Int
 
-from ..._core.checks import check_positive
+from ..._core.checks import ArrayOrList, check_positive
 from ..._core.results import AbstractResult, Evidence, Status
 from .resampling import Interval, picks
 
@@ -30,9 +30,9 @@ class Parting(AbstractResult):
     @classmethod
     def of(
         cls,
-        upper: Float[ArrayLike, "seeds time"],
-        lower: Float[ArrayLike, "seeds time"],
-        record_steps: Int[ArrayLike, " time"],
+        upper: Float[ArrayOrList, "seeds time"],
+        lower: Float[ArrayOrList, "seeds time"],
+        record_steps: Int[ArrayOrList, " time"],
         margin: float = 0.1,
     ) -> "Parting":
         """From each run's curves, such as `evolution.runs["test_loss"]`, and that share."""

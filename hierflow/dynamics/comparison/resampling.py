@@ -7,8 +7,10 @@ after it. Equal numbers of seeds get the same resamples, so arithmetic on draws 
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import ArrayLike, Float, Int
+from jaxtyping import Float, Int
 from scipy import special
+
+from ..._core.checks import ArrayOrList
 
 _RESAMPLES = 4000
 FEWEST_SEEDS = 4
@@ -27,7 +29,7 @@ class Interval(NamedTuple):
     high: np.ndarray
 
     @classmethod
-    def of(cls, draws: Float[ArrayLike, " draws *shape"], seeds: int) -> "Interval":
+    def of(cls, draws: Float[ArrayOrList, " draws *shape"], seeds: int) -> "Interval":
         """Hesterberg's expanded percentile interval (2015), which allows for few seeds.
 
         A resample that is NaN counts as lying beyond both ends. Under four seeds the ends are
@@ -62,7 +64,7 @@ class Interval(NamedTuple):
         return f"{self.value:{spec}} [{self.low:{spec}}, {self.high:{spec}}]"
 
 
-def telling_format(numbers: ArrayLike) -> str:
+def telling_format(numbers: ArrayOrList) -> str:
     """The format with the fewest digits, from three to eight, that keeps unequal numbers apart."""
     distinct = np.unique(numbers)
     for digits in range(3, 8):
@@ -77,14 +79,16 @@ def picks(seeds: int, stream: int = 0) -> Int[np.ndarray, "draws seeds"]:
     return np.vstack([np.arange(seeds), drawn])
 
 
-def resample(values: Float[ArrayLike, " seeds *shape"]) -> Float[np.ndarray, "draws seeds *shape"]:
+def resample(
+    values: Float[ArrayOrList, " seeds *shape"],
+) -> Float[np.ndarray, "draws seeds *shape"]:
     """Draws of one value for each seed. Reduce over axis 1, and pass that to `Interval.of`."""
     values = np.asarray(values, float)
     return values[picks(len(values))]
 
 
 def fit_exponent(
-    sizes: Float[ArrayLike, " sizes"], values: Float[ArrayLike, " sizes *shape"]
+    sizes: Float[ArrayOrList, " sizes"], values: Float[ArrayOrList, " sizes *shape"]
 ) -> Float[np.ndarray, "*shape"]:
     """The least-squares `p` of `values = c sizes^p`, or NaN where a value is zero or infinite.
 

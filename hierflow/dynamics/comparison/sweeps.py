@@ -7,9 +7,9 @@ from typing import Any, Literal
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import ArrayLike, Bool, Float, Int, PyTree
+from jaxtyping import Bool, Float, Int, PyTree
 
-from ..._core.checks import check_choice
+from ..._core.checks import ArrayOrList, check_choice
 from ..._core.results import AbstractResult, Evidence, Status
 from ..crossings import learning_times
 from .resampling import Interval, picks
@@ -79,12 +79,12 @@ class Sweep(AbstractResult):
     @classmethod
     def of(
         cls,
-        rates: Float[ArrayLike, " rates *settings"],
-        errors: Float[ArrayLike, "rates seeds time sectors"],
-        thresholds: Float[ArrayLike, " sectors"] | None,
-        record_steps: Int[ArrayLike, " time"],
+        rates: Float[ArrayOrList, " rates *settings"],
+        errors: Float[ArrayOrList, "rates seeds time sectors"],
+        thresholds: Float[ArrayOrList, " sectors"] | None,
+        record_steps: Int[ArrayOrList, " time"],
         *,
-        risks: Float[ArrayLike, "rates seeds"] | None = None,
+        risks: Float[ArrayOrList, "rates seeds"] | None = None,
         goal: Goal = "time",
         names: Sequence[str] | None = None,
     ) -> "Sweep":
@@ -218,14 +218,14 @@ class Sweep(AbstractResult):
         return jax.tree.map(self._median, self.reports or {})
 
     def held_out(
-        self, values: Float[ArrayLike, "rates seeds *shape"]
+        self, values: Float[ArrayOrList, "rates seeds *shape"]
     ) -> Float[np.ndarray, " seeds *shape"]:
         """Each seed's value at the rate that is best on the other seeds."""
         chosen = self._best_without_each(np.ones((1, self.seeds)))[0]
         return np.asarray(values)[chosen, np.arange(self.seeds)]
 
     def resample(
-        self, values: Float[ArrayLike, "rates seeds *shape"]
+        self, values: Float[ArrayOrList, "rates seeds *shape"]
     ) -> Float[np.ndarray, "draws seeds *shape"]:
         """As `dynamics.resample` of `held_out`, with the rates chosen again for each draw."""
         return np.asarray(values)[self.choices(), picks(self.seeds)]
@@ -317,7 +317,7 @@ def _verdict(difference: Interval, if_negative: str, if_positive: str) -> str:
     return {-1: if_negative, 0: "unresolved", 1: if_positive}[difference.side()]
 
 
-def _inf_if_diverged(values: ArrayLike) -> np.ndarray:
+def _inf_if_diverged(values: ArrayOrList) -> np.ndarray:
     values = np.asarray(values, float)
     return np.where(np.isfinite(values), values, np.inf)
 

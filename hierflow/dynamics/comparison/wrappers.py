@@ -44,7 +44,7 @@ def clipped(optimizer: Optimizer, norm: float) -> Optimizer:
     return _optimizer(optimizer.init, update)
 
 
-def with_weight_decay(optimizer: Optimizer, shrinking: ArrayLike) -> Optimizer:
+def with_weight_decay(optimizer: Optimizer, shrinking: Array) -> Optimizer:
     """Each step also takes this share off every parameter, as in AdamW."""
 
     def update(gradient: PyTree, state: PyTree, params: PyTree = None, **extras: Any) -> tuple:

@@ -4,7 +4,7 @@ import functools
 import math
 from typing import NamedTuple
 
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 from ..._core.tracing import Code
 
@@ -37,12 +37,12 @@ def footprint(code: Code) -> Footprint:
 
 
 def _footprint(program: Jaxpr) -> Footprint:
-    last_use = {}
+    last_use: dict[Var, float] = {}
     for index, equation in enumerate(program.eqns):
         last_use |= dict.fromkeys(_variables([*equation.invars, *equation.outvars]), index)
     last_use |= dict.fromkeys(_variables(program.outvars), math.inf)
 
-    alive: dict[object, int] = {}
+    alive: dict[Var, int] = {}
     work = written = peak = held = 0.0
     convolves = False
     for index, equation in enumerate(program.eqns):

@@ -3,6 +3,7 @@
 import dataclasses
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -151,7 +152,7 @@ class Job:
         def seconds(length: int) -> float:
             states = jax.block_until_ready(self._first_states(0, layout)[1])
             span, start = (
-                Span(*np.int32([first, length, last]), np.full(layout.slots + 1, -1, np.int32)),
+                Span.of(first, length, last, np.full(layout.slots + 1, -1, np.int32)),
                 time.perf_counter(),
             )
             jax.block_until_ready(advance(step, states, span, layout))
@@ -203,7 +204,7 @@ class Job:
             stop = min(now + self._plan.length, int(places[min(done + slots, len(due))]))
             count = int(np.searchsorted(places, stop)) - done
             first = due[done] if self._step.jumps else now
-            yield Span(*np.int32([first, stop - now, last]), marks[done : done + slots + 1]), count
+            yield Span.of(first, stop - now, last, marks[done : done + slots + 1]), count
             now, done = stop, done + count
 
     def _identity(self, problem: PyTree) -> Identity:
@@ -232,6 +233,6 @@ def _begin(process: AbstractProcess, start: tuple) -> PyTree:
     return jax.tree.map(strongly_typed, process.begin(*start))
 
 
-def _on_host(array: Array) -> np.ndarray | Array:
+def _on_host(array: Array) -> Any:
     """NumPy has no type for a random key, so that stays where it is."""
     return array if jnp.issubdtype(array.dtype, jax.dtypes.prng_key) else np.asarray(array)

@@ -58,6 +58,11 @@ class Span(NamedTuple):
     last: Any
     marks: Any
 
+    @classmethod
+    def of(cls, first: int, length: int, last: int, marks: np.ndarray) -> "Span":
+        """With all four as arrays."""
+        return cls._make(np.asarray(part, np.int32) for part in (first, length, last, marks))
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -111,9 +116,11 @@ def advance(step: Step, states: list[Array], span: Span, layout: Layout) -> tupl
         return _loop(step, states, span, layout)
     if not layout.on_host:
         return _compiled_loop(step, states, span, layout)
-    records = []
+    records: list[list[Array]] = []
     for now in range(span.first, span.first + span.length):
-        states, seen = _move(step, states, np.int32([now, min(now + 1, span.last)]), layout)
+        states, seen = _move(
+            step, states, np.array([now, min(now + 1, span.last)], np.int32), layout
+        )
         if layout.slots and now == span.marks[len(records)]:
             records.append(_look(step, seen, states[0], layout))
     if not records:

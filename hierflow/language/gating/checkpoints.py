@@ -59,7 +59,9 @@ class Checkpoint:
             raise self._differs_in(changed[0])
         blanks, structure = jax.tree.flatten(self._fresh)
         leaves = [_like(blank, tensors[str(index)]) for index, blank in enumerate(blanks)]
-        trials = [t._replace(is_done=bool(t.is_done)) for t in structure.unflatten(leaves)]
+        trials = [
+            t._replace(is_done=bool(t.is_done)) for t in jax.tree.unflatten(structure, leaves)
+        ]
         if changed:
             self._replay(trials[0].losses[:_REPLAYED_STEPS])
         return trials

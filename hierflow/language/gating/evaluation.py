@@ -160,7 +160,7 @@ def _sums(model: LanguageModel, row: Batch, tap: Controller | None) -> list[np.n
             is_written[0, index] = model.penalties.apply(logits, before).argmax() == targets[index]
     counts = per_example(row, row.supervised)
     matched = per_example(row, is_written) == counts
-    worded = row.supervised & ~np.isin(row.targets, stop_tokens(model.tokenizer))
+    worded = np.asarray(row.supervised) & ~np.isin(row.targets, stop_tokens(model.tokenizer))
     parts = worded, losses, np.asarray(is_likeliest) & worded
     return [counts, *(per_example(row, part) for part in parts), matched]
 

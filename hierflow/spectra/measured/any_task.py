@@ -93,7 +93,7 @@ def _example_loss(task: Task, fixed: PyTree, leaves: list[Array], example: tuple
 def _fresh(data: Any, held: PyTree, key: PRNGKeyArray) -> tuple[PyTree, PyTree]:
     """Samples that the run has not seen: as many new draws, or else its test set."""
     if isinstance(data, Gaussian | Mixture | Sampler):
-        return data.draw(key, data.samples)
+        return data.draw(key, data.samples or 0)
     if "test" not in (unseen := data.unseen(held)):
         name = type(data).__name__
         raise ValueError(f"The fresh samples of a {name} are its test set, but this one has none.")

@@ -112,7 +112,7 @@ def measure(
     matrix, fraction = build(clip)
     effect = jnp.abs(jnp.linalg.eigvalsh(build(None)[0] - matrix)).max() if fraction else fraction
     values, along, other, head, bulk, status = _diagonalise(
-        matrix, W.shape, teacher.k, teacher.k + outside
+        matrix, (len(W), W.shape[1]), teacher.k, teacher.k + outside
     )
     return Measurement(clip_label(clip), values, along, other, head, bulk, fraction, effect, status)
 

@@ -202,7 +202,10 @@ def _recurrence(
     split, members, means = width * teacher.shape[1], samples.members, samples.means
 
     def mean_loss(head: Array, h: Array) -> Array:
-        return jax.vmap(samples.loss, (None, 0, 0))(head, h, labels).sum() / count
+        return (
+            jax.vmap(samples.loss, (None, 0, 0))(head, h, jax.tree.map(jnp.asarray, labels)).sum()
+            / count
+        )
 
     def clipped(rows: Array) -> Array:
         return rows if shrink is None else (shrink * rows[:, None]).sum(-1)

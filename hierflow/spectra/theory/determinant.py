@@ -164,7 +164,9 @@ class OutlierEquation:
         order = np.argsort(-side / inverses)
 
         def held(count: int) -> float:
-            return np.linalg.norm(vectors[: self.width * len(teacher), order[:count]], 2) ** 2
+            return float(
+                np.linalg.norm(vectors[: self.width * len(teacher), order[:count]], 2) ** 2
+            )
 
         last = order[bisect.bisect(range(1, len(order)), TEACHER_SHARE, key=held)]
         # An atom is no square-root edge, and roots inside its rim count as part of it.

@@ -184,7 +184,7 @@ class RunPrediction:
         if isinstance(finder, OutlierEquation):
             margin = finder.margin(law, end.nearest, end.edge, end.side)
         # A root within the edge's own fluctuation is no outlier, so the search begins beyond it.
-        start = Stop(point_outside(law, end, end.fluctuation), end.edge, True)
+        start = Stop._make([point_outside(law, end, end.fluctuation), end.edge, True])
         ascending = self._outliers(law, Gap.beyond(start, end.side), finder)
         outliers = Eigenvalues.of(ascending[:: -end.side])
         extreme = np.append(outliers.values, edge)[0]

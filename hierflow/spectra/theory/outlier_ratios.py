@@ -48,7 +48,7 @@ def critical_ratios(
             logs = sorted(surveys)
             middle = np.interp(log_ratio, logs, [surveys[log].middle for log in logs])
             law = law_at(np.exp(log_ratio))
-            found = _continue(law, gap, middle / float(law.scale))
+            found = _continue(law, gap, float(middle / law.scale))
             if found is None:
                 raise _GapLost
             surveys[log_ratio] = _survey(law, equation, found)

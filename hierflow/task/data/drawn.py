@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -57,7 +57,7 @@ class AbstractDrawnData(AbstractData):
         """The indices of one step's samples among those of all copies, or `None` for all."""
         if self.samples is None or self.batch_size is None:
             return None
-        order = getattr(self, "order", "random")
+        order: Any = getattr(self, "order", "random")
         return step_rows(order, run_key, step, key, copies * self.samples, copies * self.batch_size)
 
 

@@ -37,9 +37,10 @@ class Frame(NamedTuple):
         root: The matrix with `z = root @ basis @ white`. It is the identity for unit variances.
     """
 
-    rows: Float[Array, "k d"]
-    basis: Float[Array, "k d"]
-    root: Float[Array, "k k"]
+    # The spectra keep these on the host, and training on the device.
+    rows: Any
+    basis: Any
+    root: Any
 
     def to_teacher(self, white: Float[Array, "k n"]) -> Float[Array, "k n"]:
         """The teacher's coordinates `z`, from their white counterparts."""

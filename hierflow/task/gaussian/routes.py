@@ -141,9 +141,8 @@ def sample_footprint(task: Task) -> float:
 
         return [batch, jax.tree.leaves(jax.vjp(mean, head, batch.h)[1])]
 
-    shapes = jax.eval_shape(
-        kept, task.data.reader.split(task.parameters)[1], Batch(fields, z, noise)
-    )  # type: ignore[arg-type]
+    batch = Batch._make([fields, z, noise])
+    shapes = jax.eval_shape(kept, task.data.reader.split(task.parameters)[1], batch)
     return _count(shapes) / _TRIAL_SAMPLES
 
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import ArrayLike
 
+from ..._core.checks import ArrayOrList
 from ..._core.results import Status
 from ...dynamics import Sweep
 from ...dynamics.comparison.sweeps import Goal
@@ -41,7 +41,7 @@ class Trials:
     evolve_at: Callable[[Any], Evolution]
     errors: Errors
     report: tuple[str, ...]
-    thresholds: ArrayLike | None
+    thresholds: ArrayOrList | None
     goal: Goal
     done: list[Trial] = dataclasses.field(default_factory=list)
 

@@ -9,9 +9,9 @@ import equinox as eqx
 import jax
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import ArrayLike, Float, PRNGKeyArray
+from jaxtyping import Float, PRNGKeyArray
 
-from ..._core.checks import check_choice, check_count, check_key, check_positive
+from ..._core.checks import ArrayOrList, check_choice, check_count, check_key, check_positive
 from ..._core.sharding import memory_budget
 from ..._core.stepping import Stepper, follows_schedule
 from ..._core.tracing import one_trace
@@ -94,7 +94,7 @@ class Tuning(eqx.Module):
 
     steps: int
     rates: Mapping[str, Any] | Sequence[float] | Float[np.ndarray, " rates *settings"]
-    thresholds: Float[ArrayLike, " sectors"] | None = None
+    thresholds: Float[ArrayOrList, " sectors"] | None = None
     key: PRNGKeyArray = None  # type: ignore[assignment]  # Required, but follows `thresholds`.
     method: AbstractMethod = eqx.field(default=Simulate(), kw_only=True)
     errors: Errors = eqx.field(default=None, kw_only=True)
@@ -128,7 +128,7 @@ class Tuning(eqx.Module):
         self,
         task: Task,
         factory: Factory,
-        rate: ArrayLike | Mapping[str, Any],
+        rate: ArrayOrList | Mapping[str, Any],
         *,
         observables: Observables | None = None,
     ) -> Evolution:
@@ -348,7 +348,10 @@ class Tuning(eqx.Module):
         """The sweep, and its best point."""
         trials = searched = self._trials(task, factory)
         if self.pilot is not None:
-            other = {"key": jax.random.fold_in(self.key, _OTHER_SEEDS), "method": self.pilot.method}
+            other: dict = {
+                "key": jax.random.fold_in(self.key, _OTHER_SEEDS),
+                "method": self.pilot.method,
+            }
             searched = dataclasses.replace(self, **other)._trials(task, factory, self.key)
 
         def sweep_of(trials: Trials, points: list[Point]) -> Sweep:
@@ -364,7 +367,7 @@ class Tuning(eqx.Module):
         sweep = sweep_of(trials, points)
         best = trials.at(self._setting(points[sweep.best]))
         setting = np.asarray(best.setting) if isinstance(best.setting, list) else best.setting
-        found = {
+        found: dict = {
             "pilot": pilot,
             "edges": search.edges(points[sweep.best]),
             # A lazy matrix is no real cost, so its time is not worth a program of its own.
