@@ -34,6 +34,7 @@ FIGURES = {
     "real-data": "ladder",
     "sample-threshold": "thresholds",
     "scaling": "scaling",
+    "scaling-laws": "budgets-64",
     "sector-times": "sectors",
     "tune-muon": "rules",
 }

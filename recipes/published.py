@@ -6,8 +6,9 @@ table.
 """
 
 import functools
+import importlib.util
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -18,6 +19,7 @@ import optax
 import hierflow as hf
 
 AUTHORS, FORMULA = "the authors' number", "their formula, evaluated by us"
+MNIST_1D = {"linear": 0.32, "MLP": 0.68, "ConvNet": 0.94}
 
 
 class Check(NamedTuple):
@@ -45,10 +47,16 @@ Task = functools.partial(hf.Task, first_layer=lambda model: model.W)
 
 
 def run(options: object, study: hf.runner.Study) -> None:
-    parts = (committee, reused_data, mixture, least_squares, power_law, real_phase_retrieval)
+    known = [committee, reused_data, mixture, least_squares, power_law, real_phase_retrieval]
+    parts: dict[str, Callable] = {x.__name__: x for x in (*known, random_features, sign_and_polar)}
+    if importlib.util.find_spec("mnist1d"):
+        for name in ["linear"] if study.quick else MNIST_1D:
+            parts[name] = functools.partial(on_mnist1d, name)
+    else:
+        study.note("The checks on MNIST-1D are skipped. They need pip install 'hierflow[data]'.")
     checks = []
-    for part in study.progress(parts, "Recomputing"):
-        rows = study.stage(part.__name__, functools.partial(as_rows, part, study.key))
+    for name in study.progress(list(parts), "Recomputing"):
+        rows = study.stage(name, functools.partial(as_rows, parts[name], study.key))
         checks += [Check(*row) for row in rows]
     report(study, checks)
 
@@ -216,3 +224,59 @@ def real_phase_retrieval(key: jax.Array) -> list[Check]:
     found = hf.hessian_spectrum(untrained(spectral, 1.0), key=key).alignments.mean[-1]
     source = "Lu and Li (2020), with the preprocessing of Mondelli and Montanari"
     return [*checks, check("spectral method: overlap at ratio 2", source, 0.4858, found, 0.02)]
+
+
+def random_features(key: jax.Array) -> list[Check]:
+    """Descent until only the floor is left, and its compute-optimal exponent."""
+
+    def descent(size: int, *settings: Any) -> hf.task.Evolution:
+        task = Task(Committee(jnp.zeros((1, size))), data=hf.task.RandomFeatures(size, *settings))
+        return hf.evolve(task, optax.sgd(0.1), 10**9, key=key, method=theory, stride="log")
+
+    source, theory = "Paquette, Paquette, Xiao and Pennington (2024)", hf.dmft.Moments()
+    floor = 2 * descent(500, 1.0, 0.4, 10**6, 2500).test_loss.mean[-1]
+    found = hf.task.Frontier.of({2**power: descent(2**power, 0.7, 0.7) for power in range(16, 20)})
+    rows = ("floor", 9.774e-5, floor, 1e-6), ("exponent", 0.643, found.loss_exponent.value, 0.015)
+    return [Check(f"random features: {x[0]}", source, *x[1:], AUTHORS, "Moments") for x in rows]
+
+
+def sign_and_polar(key: jax.Array) -> list[Check]:
+    """Steps from the risk 1 to 0.04 on matrix least squares, at rates with the floor 0.01."""
+    source, n, method, times = "Paquette and co-authors (2026)", 128, hf.Simulate(1), []
+    model = eqx.Partial(lambda W, x: x[0] @ W @ x[1], jax.random.orthogonal(key, n) / 8)  # Risk 1.
+    task = hf.Task(model, data=hf.task.Sampler(lambda key: (jax.random.normal(key, (2, n)), 0), n))
+    risk = {"risk": lambda model: jnp.sum(model.args[0] ** 2) / 2}
+    for optimizer in optax.sign_sgd(0.4 / (np.pi * n**3) ** 0.5), hf.muon(0.4 * 0.458 / n**1.5):
+        real = hf.evolve(task, optimizer, 1800, key=key, method=method, observables=risk, stride=10)
+        times.append(real.record_steps[np.argmax(real.observables["risk"].mean < 0.04)])
+    return [Check("sign over polar steps", source, 0.6587, times[0] / times[1], 0.04, AUTHORS)]
+
+
+def on_mnist1d(name: str, key: jax.Array) -> list[Check]:
+    """The best test accuracy in 6,000 steps of Adam, as the authors report it."""
+
+    def draw(key: jax.Array) -> Callable:
+        keys = jax.random.split(key, 4)
+        if name == "ConvNet":
+            sizes = (1, 25, 5), (25, 25, 3), (25, 25, 3)
+            layers = [eqx.nn.Conv1d(*x, stride=2, padding=1, key=k) for x, k in zip(sizes, keys)]
+        else:
+            layers = [eqx.nn.Linear(d, 100, key=k) for d, k in zip((40, 100), keys)]
+        last = eqx.nn.Linear({"linear": 40, "MLP": 100, "ConvNet": 125}[name], 10, key=keys[3])
+        return last if name == "linear" else eqx.Partial(network, layers, last)
+
+    def network(layers: list, last: Callable, x: jax.Array) -> jax.Array:
+        hidden = jax.nn.relu(layers[0](x if name == "MLP" else x[None]))
+        for layer in layers[1:]:
+            hidden = jax.nn.relu(layer(hidden)) + (hidden if name == "MLP" else 0)
+        return last(hidden.ravel())
+
+    made = importlib.import_module("mnist1d.data").make_dataset()
+    data = hf.Dataset(made["x"], made["y"], test=(made["x_test"], made["y_test"]), batch_size=100)
+    loss, adam = optax.softmax_cross_entropy_with_integer_labels, optax.adam(0.01)
+    seeds = hf.Simulate(1 if name == "ConvNet" else 3)  # One of those takes most of a minute.
+    task = hf.Task(draw(key), data=data, loss=loss, init=draw)
+    right = {"right": hf.task.SampleMean(lambda output, y: output.argmax() == y)}
+    real = hf.evolve(task, adam, 6000, key=key, method=seeds, observables=right, stride=250)
+    best, source = real.runs["right"].max(1).mean(), "Greydanus and Kobak"
+    return [Check(f"MNIST-1D: {name}", source, MNIST_1D[name], best, 0.02, AUTHORS)]

@@ -10,11 +10,13 @@ Where to find each formula:
 - `stepper`: how an Optax optimizer acts on a few coordinates. `probe`: the test that it may.
 - `kick` and `response`: the response to a perturbation of all weights.
 - `frozen` and `spectrum`: the mode-wise theory of regression on frozen features.
+- `moments/`: `Moments`, the mean loss of a linear model under a linear optimizer.
 """
 
 from .frozen import FrozenCurves, frozen_features, simulate_frozen
 from .kick import Kick
 from .methods import Closure, ClosureFlow
+from .moments.method import Moments
 from .response import Response, macroscopic_response
 from .results import Kernels
 from .spectrum import Spectrum
@@ -25,6 +27,7 @@ __all__ = [
     "FrozenCurves",
     "Kernels",
     "Kick",
+    "Moments",
     "Response",
     "Spectrum",
     "frozen_features",

@@ -3,7 +3,7 @@
 from .duality import diagnosis, gate_budget, residual_and_loss, residual_table, sector_residuals
 from .evolutions import curves
 from .kernels import kernels
-from .laws import frozen_curves, power_laws
+from .laws import frontier, frozen_curves, power_laws
 from .lines import bands, legend
 from .ranges import ranges
 from .spectra import spectrum
@@ -28,6 +28,7 @@ __all__ = [
     "residual_and_loss",
     "residual_table",
     "sector_residuals",
+    "frontier",
     "frozen_curves",
     "kernels",
     "power_laws",

@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import ArrayLike, Float
 
 from ..dmft import FrozenCurves
+from ..task import Frontier
 from .lines import band, legend, panels
 from .style import literal, series, styled
 
@@ -36,6 +37,22 @@ def power_laws(
         law = np.asarray(values[name])[-1] * (x[x > 0] / x[-1]) ** exponent
         style = {"color": "black", "linewidth": 0.8, "linestyle": series(index + 3)["linestyle"]}
         axis.plot(x[x > 0], law, label=f"exponent {exponent:.3g}", **style)
+    legend(figure, [axis], own=ax is None)
+    return figure
+
+
+def frontier(found: Frontier, *, ax: "Axes | None" = None) -> "Figure":
+    """Each size's test loss against compute, with the takeovers and the law that they follow."""
+    figure, (axis,) = panels(ax, 1)
+    axis.set(xscale="log", yscale="log", xlabel="compute", ylabel="test loss")
+    for index, (size, losses) in enumerate(found.curves.items()):
+        axis.plot(found.compute, losses, label=f"size {size:,}", **series(index) | {"marker": ""})
+    (compute, loss, _), power = found.takeovers, found.loss_exponent.value
+    axis.plot(compute, loss, "ko", label="takeovers" if found.status else found.status.name)
+    if np.isfinite(power):
+        ends = np.log(compute[[0, -1]] * [0.01, 100])
+        law = np.exp(np.log(loss * compute**power).mean() - power * ends)
+        axis.plot(np.exp(ends), law, "k", linewidth=0.8, label=f"exponent {power:.3f}")
     legend(figure, [axis], own=ax is None)
     return figure
 

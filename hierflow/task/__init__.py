@@ -16,7 +16,9 @@ from .alignment import KernelAlignment
 from .data.base import AbstractData
 from .data.dataset import Dataset
 from .data.drawn import Sampler
+from .data.random_features import RandomFeatures
 from .evolution import Evolution, evolve
+from .frontier import Frontier
 from .gaussian.data import Gaussian
 from .gaussian.limit import Limit
 from .gaussian.mixture import Mixture
@@ -37,6 +39,7 @@ __all__ = [
     "Dataset",
     "Evolution",
     "FinalState",
+    "Frontier",
     "FunctionStep",
     "Gaussian",
     "KernelAlignment",
@@ -44,6 +47,7 @@ __all__ = [
     "Matched",
     "Mixture",
     "Pilot",
+    "RandomFeatures",
     "SampleMean",
     "Sampler",
     "Simulate",

@@ -1,5 +1,7 @@
 """The table, and the published values in it that we derive again by another route."""
 
+import importlib.util
+
 import numpy as np
 import pytest
 from scipy import integrate, optimize, stats
@@ -20,7 +22,7 @@ def checks(run):
 def test_every_published_result_comes_out_within_a_tenth(run, checks):
     assert len(checks) >= 8 and len({row["source"] for row in checks.values()}) >= 6
     of_authors = [row for row in run.tables["checks"] if row["reference"] == "the authors' number"]
-    assert {row["method"] for row in of_authors} == {"Simulate", "Limit", "Closure"}
+    assert {row["method"] for row in of_authors} == {"Simulate", "Limit", "Closure", "Moments"}
     for row in run.tables["checks"]:
         assert abs(row["computed"] - row["published"]) <= row["tolerance"], row
         assert row["tolerance"] <= 0.1 * abs(row["published"])
@@ -69,3 +71,19 @@ def test_the_spectral_values_solve_the_scalar_equations(checks):
     gap, along = 1 / 2 - parts(blocks, s)[1], mean((s * blocks / (1 + s * blocks) * z) ** 2)
     published = checks["spectral method: overlap at ratio 2"]["published"]
     assert published == pytest.approx(gap / (gap + along), abs=1e-4)
+
+
+def test_the_floor_is_the_least_error_on_drawn_features(checks):
+    index, floors = np.arange(1.0, 2501), []
+    for seed in range(4):
+        features = np.random.default_rng(seed).normal(size=(2500, 500)) / index[:, None]
+        floors.append(np.linalg.lstsq(features, index**-1.4)[1][0])
+    assert checks["random features: floor"]["computed"] == pytest.approx(np.mean(floors), rel=0.06)
+
+
+def test_a_quick_run_trains_one_network_on_mnist1d_or_says_why_not(run, checks):
+    trained = [name for name in checks if name.startswith("MNIST-1D")]
+    if importlib.util.find_spec("mnist1d"):
+        assert trained == ["MNIST-1D: linear"]
+    else:
+        assert not trained and "hierflow[data]" in str(run.notes)
