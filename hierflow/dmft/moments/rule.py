@@ -42,17 +42,17 @@ class LinearRule:
         self._stepper, self._parameters = stepper, parameters
         leaves, model = jax.tree.flatten(parameters)
         ones = [jnp.ones((1,) * max(leaf.ndim, 1)) for leaf in leaves]
-        self._first = first = self._begin(model.unflatten(ones))
+        self._first = first = self._begin(jax.tree.unflatten(model, ones))
         if is_noisy(first) or stepper.needs_loss(parameters) or stepper.cycles(parameters, first):
             raise refusal("draws noise, evaluates the loss, or takes different steps in turn")
 
         # An array is the memory of the parameter with which it grows. The clock's owner is -1.
         self._owners = jax.tree.map(lambda _: -1, first)
         for part in range(len(ones)):
-            wide = model.unflatten([jnp.repeat(x, 1 + (i == part), -1) for i, x in enumerate(ones)])
-            grown = first, jax.eval_shape(self._begin, wide), self._owners
+            wide = [jnp.repeat(x, 1 + (i == part), -1) for i, x in enumerate(ones)]
+            grown = jax.eval_shape(self._begin, jax.tree.unflatten(model, wide))
             self._owners = jax.tree.map(
-                lambda a, b, i, p=part: i if a.size == b.size else p, *grown
+                lambda a, b, i, p=part: i if a.size == b.size else p, first, grown, self._owners
             )
         flat, self._unravel = ravel_pytree(first)
         owners = np.repeat(jax.tree.leaves(self._owners), [x.size for x in jax.tree.leaves(first)])
@@ -73,7 +73,7 @@ class LinearRule:
     def coefficients(self, clock: Array) -> Coefficients:
         """Of the step that is taken at this clock."""
 
-        def linear(z: Array, slope: Array) -> tuple[Array, Array]:
+        def linear(z: Array, slope: Array) -> tuple:
             now = self._unravel(clock + z @ self._pick.sum(0))
             after = self._step(now, jax.tree.map(lambda x: jnp.full_like(x, slope), now[0]), 0.0)
             scored = ravel_pytree(self._stepper.evaluation_weights(*now))[0]
@@ -93,7 +93,7 @@ class LinearRule:
             after = self._step(eqx.combine(memory, clock), gradient, loss)
             return [0.0, eqx.partition(after, is_memory)[index]]
 
-        degrees = [polynomial_degree(eqx.Partial(part, i), memory, memory[0], 0.0) for i in (0, 1)]
+        degrees = [polynomial_degree(eqx.Partial(part, i), memory, memory[0], 0.0) for i in (0, 1)]  # type: ignore[arg-type]
         if degrees != [1, 0]:
             raise refusal("is not linear, as with Adam, Muon or clipping, or has a lax.cond")
 
@@ -101,7 +101,7 @@ class LinearRule:
         """Whether each coordinate of the model follows its stand-in, at the start and 5 times."""
         (leaves, model), draw = jax.tree.flatten(self._parameters), np.random.default_rng(0).normal
         factors = [jnp.resize(draw(size=1009), leaf.shape) for leaf in leaves]
-        whole = self._begin(model.unflatten(factors))
+        whole = self._begin(jax.tree.unflatten(model, factors))
 
         def spread(small: PyTree) -> PyTree:
             def one(x: Array, owner: int, like: Array) -> Array:
@@ -111,8 +111,8 @@ class LinearRule:
 
         def agree(first: PyTree, second: PyTree, before: Array | float = 0.0) -> Array:
             # This leaves room for an optimizer that keeps its memory in float32.
-            changes = (ravel_pytree(tree)[0] - before for tree in (first, second))
-            return jnp.allclose(*changes, 1e-5, ROUNDING, equal_nan=True)
+            one, other = (ravel_pytree(tree)[0] - before for tree in (first, second))
+            return jnp.allclose(one, other, 1e-5, ROUNDING, equal_nan=True)
 
         def at(time: Array) -> Array:
             z = 2 + jnp.cos(jnp.arange(self._pick.shape[1]))
