@@ -72,8 +72,8 @@ def as_array(name: str, value: Any) -> Array:
         converted = jnp.asarray(array.astype(array.dtype.newbyteorder("="), copy=False))
     except (TypeError, ValueError) as error:
         raise TypeError(
-            f"{name} must hold rectangular arrays of numbers with none missing, and text as class "
-            f"numbers or token ids: {error}"
+            f"{name} must be a rectangular array of numbers with none missing, and with text as "
+            f"class numbers or token ids: {error}"
         ) from None
     if np.ma.is_masked(masked):
         raise ValueError(f"{name} has masked entries. Fill them in, or leave their examples out.")

@@ -20,6 +20,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 from jaxtyping import Array, PyTree
 
+from .checks import is_traced
 from .programs import digest_of_arrays, is_being_traced
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -209,6 +210,8 @@ def _describe(value: Any) -> Hashable:
 
 
 def _values(constants: Any) -> Hashable:
+    if is_traced(list(constants)):  # As in an implicit solver. Such code equals no other.
+        return object()
     return tuple(
         digest_of_arrays(x) if isinstance(x, jax.Array) else np.asarray(x).tobytes()
         for x in constants
