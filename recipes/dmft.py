@@ -106,13 +106,14 @@ def run(options: Options, study: hf.runner.Study) -> None:
         call = functools.partial(hf.evolve, key=key, method=method, mesh=study.mesh)
         return call(*build(options, start_key, d, reuse), options.steps, observables=watch)
 
-    closure, simulate = hf.dmft.Closure(options.samples, seeds), hf.Simulate(seeds)
+    # The closures need no probes, since they are set against simulations here.
+    closure, simulate = hf.dmft.Closure(options.samples, seeds, probes=0), hf.Simulate(seeds)
     # With too few samples, their own error would put the memory back.
     enough = max(options.samples, int(4.1 * options.steps * sum(options.widths) * options.ratio))
     work: dict[str, tuple] = {
         "reused theory": (closure, large),
         "theory without memory": (
-            hf.dmft.Closure(enough, seeds, memory=False, kernels=False),
+            hf.dmft.Closure(enough, seeds, memory=False, kernels=False, probes=0),
             large,
         ),
         "fresh theory": (closure, options.fresh_dimension, False),

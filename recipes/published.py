@@ -237,7 +237,10 @@ def random_features(key: jax.Array) -> list[Check]:
     floor = 2 * descent(500, 1.0, 0.4, 10**6, 2500).test_loss.mean[-1]
     found = hf.task.Frontier.of({2**power: descent(2**power, 0.7, 0.7) for power in range(16, 20)})
     rows = ("floor", 9.774e-5, floor, 1e-6), ("exponent", 0.643, found.loss_exponent.value, 0.015)
-    return [Check(f"random features: {x[0]}", source, *x[1:], AUTHORS, "Moments") for x in rows]
+    return [
+        Check(f"random features: {name}", source, value, float(own), slack, AUTHORS, "Moments")
+        for name, value, own, slack in rows
+    ]
 
 
 def sign_and_polar(key: jax.Array) -> list[Check]:
@@ -259,7 +262,9 @@ def on_mnist1d(name: str, key: jax.Array) -> list[Check]:
         keys = jax.random.split(key, 4)
         if name == "ConvNet":
             sizes = (1, 25, 5), (25, 25, 3), (25, 25, 3)
-            layers = [eqx.nn.Conv1d(*x, stride=2, padding=1, key=k) for x, k in zip(sizes, keys)]
+            layers: list = [
+                eqx.nn.Conv1d(*x, stride=2, padding=1, key=k) for x, k in zip(sizes, keys)
+            ]
         else:
             layers = [eqx.nn.Linear(d, 100, key=k) for d, k in zip((40, 100), keys)]
         last = eqx.nn.Linear({"linear": 40, "MLP": 100, "ConvNet": 125}[name], 10, key=keys[3])

@@ -172,6 +172,10 @@ class Evolution(AbstractResult):
         From `Limit` it is the first copy. From a closure it is a model with the solve's overlap,
         Gram matrix and head. A run that has diverged by then is refused.
         """
+        if self.evidence == Evidence.EXACT:
+            raise ValueError(
+                f"{type(self.method).__name__} gives a mean over all runs, and no model."
+            )
         run, step = self._checked(run, step)
         job = self._call.job
         ending = with_arrays(job.ending_shapes, [jnp.asarray(leaf[run]) for leaf in self._final])

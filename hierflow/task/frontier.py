@@ -1,6 +1,7 @@
 """The least loss at each compute, over models of several sizes."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import equinox as eqx
 import numpy as np
@@ -42,7 +43,7 @@ class Frontier(AbstractResult):
     status: Status
 
     @classmethod
-    def of(cls, evolutions: Mapping[float, Evolution], cost: Callable | None = None) -> "Frontier":
+    def of(cls, evolutions: Mapping[Any, Evolution], cost: Callable | None = None) -> "Frontier":
         """From simulated or predicted runs by size. Each record counts as a run that ends there.
 
         The compute is `cost(size, steps)`, or by default the size times the samples seen.
@@ -59,7 +60,10 @@ class Frontier(AbstractResult):
         compute, loss = np.reshape(found, (-1, 2, len(curves[0])))[kept].swapaxes(0, 1)
         between = (np.log(sizes)[kept] + np.log(sizes)[kept + 1]) / 2
 
-        status, exponents = earliest(*(run.status for run in runs)), [Interval(*[np.nan] * 3)] * 2
+        status, exponents = (
+            earliest(*(run.status for run in runs)),
+            [Interval._make([np.nan] * 3)] * 2,
+        )
         if not status:
             summary = f"There is no exponent, since an evolution failed ({status.message})."
         elif len(kept) < 3:  # Two give a slope, and the third shows its drift.
@@ -76,7 +80,9 @@ class Frontier(AbstractResult):
         best = np.fmin.reduce(means), np.take(sizes, np.nan_to_num(means, nan=np.inf).argmin(0))
         points = np.exp([compute[:, 0], loss[:, 0], between])
         by_size = dict(zip(sizes, means))
-        return cls(*exponents, summary, np.exp(grid), by_size, *best, points, status)
+        return cls(
+            exponents[0], exponents[1], summary, np.exp(grid), by_size, *best, points, status
+        )
 
 
 def _compute(size: float, run: Evolution, cost: Callable | None) -> np.ndarray:

@@ -25,7 +25,7 @@ class Moments(AbstractMethod):
     It takes `w . x + b` with the squared error, on fresh `Gaussian` batches with a linear teacher
     or on `RandomFeatures`, whose spectrum is taken at a large size. Momenta, weight decay,
     averaging and schedules are linear. The cost grows with the logarithm of the steps, so use
-    `stride="log"`. The error is zero unless the task draws its start. The result's model is NaN.
+    `stride="log"`. The error is zero unless the task draws its start.
     """
 
     evidence: ClassVar[Evidence] = Evidence.EXACT

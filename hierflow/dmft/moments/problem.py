@@ -1,6 +1,6 @@
 """A task as linear regression, in modes that the inputs leave uncorrelated."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -36,7 +36,7 @@ class Regression(NamedTuple):
     noise: Float[Array, ""]
     scale: Float[Array, ""]
     targets: Float[Array, " bins"] | None
-    places: Int[Array, " d"] | None
+    places: Any
 
     @classmethod
     def of(cls, task: Task) -> "Regression":
@@ -46,7 +46,9 @@ class Regression(NamedTuple):
             scale, (variances, counts, targets, floor) = _scale(task, data.size), spectrum_of(data)
         elif isinstance(data, Gaussian) and not data.reuse:
             scale, z = _scale(task, data.inputs), jnp.zeros(data.k, task.dtype)
-            if polynomial_degree(data.teacher.target, z) not in (0, 1):
+            if polynomial_degree(
+                data.teacher.target, jax.ShapeDtypeStruct(z.shape, z.dtype)
+            ) not in {0, 1}:
                 raise _refusal("a teacher that is linear in z")
             given = np.ones(data.inputs) if data.variances is None else np.asarray(data.variances)
             merged = np.round(np.log(given.clip(1e-37)) / _WIDTH)
@@ -54,13 +56,14 @@ class Regression(NamedTuple):
             _, places, counts = np.unique(labels, return_inverse=True, return_counts=True)
             variances = np.bincount(places, given) / counts
             # Without a bias, a constant in the labels acts as noise.
-            floor = data.noise**2 + (len(order) == 1) * jnp.sum(data.teacher.target(z)) ** 2
+            constant: Any = jnp.sum(data.teacher.target(z))
+            floor = data.noise**2 + (len(order) == 1) * constant**2
         else:
             raise _refusal("fresh batches, of hf.task.RandomFeatures or hf.Gaussian(reuse=False)")
         bias, parts = np.ones(len(order) - 1), np.repeat(order, [len(counts), 1][: len(order)])
         modes = np.append(variances, bias), np.append(counts, bias), parts
         noise = 0.0 if data.is_population else 1 / data.samples
-        return jax.tree.map(jnp.asarray, cls(*modes, floor, noise, scale, targets, places))
+        return jax.tree.map(jnp.asarray, cls._make([*modes, floor, noise, scale, targets, places]))
 
     def start(self, task: Task, key: PRNGKeyArray) -> Float[Array, "2 2 modes"]:
         """The second moments of the error `w - w*` and of `w*`, summed within each mode."""
@@ -106,7 +109,7 @@ def _scale(task: Task, size: int) -> Array:
         fixed, keys = task.draw(jax.random.key(0))[1].fixed, jax.random.split(jax.random.key(1), 3)
         x = normals(keys[2], (1, size), task.dtype) / size**0.5
         drawn = [normals(key, leaf.shape, leaf.dtype) for key, leaf in zip(keys, leaves)]
-        outputs = lambda x, *own: task.outputs(model.unflatten(own), fixed, x)[0]  # noqa: E731
+        outputs = lambda x, *own: task.outputs(jax.tree.unflatten(model, own), fixed, x)[0]  # noqa: E731
         found, (weights, *bias) = outputs(x, *drawn)[0], (drawn[i].ravel() for i in order)
         is_linear = jnp.allclose(found, x @ weights + sum(bias), atol=1e-3) & (found.size == 1)
         is_linear &= ~outputs(x, *map(jnp.zeros_like, drawn)).any()  # However small an offset is.
@@ -126,4 +129,4 @@ def _scale(task: Task, size: int) -> Array:
         raise _refusal("a linear model w . x + b with one output, all of it trained")
     if not is_square:
         raise _refusal("the squared error as its loss")
-    return scale
+    return jnp.asarray(scale)

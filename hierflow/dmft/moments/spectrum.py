@@ -29,7 +29,9 @@ def spectrum_of(data: RandomFeatures) -> tuple[np.ndarray, ...]:
     zero, least = (np.exp(brentq(excess, -700, 700, (power,))) for power in (1, 2))
     floor = label @ (zero / (variances + zero))
     beyond = 1.01 * (variances[0] + np.sqrt(variances**2 @ counts / size))
-    logs = np.linspace(*np.log([least, beyond]), max(64, int(np.log(beyond / least) / _BIN_WIDTH)))
+    logs = np.linspace(
+        np.log(least), np.log(beyond), max(64, int(np.log(beyond / least) / _BIN_WIDTH))
+    )
 
     # An arc may end as near as `size^-1/2` to a pole, so its nodes crowd geometrically there.
     nodes, weights = np.polynomial.legendre.leggauss(_NODES)
