@@ -95,6 +95,9 @@ def run(options: Options, study: hf.runner.Study) -> None:
         mesh=study.mesh,
     )
     panel = hf.runner.tune_panel(study, tune, task, optimizers)
+    for name, sweep in panel.sweeps.items():  # To a search, rows are candidates and no grid.
+        if len(grid) > 1 and np.isin(sweep.rate, grid[[0, -1]]).any():
+            study.note(f"The best rates of {name} lie at the edge of the grid.")
     report(study, panel)
 
     best = tune.evolve(task, optimizers[panel.best], panel.sweeps[panel.best].rate)

@@ -4,6 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, Float
 
 from .._core.jaxlib import in_turn
@@ -30,7 +31,9 @@ def factorise(matrix: Matrix, method: str) -> Factors:
     """`left, values, right` with `matrix = left @ diag(values) @ right`, in any order."""
     if method == "accurate" and matrix.dtype == jnp.float32 and len(matrix) >= _GRAM_MIN_ROWS:
         # An accelerator's float64 can be many times slower than its float32.
-        return jax.lax.platform_dependent(matrix, cpu=_svd_by_gram, default=_library_svd)
+        return jax.lax.platform_dependent(
+            matrix, cpu=sequential_vmap(_svd_by_gram), default=_library_svd
+        )
     if not uses_jacobi(matrix.shape, method):
         return _library_svd(matrix)
 
@@ -71,12 +74,19 @@ def _svd_by_gram(matrix: Matrix) -> Factors:
     Squaring costs half of the digits, and float64 has more than twice those of float32. So this is
     the more accurate of the two routes, and its work on the long side is only matrix products.
     """
+    # Outside this block JAX would cut float64 down again. The `jit` keeps the types, and the caller
+    # keeps `vmap` from reaching inside.
     with jax.enable_x64(True):
-        wide = matrix.astype(jnp.float64)
-        left = in_turn(jnp.linalg.eigh, wide @ wide.T)[1]
-        left, rows = left.astype(matrix.dtype), (left.T @ wide).astype(matrix.dtype)
+        left, rows = _turned_in_float64(matrix)
     values = jnp.linalg.norm(rows, axis=1)
     return left, values, rows / jnp.where(values > 0, values, 1)[:, None]
+
+
+@jax.jit
+def _turned_in_float64(matrix: Matrix) -> tuple[Array, Matrix]:
+    wide = matrix.astype(jnp.float64)
+    left = jnp.linalg.eigh(wide @ wide.T)[1]
+    return left.astype(matrix.dtype), (left.T @ wide).astype(matrix.dtype)
 
 
 def _library_svd(matrix: Matrix) -> Factors:

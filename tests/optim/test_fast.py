@@ -44,9 +44,9 @@ def test_refined_is_as_accurate_as_an_svd_down_to_the_floor_and_follows_the_floo
         matrix = with_values(values, shape, seed).astype(np.float32)
         for power in (*POWERS, -0.3, 1.0):
             assert distance(refined(matrix, power), reference(matrix, power)) < 5e-5
-        assert (
-            distance(hf.spectral_power(matrix, 0.0, method="gram"), reference(matrix, 0.0)) > 2e-4
-        )
+        # The control. Its own size is rounding, which differs between releases of JAX.
+        plain, polar = hf.spectral_power(matrix, 0.0, method="gram"), reference(matrix, 0.0)
+        assert distance(plain, polar) > 5 * distance(refined(matrix, 0.0), polar)
     for values in (np.arange(1.0, 301) ** -2, np.geomspace(1, 1e-6, 300), [1, 1, 0.1]):
         wanted = unit_rms(with_values(values / np.maximum(values, FLOOR), shape))
         assert distance(refined(with_values(values, shape).astype(np.float32), 0.0), wanted) < 1e-3

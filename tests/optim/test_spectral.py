@@ -168,6 +168,7 @@ def test_bad_input_is_named(matrix, power, options, message):
         hf.spectral_power(matrix, power, **options)
 
 
+@pytest.mark.filterwarnings("error")
 def test_the_default_route_in_float32_beats_the_svd_also_in_a_batch_of_runs():
     rng = np.random.default_rng(0)
     left, right = (np.linalg.qr(rng.normal(size=(n, 32)))[0] for n in (32, 96))
@@ -178,5 +179,10 @@ def test_the_default_route_in_float32_beats_the_svd_also_in_a_batch_of_runs():
         default, svd = (hf.spectral_power(matrix, 0.0, method=name) for name in ("accurate", "svd"))
         models, loss = {"W": np.zeros((2, 32, 96), "f4")}, lambda model: (model["W"] * matrix).sum()
         stepped = hf.train_ensemble(models, loss, hf.muon(1.0), 1).model["W"][1]
-    errors = [np.linalg.norm(np.asarray(x) - polar) for x in (default, -stepped, svd)]
-    assert max(errors[:2]) < errors[2] / 2
+        stacked = jax.vmap(lambda stack: hf.spectral_power(stack, 0.0))(
+            np.tile(matrix, (2, 2, 1, 1))
+        )[1, 1]
+    *errors, of_svd = (
+        np.linalg.norm(np.asarray(x) - polar) for x in (default, -stepped, stacked, svd)
+    )
+    assert max(errors) < of_svd / 2
