@@ -312,7 +312,7 @@ def report(study: hf.runner.Study, panels: dict[str, dict[str, hf.dynamics.Panel
         study.answer(f"The workloads disagree on {'; '.join(differing) or 'nothing'}.")
     study.answer(
         f"Brackets are 95% intervals over {panel.first.seeds} paired seeds. These are small models "
-        "and short runs, and the seconds are this machine's."
+        "and short runs, and the seconds are this machine's. No interval covers their noise."
     )
     study.text(
         "Gradients are clipped to unit norm. The rate rises for a tenth of the steps, and falls as "

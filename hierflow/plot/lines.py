@@ -116,9 +116,7 @@ def plain_ticks(axis: "Axes") -> None:
     for side in (axis.xaxis, axis.yaxis):
         low, high = sorted(side.get_view_interval())
         if side.get_scale() == "log" and high / low < 300:
-            is_narrow = high / low < 10
-            side.set_major_locator(
-                ticker.MaxNLocator(5) if is_narrow else ticker.LogLocator(subs=(1, 3))
-            )
+            spread = ticker.LogLocator(subs=(1, 2, 5) if high / low < 20 else (1, 3))
+            side.set_major_locator(ticker.MaxNLocator(5) if high / low < 5 else spread)
             side.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
             side.set_minor_formatter(ticker.NullFormatter())

@@ -81,6 +81,7 @@ class Axis:
         """A new value on that side, at the ratio of the last two."""
         end, inner = self.values[::-side][:2]
         value = float(np.clip(end**2 / inner if inner else 3 * end, *self.bounds or ()))
+        value = float(f"{value:.12g}")  # Tables show 0.0003, and not its rounding.
         self.values, self.spare = sorted([*self.values, value]), self.spare - 1
         return value
 
