@@ -238,3 +238,14 @@ def test_a_folder_of_release_0_2_opens_whole_and_resumes(tmp_path):
     with open_study(copy, "example", dtype="float32", resume=True) as study:
         sweep = study.stage("sweep", pytest.fail)
     np.testing.assert_allclose(sweep.risks[:, 0], [0.53277469, 0.25464717], 1e-6)
+
+
+def test_a_task_of_0_2_still_trains(tmp_path):
+    saved(tmp_path / "run", jnp.zeros(1))
+    shutil.copy(
+        VERSION_1.parent / "task_0_2.safetensors", tmp_path / "run" / "models" / "m.safetensors"
+    )
+    task = load_run(tmp_path / "run").model("m")
+    with jax.enable_x64(False):
+        run = hf.evolve(task, optax.sgd(0.1), steps=1, key=jax.random.key(0), method=hf.Simulate(1))
+    np.testing.assert_allclose(run.test_loss.mean, [1.6020709, 1.2483059], rtol=1e-5)
