@@ -349,13 +349,11 @@ def report_laws(
             )
         trend, status = law.trend(baseline), law.status.then(baseline.status)
         verdict = {1: "grows", -1: "shrinks", 0: "does not clearly change"}[trend.side()]
+        verdict += f" with the budget: a slope of {trend:.2f}"
         if not status or np.isnan(trend.value):
-            verdict = f"has no verdict ({'too few budgets overlap' if status else status.name})"
+            verdict = f"has no known trend ({'too few budgets overlap' if status else status.name})"
         if name != BASELINE:
-            study.answer(
-                f"On the {workload}, the speed-up of {name} over {BASELINE} {verdict} with the "
-                f"budget: a slope of {trend:.2f}."
-            )
+            study.answer(f"On the {workload}, the speed-up of {name} over {BASELINE} {verdict}.")
     caption = (
         f"The {workload}, tuned at each budget. A speed-up is unknown beyond {BASELINE}'s risks."
     )
