@@ -1,7 +1,7 @@
 """The weight step that gates are asked to imitate."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import equinox as eqx
@@ -16,7 +16,7 @@ from ..._core.parameters import value_and_gradient
 from ..._core.patterns import Selection
 from ..._core.results import Status
 from ..._core.stepping import Slope, Stepper, as_carry
-from ..._core.tracing import jit_for_a_loop
+from ..._core.tracing import arrays_of, jit_for_a_loop, trace, with_arrays
 from ..gates.batches import Weight, as_batch, each_batch, weighted_mean, widen
 from ..gates.controller import Controller
 from ..gates.taps import GatedFunction
@@ -80,7 +80,7 @@ class WeightStep:
             objective = _Objective(weights, self.loss, batch, ungated, names)
             value, descent = _descent(objective)
             given = objective, self.optimizer, state, value
-            state = jax.block_until_ready(_remember(given, descent))
+            state = jax.block_until_ready(_consume(_remember, given, descent))
         return dataclasses.replace(self, optimizer_state=state)
 
 
@@ -111,7 +111,8 @@ def take(step: WeightStep, weights: Weights, controller: Controller) -> Update:
     (value, direction), count = weighted_mean(lambda b: descent(on(b)), step.support, step.weight)
     if step.optimizer is not None:
         batch = None if isinstance(step.support, Iterator) else as_batch(step.support)
-        direction, state = _update((on(batch), step.optimizer, state, value), direction)
+        given = on(batch), step.optimizer, state, value
+        direction, state = _consume(_optimize, given, direction)
     return Update(direction, value, state, count)
 
 
@@ -155,10 +156,18 @@ def _optimize(given: tuple, descent: PyTree) -> tuple[PyTree, PyTree]:
     return keep(update, objective.names), None if state is None else after
 
 
-_update = eqx.filter_jit(_optimize, donate="all-except-first")
+def _consume(function: Callable, given: tuple, descent: PyTree) -> PyTree:
+    """Call it in the memory of `descent`. It is traced anew: an optimizer may read a global."""
+    program, result = trace(function, given, descent)
+    return with_arrays(result, _run((program, arrays_of(given)), arrays_of(descent)))
 
 
 @eqx.filter_jit(donate="all-except-first")
+def _run(kept: tuple, donated: list[Array]) -> list[Array]:
+    program, arrays = kept
+    return program(*arrays, *donated)
+
+
 def _remember(given: tuple, descent: PyTree) -> PyTree:
     """The next state alone. With its old status, the compiler can drop Muon's factorisations."""
 
