@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import optax
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import hierflow as hf
 from hierflow.runner import load_run, open_study, run_recipe
@@ -177,14 +178,15 @@ def test_a_sweep_follows_its_loss_and_its_data_and_a_log_is_no_input(tmp_path):
 
 
 def test_a_loop_starts_again_after_its_data_or_a_file_that_it_names_changed(tmp_path):
-    def attempt(data, count):
-        file = str(tmp_path / "data.txt")
-        with open_study(tmp_path / "run", "test", resume=True) as study:
-            return study.iterate("loop", 0, lambda x, _: x + data[0] * np.loadtxt(file), count)
+    file = str(tmp_path / "data")  # Safetensors opens it in compiled code, unseen by Python.
 
-    write(tmp_path / "data.txt", "1")
+    def attempt(data, count):
+        with open_study(tmp_path / "run", "test", resume=True) as study:
+            return study.iterate("loop", 0, lambda x, _: x + data[0] * load_file(file)["x"], count)
+
+    save_file({"x": np.array(1.0)}, file)
     assert [attempt(np.ones(1), 2), attempt(np.full(1, 3.0), 3)] == [2, 9]
-    write(tmp_path / "data.txt", "10")
+    save_file({"x": np.array(10.0)}, file)
     assert attempt(np.full(1, 3.0), 3) == 90
 
 

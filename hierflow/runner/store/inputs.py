@@ -1,14 +1,13 @@
 """The user's files that a study depends on, so that a resume can tell when one was edited.
 
 They are the recipe or script, the modules that are not installed, the files that the options name,
-and the files that are read through Python's `open` while the study runs.
+and the files that Python opens while the study runs.
 """
 
-import builtins
 import contextlib
+import contextvars
 import functools
 import hashlib
-import io
 import os
 import sys
 import sysconfig
@@ -29,6 +28,8 @@ _NOT_THE_USERS = tuple(
     for folder in (*_INSTALLED, *_SYSTEM, str(Path(__file__).parents[2]))
 )
 _FOLDERS_OF_LIBRARIES = {"site-packages", "dist-packages", "__pycache__", "matplotlib", "fonts"}
+_WATCHING: list["Inputs"] = []
+_IS_HASHING = contextvars.ContextVar("is_hashing", default=False)
 
 
 class Inputs:
@@ -40,31 +41,23 @@ class Inputs:
         self._written: set[str] = set()
         self._modules: set[str] = set()
         self._inherited: dict[str, str] = {}
-        self._is_watching = False
 
     def __enter__(self) -> "Inputs":
-        # An audit hook would see more, but Python can never remove one.
-        self._plain_open, self._plain_io_open, self._is_watching = builtins.open, io.open, True
-        builtins.open = io.open = self._open  # type: ignore[assignment]
+        _install_hook()
+        _WATCHING.append(self)
         return self
 
     def __exit__(self, *error: object) -> None:
-        builtins.open, io.open, self._is_watching = self._plain_open, self._plain_io_open, False
+        _WATCHING.remove(self)
 
     def begin(self, options: Any) -> None:
         """Note the files that options name, and the modules before anything can edit them."""
         for value in jax.tree.leaves(options):
             if isinstance(value, str) and os.path.isfile(os.path.expanduser(value)):
-                self._opened(os.path.expanduser(value), writing=False)
+                self.opened(os.path.expanduser(value), writing=False)
         self.digests()
 
-    def _open(self, file: Any, mode: str = "r", *arguments: Any, **keywords: Any) -> Any:
-        if self._is_watching and isinstance(file, str | bytes | os.PathLike):
-            with contextlib.suppress(OSError, ValueError):  # `open` reports what is wrong.
-                self._opened(os.fsdecode(file), writing="r" not in mode)
-        return self._plain_open(file, mode, *arguments, **keywords)
-
-    def _opened(self, path: str, writing: bool) -> None:
+    def opened(self, path: str, writing: bool) -> None:
         """Note a file. One that the study writes itself is an output, and no input."""
         file = os.path.realpath(path)
         if writing:
@@ -88,7 +81,7 @@ class Inputs:
                 self._modules.add(name)
                 file = getattr(module, "__dict__", {}).get("__file__")
                 if isinstance(file, str) and not (is_loaded_by_path(name) or is_installed(file)):
-                    self._opened(file, writing=False)
+                    self.opened(file, writing=False)
         read = {
             file: x for file, x in list(self._digests.items()) if x and file not in self._written
         }
@@ -126,7 +119,7 @@ class Inputs:
             places.insert(0, Path.cwd() / Path(file).relative_to(record["folder"]))
         for place in places:
             if place.is_file():
-                self._opened(str(place), writing=False)
+                self.opened(str(place), writing=False)
                 return {os.path.realpath(place): file_digest(str(place))}
         return {}
 
@@ -139,6 +132,21 @@ class Inputs:
             or path.parent == self._out / CHECKPOINTS
             or path in (self._out / CONFIG, self._out / SUMMARY)
         )
+
+
+@functools.cache  # Python cannot remove a hook, so there is one, which rests outside a study.
+def _install_hook() -> None:
+    """Replacing `open` would miss a library that holds its own, as `np.loadtxt` does."""
+    sys.addaudithook(_note_opening)
+
+
+def _note_opening(event: str, arguments: tuple) -> None:
+    if event != "open" or _IS_HASHING.get() or isinstance(arguments[0], int):
+        return
+    path, _, flags = arguments
+    for inputs in _WATCHING:
+        with contextlib.suppress(OSError, ValueError):  # The user's `open` reports what is wrong.
+            inputs.opened(os.fsdecode(path), writing=bool(flags & (os.O_WRONLY | os.O_CREAT)))
 
 
 @functools.cache  # A process has thousands of modules, and resolving a path is slow.
@@ -159,8 +167,12 @@ def file_digest(file: str) -> str:
 
 @functools.lru_cache(maxsize=256)  # Each stage may name the same large file.
 def _digest_in_state(file: str, state: tuple[int, int]) -> str:
-    with io.FileIO(file) as content:  # This does not count as the study's own reading.
-        return hashlib.file_digest(content, "sha256").hexdigest()[:16]
+    token = _IS_HASHING.set(True)  # This does not count as the study's own reading.
+    try:
+        with open(file, "rb") as content:
+            return hashlib.file_digest(content, "sha256").hexdigest()[:16]
+    finally:
+        _IS_HASHING.reset(token)
 
 
 def _built_in_recipes() -> set[str]:
