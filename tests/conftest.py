@@ -35,6 +35,18 @@ def pytest_collection_modifyitems(items):
     items.sort(key=place)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def room_for_programs():
+    """Linux gives a process 65,530 memory maps, and JAX holds hundreds for each compiled program.
+
+    The whole suite would use them up, so programs are dropped between files when half are taken.
+    """
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+        jax.clear_caches()
+        gc.collect()
+
+
 @pytest.fixture
 def all_cores():
     """Processes that the test starts may use every core."""
