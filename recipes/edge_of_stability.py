@@ -4,10 +4,8 @@ A tanh network trains on the full batch at a constant rate. The margin is that r
 which the linearised step goes unstable, so it is 1 at the edge for any optimizer.
 """
 
-import dataclasses
 import functools
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -23,18 +21,13 @@ FIRST_MARGIN = 0.65  # Of the descents: below the edge, and near enough for trai
 MUON_RATE, SLOWER = 0.002, 4  # The control runs Muon this many times more slowly.
 
 
-@dataclasses.dataclass(frozen=True)
-class Options:
-    data: str | None = None
-    """A .npz file with x_train, y_train, x_test and y_test. By default scikit-learn's digits."""
+class Options(hf.runner.DataOptions, hf.runner.OptimizerOptions):
     examples: int = 200
     """The size of the batch, which is all the data that is used."""
     width: int = 32
     """Of both hidden layers."""
     rivals: tuple[str, ...] = RIVALS
     """Any of descent, heavy ball, Nesterov, Adam and SOAP."""
-    optimizer: tuple[str, ...] = ()
-    """A factory f(learning_rate) of your own, as module:function or file.py:function."""
     rate: float = 0.01
     """The learning rate of your own optimizers."""
     powers: tuple[float, ...] = (1.0, 0.5, 0.25, 0.0)
@@ -62,45 +55,22 @@ QUICK |= {"rivals": ("descent",)}
 
 
 def run(options: Options, study: hf.runner.Study) -> None:
+    study.evidence = hf.Evidence.MEASUREMENT
     data = hf.runner.load_data(
         options.data, most_examples=options.examples, most_inputs=256, note=study.text
     )
-    sizes = data.x.shape[1], int(data.y.max()) + 1, options.width
-    init = functools.partial(eqx.nn.MLP, *sizes, depth=2, activation=jnp.tanh)
-    task = hf.Task(
-        init(key=study.key), data=data, loss=squared_error, init=lambda key: init(key=key)
-    )
+    task = hf.runner.mlp_task(data, options.width, 2, activation=jnp.tanh, loss=squared_error)
+    evolve = functools.partial(hf.evolve, task, key=study.key, method=hf.Simulate(options.seeds))
+    start = evolve(optax.sgd(0), 0, observables={"sharpness": hf.spectra.Sharpness()})
+    sharpness = float(start.runs["sharpness"].max())
+    study.text(f"The largest curvature at the start, {sharpness:.3g}, sets the descents' rates.")
 
     def train(optimizer: optax.GradientTransformation) -> hf.task.Evolution:
-        return hf.evolve(
-            task,
-            optimizer,
-            options.steps,
-            key=study.key,
-            method=hf.Simulate(options.seeds),
-            observables={"margin": hf.spectra.StabilityMargin()},
-            stride=options.steps // options.records,
-            mesh=study.mesh,
-        )
+        margin, stride = {"margin": hf.spectra.StabilityMargin()}, options.steps // options.records
+        return evolve(optimizer, options.steps, observables=margin, stride=stride, mesh=study.mesh)
 
-    start = hf.evolve(
-        task,
-        optax.sgd(0),
-        0,
-        key=study.key,
-        method=hf.Simulate(options.seeds),
-        observables={"sharpness": hf.spectra.Sharpness()},
-    )
-    sharpness = float(start.runs["sharpness"].max())
-    study.text(
-        f"The largest curvature at the start is {sharpness:.3g}. It sets the rates of the descents."
-    )
     groups = optimizers(options, sharpness)
-    every = {name: each for group in groups.values() for name, each in group.items()}
-    runs = {
-        name: study.stage(name, functools.partial(train, every[name]))
-        for name in study.progress(list(every), "Optimizers")
-    }
+    runs = study.stages("Training", train, groups[OTHERS] | groups[BARE] | groups[WITH_MOMENTUM])
     rows = {name: settled(name, evolution, study) for name, evolution in runs.items()}
     answer(study, options, groups, rows)
 
@@ -112,17 +82,16 @@ def run(options: Options, study: hf.runner.Study) -> None:
         axis.legend(fontsize="small")
         axis.label_outer()
     # Single records lie far outside, and would flatten the rest.
-    margins = np.concatenate([each.runs["margin"] for each in runs.values()], axis=None)
-    low, high = np.percentile(np.append(margins[margins > 0], 1), [1, 99])
+    margins = np.stack([each.runs["margin"] for each in runs.values()])
+    low, high = np.percentile([*margins[margins > 0], 1], [1, 99])
     axes[0].set_ylim(min(low, 1) / 2, 2 * max(high, 1))
-    caption = "Medians and quartiles over the seeds. The grey line is the edge of stability."
-    study.figure("margins", figure, caption=caption, evidence=hf.Evidence.MEASUREMENT)
+    study.figure("margins", figure, "Medians and quartiles over seeds. The grey line is the edge.")
     caption = (
         "margin is the mean over seeds of each run's median in the second half of training, and "
         "lowest and highest span the seeds. undefined is the share of those records that are NaN."
     )
-    study.table("settled", rows.values(), caption=caption, evidence=hf.Evidence.MEASUREMENT)
-    study.arrays(margins=np.stack([evolution.runs["margin"] for evolution in runs.values()]))
+    study.table("settled", rows.values(), caption)
+    study.arrays(margins=margins)
 
 
 def squared_error(output: jax.Array, label: jax.Array) -> jax.Array:

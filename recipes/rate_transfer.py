@@ -4,12 +4,9 @@ SGD, Adam, Muon, SOAP and your own optimizers train a ReLU network with two hidd
 images. Each is tuned at every width: as it is, and matched in function space to the narrowest.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable
 
-import equinox as eqx
-import jax
 import numpy as np
 import optax
 
@@ -18,7 +15,6 @@ import hierflow as hf
 DTYPE = "float32"
 MUON = "Muon"
 PLAIN, MATCHED = "as it is", "matched"
-MEASURED = hf.Evidence.MEASUREMENT
 
 # Each keeps its usual scale. Those of Aids.adam and Aids.muon already allow for the width.
 RULES: dict[str, Callable] = {
@@ -35,12 +31,7 @@ Transfers = dict[str, dict[str, hf.dynamics.Transfer]]
 """By kind, plain or matched, then by optimizer."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Options:
-    data: str | None = None
-    """An .npz file with x_train, y_train, x_test and y_test. By default scikit-learn's digits."""
-    optimizer: tuple[str, ...] = ()
-    """A factory f(learning_rate) of your own, as module:function or file.py:function."""
+class Options(hf.runner.DataOptions, hf.runner.OptimizerOptions):
     widths: tuple[int, ...] = (16, 64, 256)
     """Of both hidden layers. Rates are carried from the narrowest."""
     steps: int = 40
@@ -55,19 +46,11 @@ QUICK = {"widths": (8, 32), "steps": 15, "seeds": 4}
 
 
 def run(options: Options, study: hf.runner.Study) -> None:
+    study.evidence = hf.Evidence.MEASUREMENT
     data = hf.runner.load_data(
         options.data, batch_size=options.batch, most_examples=5000, most_inputs=256, note=study.note
     )
-    inputs, classes = data.x.shape[1], int(data.y.max()) + 1
-
-    @functools.cache
-    def task_of(width: int) -> hf.Task:
-        def draw(key: jax.Array) -> eqx.nn.MLP:
-            return eqx.nn.MLP(inputs, classes, width, depth=2, key=key)
-
-        loss = optax.softmax_cross_entropy_with_integer_labels
-        return hf.Task(draw(study.key), data=data, loss=loss, init=draw)
-
+    task_of = functools.cache(lambda width: hf.runner.mlp_task(data, width, depth=2))
     own = hf.runner.load_optimizers(options.optimizer)
     aids = hf.dynamics.Aids(decay_steps=options.steps, vectors=optax.adam(0.01))
     optimizers = {name: aids.own(rule) for name, rule in (RULES | own).items()}
@@ -90,9 +73,8 @@ def run(options: Options, study: hf.runner.Study) -> None:
         search = functools.partial(tuning(name).over_sizes, task_of, factory, options.widths)
         found[PLAIN][name] = study.stage(name, search)
         try:
-            found[MATCHED][name] = study.stage(
-                f"{name}, matched", functools.partial(search, match=True)
-            )
+            matched = functools.partial(search, match=True)
+            found[MATCHED][name] = study.stage(f"{name}, matched", matched)
         except ValueError as error:  # Some optimizers, such as SAM, cannot be matched.
             if name not in own:
                 raise
@@ -109,49 +91,37 @@ def report(study: hf.runner.Study, found: Transfers) -> None:
             f"{'; '.join(parts)}."
         )
 
-    panels = [
-        hf.dynamics.Panel({name: each.sweeps[i] for name, each in found[PLAIN].items()})
-        for i in range(len(widths))
-    ]
-    pairs = [(MUON, name) for name in found[PLAIN] if name != MUON]
-    leads = [
-        {"width": width} | row for width, panel in zip(widths, panels) for row in panel.risks(pairs)
-    ]
+    pairs, leads = [(MUON, name) for name in found[PLAIN] if name != MUON], []
+    for i, width in enumerate(widths):
+        panel = hf.dynamics.Panel({name: each.sweeps[i] for name, each in found[PLAIN].items()})
+        leads += [{"width": width} | row for row in panel.risks(pairs)]
     parts = [f"{name}: {verdicts_by_width(leads, name)}" for _, name in pairs]
     study.answer(f"Tuned at each width, Muon's test loss against that of {'; '.join(parts)}.")
     study.answer(
-        f"Brackets are 95% intervals over {panels[0].first.seeds} paired seeds. These are runs of "
-        f"{panels[0].first.record_steps[-1]} steps on one data set and one split."
+        f"Brackets are 95% intervals over {panel.first.seeds} paired seeds. These are runs of "
+        f"{panel.first.record_steps[-1]} steps on one data set and one split."
     )
 
-    figure, axes = hf.plot.subplots(
-        2, len(found[PLAIN]), sharey=True, squeeze=False, figsize=(11, 5.4)
-    )
+    columns = len(found[PLAIN])
+    figure, axes = hf.plot.subplots(2, columns, sharey=True, squeeze=False, figsize=(11, 5.4))
     for row, (kind, transfers) in zip(axes, found.items()):
         titled = {f"{name}, {kind}": each for name, each in transfers.items()}
         hf.plot.transfer(titled, size="width", ax=row[: len(titled)])
     hf.plot.legend(figure)
     caption = "Rings mark the best rates, with 95% intervals. Where they line up, the rate carries."
-    study.figure("transfer", figure, caption=caption, evidence=MEASURED)
+    study.figure("transfer", figure, caption)
 
     cases = [(kind, *named) for kind, transfers in found.items() for named in transfers.items()]
-    rows = [
-        {"optimizer": name, "kind": kind} | each.exponent.columns("exponent")
-        for kind, name, each in cases
-    ]
-    study.table("exponents", rows, caption="The best rate's power of the width.", evidence=MEASURED)
+    rows = [{"optimizer": name, "kind": kind, "exponent": x.exponent} for kind, name, x in cases]
+    study.table("exponents", rows, "The best rate's power of the width.")
     rows = [
         {"optimizer": name, "kind": kind, "width": width}
-        | rate.columns("best rate")
-        | sweep.risk.columns("test loss")
-        | lost.columns("given up")
+        | {"best rate": rate, "test loss": sweep.risk, "given up": lost}
         for kind, name, each in cases
         for width, rate, sweep, lost in zip(widths, each.rates, each.sweeps, each.given_up)
     ]
-    caption = "The tuned test loss, and what the narrowest network's rate adds to it."
-    study.table("rates", rows, caption=caption, evidence=MEASURED)
-    caption = "Median test losses, with every optimizer as it is and tuned at each width."
-    study.table("leads", leads, caption=caption, evidence=MEASURED)
+    study.table("rates", rows, "The tuned test loss, and what the narrowest one's rate adds to it.")
+    study.table("leads", leads, "Median test losses, each optimizer as it is and tuned by width.")
 
 
 def how_it_carries(transfer: hf.dynamics.Transfer) -> str:

@@ -1,6 +1,11 @@
 from .datasets import load_data as load_data
+from .datasets import mlp_task as mlp_task
 from .launch import open_study as open_study
 from .launch import run_recipe as run_recipe
+from .options import DataOptions as DataOptions
+from .options import OptimizerOptions as OptimizerOptions
+from .options import Options as Options
+from .options import TeacherOptions as TeacherOptions
 from .panels import answer_panel as answer_panel
 from .panels import report_panel as report_panel
 from .panels import tune_panel as tune_panel

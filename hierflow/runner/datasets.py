@@ -1,4 +1,4 @@
-"""What `--data` names: labelled examples in a NumPy archive, or a packaged data set."""
+"""What `--data` names: labelled examples in an archive or a package. And a network for them."""
 
 import functools
 import importlib
@@ -10,10 +10,13 @@ import zipfile
 from collections.abc import Callable
 from pathlib import Path
 
+import equinox as eqx
+import jax
 import numpy as np
+import optax
 
 from .._core.checks import MAX_BYTES, check_count
-from ..task import Dataset
+from ..task import Dataset, Task
 
 Note = Callable[[str], None]
 
@@ -72,6 +75,23 @@ def load_data(
     scale = np.sqrt(np.mean((x - mean) ** 2)) or 1.0
     test = (x_test - mean) / scale, y_test
     return Dataset((x - mean) / scale, y, test, batch_size=batch_size and min(batch_size, len(x)))
+
+
+def mlp_task(
+    data: Dataset,
+    width: int,
+    depth: int,
+    *,
+    activation: Callable = jax.nn.relu,
+    loss: Callable = optax.softmax_cross_entropy_with_integer_labels,
+) -> Task:
+    """Classifying what `load_data` gives with an `eqx.nn.MLP`, which each run draws anew."""
+    inputs, classes = data.x.shape[1], int(data.y.max()) + 1
+
+    def init(key: jax.Array) -> eqx.nn.MLP:
+        return eqx.nn.MLP(inputs, classes, width, depth, activation, key=key)
+
+    return Task(init(jax.random.key(0)), data=data, loss=loss, init=init)
 
 
 def _packaged(name: object) -> tuple[np.ndarray, ...]:

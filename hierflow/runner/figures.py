@@ -1,20 +1,18 @@
-"""Turning a figure into the files of a report. Matplotlib is imported by the first figure."""
+"""Turning a figure into the files of a report."""
 
 import io
 import sys
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from matplotlib import cbook, mathtext, text
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullLocator
 
-DOTS_PER_INCH = 150
+from .report import DOTS_PER_INCH
 
 
-def render(figure: "Figure") -> dict[str, bytes]:
+def render(figure: Figure) -> dict[str, bytes]:
     """The figure as PNG and as PDF, by suffix."""
-    from matplotlib.backends.backend_agg import FigureCanvasAgg
-    from matplotlib.figure import Figure
-
     if not isinstance(figure, Figure):
         raise TypeError(f"Expected a Matplotlib figure, but got a {type(figure).__name__}.")
     if "matplotlib.pyplot" in sys.modules:
@@ -33,10 +31,8 @@ def render(figure: "Figure") -> dict[str, bytes]:
     return {"png": png.getvalue(), "pdf": pdf.getvalue()}
 
 
-def _thin_log_ticks(figure: "Figure") -> None:
+def _thin_log_ticks(figure: Figure) -> None:
     """Minor ticks over several decades say little, and each is costly to lay out."""
-    from matplotlib.ticker import LogLocator, NullLocator
-
     for axis in (axis for axes in figure.axes for axis in (axes.xaxis, axes.yaxis)):
         if axis.get_scale() == "log" and isinstance(axis.get_minor_locator(), LogLocator):
             low, high = sorted(axis.get_view_interval())
@@ -44,10 +40,8 @@ def _thin_log_ticks(figure: "Figure") -> None:
                 axis.set_minor_locator(NullLocator())
 
 
-def _keep_broken_formulas_as_text(figure: "Figure") -> None:
+def _keep_broken_formulas_as_text(figure: Figure) -> None:
     """A label that only looks like a formula must not cost a study its report."""
-    from matplotlib import cbook, mathtext, text
-
     for label in figure.findobj(text.Text):
         if label.get_parse_math() and cbook.is_math_text(label.get_text()):
             try:

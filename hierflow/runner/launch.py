@@ -12,7 +12,7 @@ from .._core.checks import check_count
 from .._core.scope import study_scope
 from .._core.sharding import device_mesh
 from .devices import choose_dtype, computing_on, environment, find_devices, from_writer
-from .recipe import Recipe, check_finite_options
+from .recipe import Recipe
 from .settings import Settings, names_of
 from .specs import SOURCES
 from .store.checkpoints import Checkpoints
@@ -72,7 +72,7 @@ def launch(
     about: dict[str, Any] = {"name": recipe.name, "description": recipe.summary, "command": command}
 
     def load() -> Any:
-        check_finite_options(options := make_options())
+        recipe.check(options := make_options())
         about["source"] = {"path": str(recipe.path), "digest": SOURCES[str(recipe.path)]}
         return options
 

@@ -15,11 +15,7 @@ from .study import Study
 def tune_panel(study: Study, tune: Tuning, task: Task, optimizers: Mapping[str, Callable]) -> Panel:
     """Check that every optimizer can train the task, then tune each in a stage of its own."""
     tune.check(task, optimizers)
-    sweeps = {
-        name: study.stage(f"{name}, tuned", functools.partial(tune, task, optimizers[name]))
-        for name in study.progress(optimizers, "Tuning and running")
-    }
-    return Panel(sweeps)
+    return Panel(study.stages("Tuning", functools.partial(tune, task), optimizers))
 
 
 def answer_panel(study: Study, panel: Panel, pairs: list[tuple[str, str]], setting: str) -> None:

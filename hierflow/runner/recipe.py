@@ -8,6 +8,7 @@ import importlib
 import math
 import os
 from collections.abc import Callable, Mapping
+from numbers import Real
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -104,6 +105,21 @@ class Recipe:
                     chosen[field.name] = (value,) if isinstance(value, str) else tuple(value)
         return self.options_class(**chosen)
 
+    def check(self, options: Any) -> None:
+        """Refuse numbers outside `OPTION_RANGES`, NaN, and infinity unless the default has one."""
+        ranges = getattr(self._module, "OPTION_RANGES", {})
+        self._check_names(ranges, f"OPTION_RANGES in {self.path}")
+        for field in dataclasses.fields(options):
+            flag = "--" + field.name.replace("_", "-")
+            least, most = ranges.get(field.name, (-math.inf, math.inf))
+            for number in _numbers(getattr(options, field.name)):
+                may_be_infinite = math.inf in map(abs, _numbers(field.default))
+                if number != number or (abs(number) == math.inf and not may_be_infinite):
+                    raise ValueError(f"{flag} must be finite, but it is {number}.")
+                if not least <= number <= most:
+                    bound = f"at least {least:,}" if number < least else f"at most {most:,}"
+                    raise ValueError(f"{flag} must be {bound}, but it is {number}.")
+
     def _check_names(self, values: Mapping[str, Any], where: str) -> None:
         known = names_of(self.options_class)
         if unknown := [name for name in values if name not in known]:
@@ -129,17 +145,6 @@ def built_in_recipes() -> dict[str, Recipe]:
     return {recipe.name: recipe for recipe in recipes}
 
 
-def check_finite_options(options: Any) -> None:
-    """Refuse NaN, and infinity too unless that option's own default has one."""
-
-    def floats(value: Any) -> list[float]:
-        return [
-            x for x in (value if isinstance(value, list | tuple) else [value]) if type(x) is float
-        ]
-
-    for field in dataclasses.fields(options):
-        unbounded = any(map(math.isinf, floats(field.default)))
-        for number in floats(getattr(options, field.name)):
-            if math.isnan(number) or (math.isinf(number) and not unbounded):
-                flag = field.name.replace("_", "-")
-                raise ValueError(f"--{flag} must be finite, but it is {number}.")
+def _numbers(value: Any) -> list[float]:
+    values = value if isinstance(value, list | tuple) else [value]
+    return [each for each in values if isinstance(each, Real)]  # type: ignore[misc]

@@ -7,11 +7,11 @@ from html import escape
 from importlib import resources
 from typing import Any
 
-from .figures import DOTS_PER_INCH
 from .store.tables import Row, readable
 
-_MAX_ROWS = 200
+DOTS_PER_INCH = 150
 _SCREEN_DOTS_PER_INCH = 115
+_MAX_ROWS = 200
 _LEVELS = {
     "exact algebra": "holds up to rounding, with no sampling",
     "imported theorem": "proved elsewhere, under its own assumptions",

@@ -1,5 +1,6 @@
 """What a recipe is handed: its key and devices, its checkpoints, and its report."""
 
+import functools
 import re
 import time
 import zipfile
@@ -14,8 +15,8 @@ from jaxtyping import PRNGKeyArray, PyTree
 
 from .._core import display
 from .._core.files import atomic_path, write_bytes
-from .._core.results import Evidence
-from . import figures
+from .._core.results import Estimate, Evidence
+from ..dynamics import Interval
 from .devices import to_host
 from .report import Report
 from .store import tables
@@ -45,6 +46,7 @@ class Study:
         dtype: float32 or float64. It is also JAX's default float while the study runs.
         mesh: All devices of all processes, for any `mesh=` argument.
         quick: Whether `--quick` was given.
+        evidence: Set it to give a level to the later tables and figures that name none.
     """
 
     def __init__(
@@ -59,6 +61,7 @@ class Study:
         self.dtype: np.dtype = np.dtype(config["dtype"])
         self.mesh = mesh
         self.quick: bool = config["quick"]
+        self.evidence: Levels = None
         self._folder = folder
         self._report = Report(checkpoints.notes)
         self._checkpoints = checkpoints
@@ -85,6 +88,17 @@ class Study:
             The same structure. Arrays outside modules come back as NumPy arrays.
         """
         return self._checkpoints.stage(name, compute)
+
+    def stages(self, label: str, compute: Callable[[Any], Any], cases: Iterable) -> dict:
+        """`compute(case)` by case, each as the stage "label, case", under one progress bar.
+
+        If `cases` is a dict, its keys name the cases, and `compute` gets its values.
+        """
+        given = cases if isinstance(cases, Mapping) else {case: case for case in cases}
+        return {
+            name: self.stage(f"{label}, {name}", functools.partial(compute, given[name]))
+            for name in self.progress(given, label)
+        }
 
     def iterate(
         self, name: str, state: PyTree, advance: Callable[[Any, int], Any], count: int
@@ -132,8 +146,8 @@ class Study:
         self,
         name: str,
         rows: Iterable[Mapping[str, Any]],
-        *,
         caption: str = "",
+        *,
         evidence: Levels = None,
         report: bool = True,
     ) -> None:
@@ -141,26 +155,29 @@ class Study:
 
         Args:
             name: The file's stem.
-            rows: One dict for each row, from column name to value. A cell may be left out.
+            rows: One dict for each row, from column name to value. A cell may be left out. An
+                `Estimate` or an `Interval` fills its `columns`.
             caption: What the table shows.
             evidence: One level, several, or a dict of them by the part that they apply to.
             report: Whether the report shows the table. Turn it off for long per-seed tables.
         """
-        listed = tables.as_rows(name, rows)
+        listed = tables.as_rows(name, map(_in_columns, rows))
         self._write(name, "csv", tables.to_csv(listed))
         self._tables[name] = {"text_columns": tables.text_columns(listed)}
         if report:
-            self._report.add_table(name, listed, caption, evidence)
+            self._report.add_table(name, listed, caption, evidence or self.evidence)
 
     def figure(
-        self, name: str, figure: "Figure", *, caption: str = "", evidence: Levels = None
+        self, name: str, figure: "Figure", caption: str = "", *, evidence: Levels = None
     ) -> None:
         """Write `name.png` and `name.pdf`, and show the figure. Arguments are as in `table`."""
         if self._folder is not None:
-            images = figures.render(figure)
+            from .figures import render  # A study that draws nothing does not import Matplotlib.
+
+            images = render(figure)
             for suffix, content in images.items():
                 self._write(name, suffix, content)
-            self._report.add_figure(name, images["png"], caption, evidence)
+            self._report.add_figure(name, images["png"], caption, evidence or self.evidence)
 
     def summary(self, /, **values: Any) -> None:
         """Add numbers, strings, or lists and dicts of them to `summary.json`."""
@@ -229,3 +246,12 @@ class Study:
         folder.save_config()
         head = {"answer": "\n\n".join(self._report.answers), "notes": self._report.notes}
         write_bytes(summary, to_json({"format_version": VERSION, **head, **self._summary}))
+
+
+def _in_columns(row: Any) -> Any:
+    if not isinstance(row, Mapping):  # `as_rows` refuses it.
+        return row
+    cells: dict[str, Any] = {}
+    for name, cell in row.items():
+        cells |= cell.columns(name) if isinstance(cell, Estimate | Interval) else {name: cell}
+    return cells

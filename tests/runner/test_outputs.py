@@ -155,3 +155,16 @@ def test_an_estimate_is_a_mean_with_its_standard_error():
     assert f"{estimate:+.1f}" == "+3.0 ± 1.5" and f"{Estimate.of([2]):.1f}" == "2.0"
     np.testing.assert_allclose(Estimate.of([[0, 1], [2, 1]]), [[1, 1], [1, 0]])
     assert np.isnan(Estimate.of([])).all()
+
+
+def test_stages_intervals_and_the_level_of_evidence_reach_the_report(tmp_path):
+    with open_study(tmp_path, "test") as study:
+        study.evidence = hf.Evidence.THEOREM
+        assert study.stages("Listed", lambda n: n + 1, [1, 2]) == {1: 2, 2: 3}
+        assert study.stages("Named", lambda n: n + 1, {"a": 1}) == {"a": 2}
+        study.table("t", [{"x": Estimate(1, 2), "y": hf.dynamics.Interval(4, 3, 5)}], "Caption.")
+        study.table("u", [], evidence=hf.Evidence.EXACT)
+    assert load_run(tmp_path).tables["t"] == [dict(x=1, x_error=2, y=4, y_low=3, y_high=5)]
+    text = Page(tmp_path / "report.html").text
+    assert "Caption. imported theorem t.csv" in text and " exact algebra u.csv" in text
+    assert len(list((tmp_path / "checkpoints").iterdir())) == 3
