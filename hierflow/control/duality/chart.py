@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -14,7 +15,7 @@ from ..._core.chunks import chunked_map, chunked_sum
 from ..._core.sharding import device_count
 from ..gates.batches import widen
 from ..gates.controller import Controller, spread
-from ..gates.taps import GatedFunction, Index, Tap, Tapped, position_mask
+from ..gates.taps import GatedFunction, Place, Tap, Tapped
 
 
 class Chart(eqx.Module):
@@ -33,9 +34,7 @@ class Chart(eqx.Module):
     version: Hashable = eqx.field(static=True, default=None)
 
     def __call__(self, model: PyTree, step: Controller | None = None) -> Array:
-        def on_rows(batch: PyTree) -> Array:
-            return self._observe(model, batch, step)
-
+        on_rows = functools.partial(self._observe, model, step)
         if not self._is_split:
             return on_rows(self.batch)
         # Without rematerialising, a transpose product would keep the activations of every chunk.
@@ -47,36 +46,24 @@ class Chart(eqx.Module):
         return lambda values: self(model, gates.with_values(values)).ravel()
 
     def metric(self, model: PyTree, gates: Controller) -> Float[Array, " gates"]:
-        """The diagonal of the activation or the identity metric; zero for a silent gate in both."""
-        energies = self._energies(model, gates)
-        return jnp.where(self.has_identity_metric, jnp.sign(energies), energies)
+        """The diagonal of the activation or the identity metric; zero for a silent gate in both.
 
-    def _energies(self, model: PyTree, gates: Controller) -> Float[Array, " gates"]:
-        """The mean square of each gated channel of `gates`, over its unmasked positions.
-
+        The first is the mean square of each gated channel of `gates`, over its unmasked positions.
         The sums leave the model as a cotangent, which is the one way out that passes through
         `vmap`, `scan`, `remat` and `jit` alike. The compiler drops the rest of the backward pass.
         """
 
-        def record(
-            sinks: Array,
-            site: Tapped,
-            hidden: Array,
-            *,
-            axis: int = -1,
-            mask: ArrayLike | None = None,
-            index: Index = None,
-        ) -> Array:
-            sink = spread(gates, sinks, site, hidden, axis, index)
-            if sink is None:
+        def record(sinks: Array, site: Tapped, hidden: Array, **where: Any) -> Array:
+            place = Place(site, hidden, **where)
+            if (sink := spread(gates, sinks, place)) is None:
                 return hidden
-            kept = position_mask(site, hidden, axis, mask).astype(sink.dtype)
-            last = [jnp.moveaxis(array, axis, -1) for array in (hidden, kept)]
-            return jnp.moveaxis(_record(*last, sink), -1, axis)
+            kept = place.positions().astype(sink.dtype)
+            last = [jnp.moveaxis(array, place.axis, -1) for array in (hidden, kept)]
+            return jnp.moveaxis(_record(*last, sink), -1, place.axis)
 
         def on_rows(batch: PyTree) -> Array:
             def total(sinks: Array) -> Array:
-                return self._observe(model, batch, functools.partial(record, sinks)).sum()
+                return self._observe(model, functools.partial(record, sinks), batch).sum()
 
             return jax.grad(total)(jnp.zeros((gates.size, 2), gates.values.dtype))
 
@@ -84,13 +71,14 @@ class Chart(eqx.Module):
             squares, counts = chunked_sum(on_rows, self.batch, self.chunk_size, self.mesh).T
         else:
             squares, counts = on_rows(self.batch).T
-        return squares / jnp.where(counts > 0, counts, 1)
+        energies = squares / jnp.where(counts > 0, counts, 1)
+        return jnp.where(self.has_identity_metric, jnp.sign(energies), energies)
 
     @property
     def _is_split(self) -> bool:
         return self.chunk_size is not None or device_count(self.mesh) > 1
 
-    def _observe(self, model: PyTree, batch: PyTree, second: Tap | None) -> Array:
+    def _observe(self, model: PyTree, second: Tap | None, batch: PyTree) -> Array:
         def function(model: PyTree, batch: PyTree, first: Tap) -> PyTree:
             def both(site: Tapped, hidden: Array, **where: ArrayLike | None) -> Array:
                 return second(site, first(site, hidden, **where), **where)  # type: ignore[misc]

@@ -164,9 +164,6 @@ def diagnose_step(
         thresholds: Epsilon and the other thresholds.
         random_gates: How many controls to draw: `k` random gates from the controller's sites.
         key: For the random field and the random gates; a fixed one by default.
-
-    Returns:
-        The verdict, the residual ladder and the controls.
     """
     test = DualityTest(probe, step, controller, solver, thresholds, random_gates)
     chart = chart_of(model, probe, controller)

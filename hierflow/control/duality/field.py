@@ -11,10 +11,10 @@ from ..._core.results import AbstractResult, Evidence, Status
 from ..._core.tangents import jvp
 from ..gates.batches import widen
 from ..gates.controller import Controller
-from ..gates.weights import Weights, block_members, keep, only
+from ..gates.weights import Weights, only
 from .chart import Chart
 from .probe import Probe, chart_of, check_kind
-from .step import Update, WeightStep, eta_sweep, take
+from .step import Update, WeightStep, take
 from .tangent import relative_error
 
 
@@ -81,14 +81,12 @@ def step_field(
         step: The weight step.
         controller: The gates to attach, if any.
         plateau_tolerance: The largest gap on the plateau.
-
-    Returns:
-        Both fields, and the sweep of the gap between them.
     """
-    chart, weights = chart_of(model, probe, controller), Weights.of(model)
+    chart = chart_of(model, probe, controller)
     check_positive("plateau_tolerance", plateau_tolerance)
     check_kind("step", step, WeightStep)
-    block_members(weights, (), step.blocks)  # Refuses a bad pattern before any work.
+    weights = Weights(model, step.parameters)
+    weights.blocks(step.blocks)  # Refuses a bad pattern before any work.
     return measure(weights, chart, step, take(step, weights, chart.state), plateau_tolerance)
 
 
@@ -96,10 +94,11 @@ def measure(
     weights: Weights, chart: Chart, step: WeightStep, update: Update, plateau_tolerance: float
 ) -> TargetField:
     """The target field of a step whose update is already known."""
-    names, sweep = weights.names(step.parameters), eta_sweep(step)
-    labels, members = block_members(weights, names, step.blocks)
-    position = np.asarray(np.searchsorted(sweep, float(step.eta)))
-    arrays = _displacements(weights, chart, update.direction, names, members, sweep, position)
+    eta, (labels, members) = float(step.eta), weights.blocks(step.blocks)
+    others = eta * 10.0 ** np.arange(-2, 4) if step.etas is None else np.asarray(step.etas, float)
+    sweep = np.union1d(others, eta)
+    position = np.asarray(np.searchsorted(sweep, eta))
+    arrays = _displacements(weights, chart, update.direction, members, sweep, position)
     # The rest is bookkeeping, done on the host because each small JAX operation would compile.
     baseline, fields, measured, etas, gaps = jax.device_get(arrays)
     finite = all(np.isfinite(array).all() for array in (np.asarray(update.loss), fields, measured))
@@ -121,7 +120,7 @@ def measure(
         status=Status.of("non_finite", where=not finite),
         batches=update.batches,
         plateau_tolerance=float(plateau_tolerance),
-        parameters=names,
+        parameters=weights.names,
     )
 
 
@@ -130,16 +129,14 @@ def _displacements(
     weights: Weights,
     chart: Chart,
     direction: PyTree,
-    names: tuple[str, ...],
     members: np.ndarray,
     sweep: np.ndarray,
     position: np.ndarray,
-) -> tuple[Array, Array, Array, Array, Array]:
+) -> tuple[Array, ...]:
     weights = widen(weights)
 
     def velocity(tangent: PyTree) -> Array:
-        chosen = keep(weights.parameters, names)
-        return jvp(lambda point: chart(weights.model(point)), (chosen,), (tangent,))[1]
+        return jvp(lambda point: chart(weights.model(point)), (weights.moving(),), (tangent,))[1]
 
     if len(members) == 1:  # No masked copy of the step is needed.
         velocities = velocity(direction)[None]

@@ -23,7 +23,7 @@ from ..._core.trees import all_finite
 from ..gates.batches import as_batch, widen
 from ..gates.controller import Controller
 from ..gates.taps import GatedFunction
-from ..gates.weights import Blocks, Weights, block_members, keep, only
+from ..gates.weights import Blocks, Weights, only
 from .chart import Chart
 from .probe import Probe, chart_of, outputs
 from .tangent import Tangent, map_basis, whitening
@@ -76,13 +76,10 @@ def ntk(
         max_bytes: The most that the result may take.
         chunk_size: Examples to evaluate at once; all by default.
         mesh: Devices that share the examples.
-
-    Returns:
-        The kernel and its parts.
     """
     probe = Probe(first, observable, chunk_size=chunk_size, mesh=mesh)
     product = _Product(model, chart_of(model, probe, controller), second, parameters)
-    labels, members = block_members(product.weights, product.names, blocks)
+    labels, members = product.weights.blocks(blocks)
     rows = eqx.filter_eval_shape(product.first, model)
     columns = eqx.filter_eval_shape(product.second, model)
     check_memory(len(members) * rows.size * columns.size * rows.dtype.itemsize, max_bytes, _SMALLER)
@@ -103,10 +100,8 @@ def ntk_operator(
 ) -> lx.AbstractLinearOperator:
     """The empirical NTK as a Lineax operator: a product costs one VJP and one JVP.
 
-    The arguments are those of `ntk`. For one layer's kernel, name it in `parameters`.
-
-    Returns:
-        An operator on flat vectors, tagged positive semidefinite when there is one batch.
+    It acts on flat vectors, and is tagged positive semidefinite when there is one batch. The
+    arguments are those of `ntk`. For one layer's kernel, name it in `parameters`.
     """
     probe = Probe(first, observable, chunk_size=chunk_size, mesh=mesh)
     product = _Product(model, chart_of(model, probe, controller), second, parameters)
@@ -130,19 +125,8 @@ def gate_kernel(
 ) -> Kernel:
     """The gate kernel `B M^-1 B^T` at the controller's state, from `min(D, k)` products.
 
-    Args:
-        model: The frozen model.
-        calibration: The batch that is observed.
-        controller: The gates. Those that are silent on this batch are left out.
-        observable: `observable(model, batch, tap)`; by default the model's outputs.
-        metric: "activation" or "identity".
-        tangents: How many products to evaluate at once.
-        max_bytes: The most that `B` and the result may take.
-        chunk_size: Examples to evaluate at once; all by default.
-        mesh: Devices that share the examples.
-
-    Returns:
-        The kernel, with no blocks.
+    Gates that are silent on this batch are left out. `calibration` and `metric` are as in `Probe`,
+    and the other arguments as in `ntk`. Here `max_bytes` counts `B` too.
     """
     check_count("The number of gates", controller.size)
     probe = Probe(calibration, observable, metric=metric, chunk_size=chunk_size, mesh=mesh)
@@ -150,7 +134,8 @@ def gate_kernel(
     rows = eqx.filter_eval_shape(chart, model)
     entries = rows.size * (rows.size + controller.size)
     check_memory(entries * rows.dtype.itemsize, max_bytes, _SMALLER)
-    return _kernel(_dense_gate_kernel(model, chart, rows, check_count("tangents", tangents)), {})
+    matrix = _dense_gate_kernel(model, chart, rows.dtype, check_count("tangents", tangents))
+    return _kernel(matrix, {})
 
 
 def alignment(first: Kernel | ArrayLike, second: Kernel | ArrayLike) -> Float[Array, ""]:
@@ -171,18 +156,15 @@ class _Product(eqx.Module):
     weights: Weights
     first: Chart
     second: Chart
-    names: tuple[str, ...] = eqx.field(static=True)
 
     def __init__(self, model: PyTree, chart: Chart, second: PyTree, parameters: Selection):
-        self.weights = widen(Weights.of(model))
-        self.names = self.weights.names(parameters)
-        self.first = chart
+        self.weights, self.first = widen(Weights(model, parameters)), chart
         batch = chart.batch if second is None else as_batch(second)
         self.second = dataclasses.replace(chart, batch=batch)
 
     def linearised(self) -> tuple[Linear, Callable]:
         """In real coordinates, so that a complex weight counts as two."""
-        chosen = keep(self.weights.parameters, self.names)
+        chosen = self.weights.moving()
 
         def observe(chart: Chart, point: PyTree) -> Array:
             return chart(self.weights.model(from_real(point, chosen))).ravel()
@@ -211,10 +193,8 @@ def _dense_ntk(
 
 
 @eqx.filter_jit
-def _dense_gate_kernel(
-    model: PyTree, chart: Chart, rows: jax.ShapeDtypeStruct, tangents: int
-) -> Array:
-    zero = chart.state.with_values(jnp.zeros(chart.state.size, rows.dtype))
+def _dense_gate_kernel(model: PyTree, chart: Chart, dtype: np.dtype, tangents: int) -> Array:
+    zero = chart.state.with_values(jnp.zeros(chart.state.size, dtype))
     tangent = Tangent.of_function(chart.of_values(model, zero), zero.values)
     scales = whitening(chart.metric(model, zero))
     matrix = tangent.scaled(scales).dense(tangents)[0]

@@ -118,9 +118,6 @@ def follow_field(
         solver: The ridge and the way to solve; by default `AutoSolver()`.
         thresholds: For the verdict at each step.
         progress: Called with the count of steps taken and the loss before the latest.
-
-    Returns:
-        The controller, the ledger and the comparison.
     """
     check_kind("following", following, Following)
     test = DualityTest(probe, step, controller, solver, thresholds)
@@ -129,7 +126,7 @@ def follow_field(
     first, identity = starting_gates(model, controller)
     gates = first
     start = chart_of(model, probe, first)
-    frozen = trained = widen(Weights.of(model))
+    frozen = trained = widen(Weights(model, step.parameters))
     model = frozen.model()
     gate_state = weight_state = step.optimizer_state
     if step.optimizer is not None and step.optimizer_state is None:

@@ -48,19 +48,8 @@ def secant(
 ) -> Secant:
     """Compare the effect of a fitted controller with the linear prediction from zero.
 
-    The cost is one JVP for each fraction, and one at zero.
-
-    Args:
-        model: The frozen model.
-        observable: `observable(model, batch, tap)`, such as `outputs`.
-        calibration: The batch that is observed.
-        controller: The end of the ray.
-        fractions: The points on the ray.
-        chunk_size: Calibration examples to evaluate at once; all by default.
-        mesh: Devices that share the calibration examples.
-
-    Returns:
-        The secant error and the tangent drift at each fraction.
+    `fractions` are the points on the ray from zero to `controller`. The cost is one JVP for each,
+    and one at zero. The other arguments are as in a `Probe`.
     """
     check_positive("fractions", fractions)
     probe = Probe(calibration, observable, chunk_size=chunk_size, mesh=mesh)

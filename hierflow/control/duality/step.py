@@ -1,13 +1,13 @@
 """The weight step that gates are asked to imitate."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jaxtyping import Array, PyTree
 
@@ -17,10 +17,11 @@ from ..._core.patterns import Selection
 from ..._core.results import Status
 from ..._core.stepping import Slope, Stepper, as_carry
 from ..._core.tracing import arrays_of, jit_for_a_loop, trace, with_arrays
+from ..._core.trees import nodes_of
 from ..gates.batches import Weight, as_batch, each_batch, weighted_mean, widen
 from ..gates.controller import Controller
 from ..gates.taps import GatedFunction
-from ..gates.weights import Blocks, Weights, keep
+from ..gates.weights import Blocks, Weights
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -72,23 +73,16 @@ class WeightStep:
         """
         if self.optimizer is None:
             return self
-        weights, ungated = Weights.of(model), Controller([], [])
-        names, state = weights.names(self.parameters), self.optimizer_state
+        weights, state = Weights(model, self.parameters), self.optimizer_state
         if state is None:
             state = Stepper(self.optimizer).init(widen(weights.parameters))
+        ungated, find_descent = Controller([], []), jit_for_a_loop(_descent)
         for batch in map(as_batch, each_batch(batches)):
-            objective = _Objective(weights, self.loss, batch, ungated, names)
-            value, descent = _descent(objective)
+            objective = _Objective(weights, self.loss, ungated, batch)
+            value, descent = find_descent(objective)
             given = objective, self.optimizer, state, value
             state = jax.block_until_ready(_consume(_remember, given, descent))
         return dataclasses.replace(self, optimizer_state=state)
-
-
-def eta_sweep(step: WeightStep) -> np.ndarray:
-    """The ascending step sizes to measure, with `eta` among them."""
-    if step.etas is None:
-        return float(step.eta) * 10.0 ** np.arange(-2, 4)
-    return np.unique(np.append(np.asarray(step.etas, float), float(step.eta)))
 
 
 class Update(NamedTuple):
@@ -102,17 +96,12 @@ class Update(NamedTuple):
 
 def take(step: WeightStep, weights: Weights, controller: Controller) -> Update:
     """The update for the mean gradient of the loss on the support, with the controller attached."""
-    names, state = weights.names(step.parameters), step.optimizer_state
-    descent = jit_for_a_loop(_descent)
-
-    def on(batch: PyTree) -> _Objective:
-        return _Objective(weights, step.loss, batch, controller, names)
-
+    on = functools.partial(_Objective, weights, step.loss, controller)
+    descent, state = jit_for_a_loop(_descent), step.optimizer_state
     (value, direction), count = weighted_mean(lambda b: descent(on(b)), step.support, step.weight)
     if step.optimizer is not None:
         batch = None if isinstance(step.support, Iterator) else as_batch(step.support)
-        given = on(batch), step.optimizer, state, value
-        direction, state = _consume(_optimize, given, direction)
+        direction, state = _consume(_optimize, (on(batch), step.optimizer, state, value), direction)
     return Update(direction, value, state, count)
 
 
@@ -121,19 +110,17 @@ class _Objective(eqx.Module):
 
     weights: Weights
     loss: GatedFunction
-    batch: PyTree
     controller: Controller
-    names: tuple[str, ...]
+    batch: PyTree
 
     def __call__(self, parameters: PyTree) -> Array:
-        model = widen(self.weights).model(keep(parameters, self.names))
+        model = widen(self.weights).model(self.weights.moving(parameters))
         return self.controller.apply(self.loss, model, widen(self.batch))
 
 
 def _descent(objective: _Objective) -> tuple[Array, PyTree]:
-    chosen = keep(widen(objective.weights.parameters), objective.names)
     with jax.default_matmul_precision("highest"):
-        value, gradient = value_and_gradient(objective, chosen)
+        value, gradient = value_and_gradient(objective, widen(objective.weights.moving()))
     return value, jax.tree.map(jnp.negative, gradient)
 
 
@@ -153,7 +140,7 @@ def _optimize(given: tuple, descent: PyTree) -> tuple[PyTree, PyTree]:
         update, after = stepper.update(slope, parameters, before)
     update = jax.tree.map(lambda new, old: new.astype(old.dtype), update, parameters)
     # A fresh state is not returned, so the compiler need not hold it: Adam's is twice the model.
-    return keep(update, objective.names), None if state is None else after
+    return objective.weights.moving(update), None if state is None else after
 
 
 def _consume(function: Callable, given: tuple, descent: PyTree) -> PyTree:
@@ -170,12 +157,6 @@ def _run(kept: tuple, donated: list[Array]) -> list[Array]:
 
 def _remember(given: tuple, descent: PyTree) -> PyTree:
     """The next state alone. With its old status, the compiler can drop Muon's factorisations."""
-
-    def is_status(node: PyTree) -> bool:
-        return isinstance(node, Status)
-
-    def choose(new: PyTree, old: PyTree) -> PyTree:
-        return old if is_status(new) else new
-
     (_, _, before, _), after = given, _optimize(given, descent)[1]
-    return jax.tree.map(choose, after, as_carry(before), is_leaf=is_status)
+    statuses = functools.partial(nodes_of, kinds=Status)
+    return eqx.tree_at(statuses, after, statuses(as_carry(before)))

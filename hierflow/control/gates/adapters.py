@@ -10,12 +10,13 @@ import equinox as eqx
 import jax
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Jaxpr, jaxprs_in_params
-from jaxtyping import Array, ArrayLike, PyTree
+from jaxtyping import ArrayLike, PyTree
 
 from ..._core.checks import check_choice, check_count
 from ..._core.taps import check_tap
+from ..._core.trees import nodes_of
 from .batches import as_batch
-from .frameworks import Backend, Hook, split_model
+from .frameworks import Backend, Hook, Layer, split_model
 from .identity import fingerprint
 from .taps import SiteName, Tap, list_sites
 from .weights import AbstractWrapper
@@ -94,8 +95,9 @@ class Attached(AbstractWrapper):
 
     def __call__(self, x: PyTree, tap: Tap | None = None) -> PyTree:
         check_tap(tap, [name for site in self.sites for name in _names(site)])
+        sites = () if tap is None else self.sites
 
-        def gate(site: Site, value: PyTree, layer: Array | None) -> PyTree:
+        def gate(site: Site, value: PyTree, layer: Layer) -> PyTree:
             assert tap is not None
             where: dict[str, Any] = {"axis": -1 if site.axis is None else site.axis}
             if site.mask is not None:
@@ -106,9 +108,7 @@ class Attached(AbstractWrapper):
                 raise ValueError(f"Site {_name(site)!r} is not in a scan over stacked weights.")
             return tap(_names(site), value, index=layer, **where)
 
-        def around(
-            path: str, call: Callable, args: tuple, kwargs: dict, layer: Array | None
-        ) -> PyTree:
+        def around(path: str, call: Callable, args: tuple, kwargs: dict, layer: Layer) -> PyTree:
             here = [site for site in sites if site.path == path]
             for site in (site for site in here if site.where == "input"):
                 if isinstance(site.element, str):
@@ -120,7 +120,6 @@ class Attached(AbstractWrapper):
                 output = _change(site, output, gate, layer)
             return output
 
-        sites = () if tap is None else self.sites
         stacks = {site.path: site.stacked for site in sorted(sites, key=lambda s: s.stacked or 0)}
         return self._backend.run(self.params, self.state, x, self._call, Hook(around, stacks))
 
@@ -130,15 +129,13 @@ def list_submodules(
 ) -> dict[str, Submodule]:
     """Every submodule that the model calls on `example`, and so every possible site.
 
+    It gives their shapes and numbers of calls by path. A scan counts once for each of its steps.
     The model is traced and never run. The arguments are those of `attach`.
-
-    Returns:
-        The shapes and the number of calls by path. A scan counts once for each of its steps.
     """
     backend, params, rest = split_model(model, state)
     shapes: dict[str, tuple] = {}
 
-    def around(path: str, call: Callable, args: tuple, kwargs: dict, layer: Array | None) -> PyTree:
+    def around(path: str, call: Callable, args: tuple, kwargs: dict, layer: Layer) -> PyTree:
         output = call(*args, **kwargs)
         # Calls are counted by their marks in the traced program. The mark goes on the output,
         # because Linen's scan would copy a mark on a constant out of the loop and add a count.
@@ -177,14 +174,11 @@ def attach(
         state: The `eqx.nn.State` of a stateful Equinox model, or all the variables of a Linen one.
         call: `call(model, x)` if a plain call will not do: `lambda m, x: m(x, train=False)`.
             With an Equinox state it is `call(model, x, state)`, and returns the output alone.
-
-    Returns:
-        The model as a pytree that takes a tap.
     """
     backend, params, rest = split_model(model, state)
     chosen = tuple(map(_as_site, [sites] if isinstance(sites, str | Site) else sites))
     called = list_submodules(model, example, state=state, call=call)
-    channels_first = any(map(_is_convolution, jax.tree.leaves(params, is_leaf=_is_convolution)))
+    channels_first = bool(nodes_of(params, (eqx.nn.Conv, eqx.nn.ConvTranspose)))
     for site in chosen:
         _check_site(site, called, channels_first)
     for name, count in Counter(map(_name, chosen)).items():
@@ -193,10 +187,6 @@ def attach(
     attached = Attached(params, rest, chosen, backend, call)
     list_sites(lambda model, x, tap: model(x, tap), attached, as_batch(example))
     return attached
-
-
-def _is_convolution(node: PyTree) -> bool:
-    return isinstance(node, eqx.nn.Conv | eqx.nn.ConvTranspose)
 
 
 def _check_site(site: Site, called: Mapping[str, Submodule], channels_first: bool) -> None:
@@ -233,9 +223,8 @@ def _as_site(site: str | Site) -> Site:
 
 
 def _name(site: Site) -> SiteName:
-    if site.name is not None:
-        return site.name
-    return site.path if site.where == "output" else f"{site.path}:input"
+    default = site.path if site.where == "output" else f"{site.path}:input"
+    return default if site.name is None else site.name
 
 
 def _names(site: Site) -> list[SiteName]:
@@ -244,19 +233,20 @@ def _names(site: Site) -> list[SiteName]:
     return [f"{_name(site)}[{index}]" for index in range(site.stacked)]
 
 
-def _change(site: Site, value: PyTree, gate: Callable, layer: Array | None) -> PyTree:
+def _change(site: Site, value: PyTree, gate: Callable, layer: Layer) -> PyTree:
     """`value` with the site's element of it gated."""
-    if not isinstance(value, tuple | list | dict) and site.element == 0:
+    items: Any = None  # A single value has no element but the first, which is itself.
+    if isinstance(value, tuple | list | dict):
+        items = dict(value) if isinstance(value, dict) else list(value)
+    elif site.element == 0:
         return gate(site, value, layer)
     try:
-        container: Any = value if isinstance(value, tuple | list | dict) else None
-        item = container[site.element]
+        item = items[site.element]
     except (KeyError, IndexError, TypeError):
         raise ValueError(
             f"Site {_name(site)!r} cannot be gated: its {site.where} has no element "
             f"{site.element!r}."
         ) from None
-    items: Any = dict(value) if isinstance(value, dict) else list(value)
     items[site.element] = gate(site, item, layer)
     return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
 

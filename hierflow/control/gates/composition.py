@@ -57,9 +57,6 @@ def compose(
         controllers: Controllers for one model.
         weights: One number for each; ones by default.
         box: The bound of the result; by default the smallest of theirs.
-
-    Returns:
-        The clipped sum, with what was clipped.
     """
     weights = [1.0] * len(controllers) if weights is None else weights
     if not controllers or len(weights) != len(controllers):
@@ -72,6 +69,5 @@ def compose(
     total = sum(rest, first)
     inside = total.clip(box)
     statistics = clipping_statistics(total.values, inside.values, total.values, inside.box)
-    return Composition(
-        inside, total, total.values != inside.values, **statistics, status=Status.of()
-    )
+    clipped = total.values != inside.values
+    return Composition(inside, total, clipped, **statistics, status=Status.of())

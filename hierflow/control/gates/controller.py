@@ -1,6 +1,5 @@
 """Sparse signed log-gates, their arithmetic and their file format."""
 
-import copy
 import os
 import warnings
 from collections import Counter
@@ -15,19 +14,9 @@ from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 from ..._core.checks import as_float, check_finite, check_positive
 from ..._core.files import load_tensors, save_tensors
 from ..._core.taps import AbstractTap
+from ..._core.trees import replaced
 from .identity import fingerprint
-from .taps import (
-    GatedFunction,
-    Index,
-    SiteName,
-    Tapped,
-    channel_count,
-    check_gated,
-    position_mask,
-    refuse_unreached,
-    site_name,
-    tapped_names,
-)
+from .taps import GatedFunction, Place, SiteName, Tapped, check_gated, refuse_unreached, site_name
 
 _KIND, _VERSION = "controller", 3  # Version 2 added the origin, and 3 its end token.
 
@@ -127,31 +116,30 @@ class Controller(AbstractTap):
         *,
         axis: int = -1,
         mask: ArrayLike | None = None,
-        index: Index = None,
+        index: ArrayLike | None = None,
     ) -> Array:
         """Gate `hidden` along its channel `axis`, at the positions where `mask` holds.
 
         A mask of numbers holds where it is not zero, and weights the positions in the metric.
         Inside a scan over stacked blocks, pass all their sites and the traced `index` of this one.
         """
-        logs = spread(self, self.values, site, hidden, axis, index)
+        place = Place(site, hidden, axis, mask, index)
+        logs = spread(self, self.values, place)
         if logs is None:
             return hidden
         shape = [1] * hidden.ndim
         shape[axis] = -1
         gated = hidden * jnp.exp(logs).astype(hidden.dtype).reshape(shape)
-        if mask is None:
-            return gated
-        return jnp.where(position_mask(site, hidden, axis, mask) != 0, gated, hidden)
+        return gated if mask is None else jnp.where(place.positions() != 0, gated, hidden)
 
     def apply(self, function: GatedFunction, model: PyTree, batch: PyTree) -> PyTree:
         """`function(model, batch, tap)` with these gates; an unreached site is an error."""
         check_gated("A loss or an observable", function)
         reached: dict[SiteName, None] = {}
 
-        def tap(site: Tapped, hidden: Array, *, index: Index = None, **where: Any) -> Array:
-            reached.update(dict.fromkeys(tapped_names(site, index)))
-            return self(site, hidden, index=index, **where)
+        def tap(site: Tapped, hidden: Array, **where: Any) -> Array:
+            reached.update(dict.fromkeys(Place(site, hidden, **where).names))
+            return self(site, hidden, **where)
 
         output = function(model, batch, tap)
         self.check_sites(list(reached))
@@ -167,21 +155,21 @@ class Controller(AbstractTap):
         if array.shape != self.values.shape:
             raise ValueError(f"values must have shape {self.values.shape}, not {array.shape}.")
         check_finite("values", array)
-        return self._replace(values=array)
+        return replaced(self, values=array)
 
     def clip(self, box: float | None = None) -> "Controller":
         """The nearest controller inside `box`, by default its own."""
         box = self.box if box is None else box
         check_positive("box", box)
-        return self._replace(values=jnp.clip(self.values, -box, box), box=float(box))
+        return replaced(self, values=jnp.clip(self.values, -box, box), box=float(box))
 
     def for_model(self, model: PyTree | str, origin: Origin | None = None) -> "Controller":
         """The same gates, tied to `model` or to a fingerprint, and with any new `origin`."""
-        return self._replace(identity=_identity(model), origin=origin or self.origin)
+        return replaced(self, identity=_identity(model), origin=origin or self.origin)
 
     def without_identity(self) -> "Controller":
         """The same gates, free to run on any model of the right shape."""
-        return self._replace(identity=None, origin=Origin())
+        return replaced(self, identity=None, origin=Origin())
 
     def check_model(self, model: PyTree | str) -> None:
         """Refuse a model, or a fingerprint, other than the one this controller is tied to."""
@@ -194,17 +182,12 @@ class Controller(AbstractTap):
 
     def save(self, path: str | os.PathLike[str], *, model: PyTree | str | None = None) -> None:
         """Write a safetensors file atomically, tied to `model` if one is given."""
-        identity = self.identity
-        if model is not None:
-            identity = _identity(model)
+        identity = self.identity if model is None else _identity(model)
+        if identity is not None:
             self.check_model(identity)
         tensors = {"values": self.values, "channels": self.channels, "sites": self._site_index}
-        metadata: dict[str, object] = {
-            "widths": self._widths,
-            "box": self.box,
-            "identity": identity,
-        }
-        metadata["origin"] = self.origin._asdict()
+        origin = self.origin._asdict()
+        metadata = {"widths": self._widths, "box": self.box, "identity": identity, "origin": origin}
         save_tensors(path, tensors, kind=_KIND, version=_VERSION, metadata=metadata)
 
     @classmethod
@@ -240,10 +223,7 @@ class Controller(AbstractTap):
             )
         if {self.origin.chat, other.origin.chat} == {True, False}:
             warnings.warn("Only one of these controllers was fitted on chats.", stacklevel=2)
-        gates = [
-            *zip(self.sites, self.channels.tolist()),
-            *zip(other.sites, other.channels.tolist()),
-        ]
+        gates = gates_of(self) + gates_of(other)
         slots = {gate: slot for slot, gate in enumerate(dict.fromkeys(gates))}
         values = jnp.concatenate([self.values, other.values])
         targets = np.array([slots[gate] for gate in gates], np.int32)
@@ -259,9 +239,8 @@ class Controller(AbstractTap):
         )
 
     def __mul__(self, weight: ArrayLike) -> "Controller":
-        return self.with_values(
-            self.values * as_float("A weight", weight).astype(self.values.dtype)
-        )
+        factor = as_float("A weight", weight).astype(self.values.dtype)
+        return self.with_values(self.values * factor)
 
     __rmul__ = __mul__
     __array_ufunc__ = None  # Makes NumPy scalars defer to __rmul__.
@@ -272,22 +251,18 @@ class Controller(AbstractTap):
     def __sub__(self, other: "Controller") -> "Controller":
         return self + -other
 
-    def _replace(self, **fields: object) -> "Controller":
-        # Static fields are out of reach of eqx.tree_at, and __init__ needs concrete indices.
-        changed = copy.copy(self)
-        for name, value in fields.items():
-            object.__setattr__(changed, name, value)
-        return changed
+
+def gates_of(controller: Controller) -> list[tuple[SiteName, int]]:
+    """The site and the channel of each gate."""
+    return list(zip(controller.sites, controller.channels.tolist()))
 
 
-def spread(
-    controller: Controller, per_gate: Array, site: Tapped, hidden: Array, axis: int, index: Index
-) -> Array | None:
+def spread(controller: Controller, per_gate: Array, place: Place) -> Array | None:
     """`per_gate` scattered over the channels of one tap, or `None` where there are no gates."""
-    names, widths = tapped_names(site, index), controller.widths
+    names, index, widths = place.names, place.index, controller.widths
     if not any(name in widths for name in names):
         return None
-    count = channel_count(site, hidden, axis)
+    count = place.channels()
     for name in names:
         if widths.get(name, 0) > count:
             raise ValueError(

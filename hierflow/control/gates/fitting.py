@@ -77,9 +77,6 @@ def fit_gates(
         steps: How many steps to take. If the iterator ends sooner, so does the fit, with a warning.
         optimizer_state: The state of an earlier fit, to continue it.
         progress: Called with the count of steps taken and the loss before the latest.
-
-    Returns:
-        The fitted controller and the losses.
     """
     steps = check_count("steps", steps)
     gates, identity = starting_gates(model, controller)

@@ -7,7 +7,7 @@ when a Flax model is given.
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -17,6 +17,11 @@ from jaxtyping import Array, PyTree
 from ..._core.trees import path_name
 
 _HOOK, _LAYER = "hierflow_hook", "hierflow_layer"
+
+Layer = Array | None
+"""The position of a call in a scan over stacked weights."""
+Call = Callable | None
+"""The `call` of `attach`."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -29,29 +34,18 @@ class Hook:
     trace that was made with another.
     """
 
-    around: Callable[[str, Callable, tuple, dict, Array | None], PyTree]
+    around: Callable[[str, Callable, tuple, dict, Layer], PyTree]
     stacks: Mapping[str, int | None] | None = None
 
     def wants(self, path: str) -> bool:
         return bool(path) and (self.stacks is None or path in self.stacks)
 
-    def layers(self, path: str) -> Array | None:
+    def layers(self, path: str) -> Layer:
         count = (self.stacks or {}).get(path)
         return None if count is None else jnp.arange(count)
 
 
-class Backend(Protocol):
-    """How one framework's model is called."""
-
-    batched: ClassVar[bool]
-
-    def run(
-        self, params: PyTree, state: PyTree, x: PyTree, call: Callable | None, hook: Hook
-    ) -> PyTree:
-        """The model's output on `x`, in inference mode where the framework has one."""
-
-
-def split_model(model: PyTree, state: PyTree) -> tuple[Backend, PyTree, PyTree]:
+def split_model(model: PyTree, state: PyTree) -> tuple["Backend", PyTree, PyTree]:
     """The backend of a model, its weights, and the rest of its arrays."""
     homes = [cls.__module__ for cls in type(model).__mro__]
     if any(home.startswith("flax.linen") for home in homes):
@@ -82,9 +76,7 @@ class Equinox:
 
     batched: ClassVar[bool] = False
 
-    def run(
-        self, params: PyTree, state: PyTree, x: PyTree, call: Callable | None, hook: Hook
-    ) -> PyTree:
+    def run(self, params: PyTree, state: PyTree, x: PyTree, call: Call, hook: Hook) -> PyTree:
         model = _wrap_children(eqx.nn.inference_mode(params), (), hook)
         if state is None:
             return model(x) if call is None else call(model, x)
@@ -95,7 +87,7 @@ class Equinox:
 
 class _Wrapper(eqx.nn.StatefulLayer):
     _inner: Any
-    _layer: Array | None
+    _layer: Layer
     _path: str = eqx.field(static=True)
     _hook: Hook = eqx.field(static=True)
 
@@ -144,9 +136,7 @@ class NNX:
     graph: Any
     batched: ClassVar[bool] = True
 
-    def run(
-        self, params: PyTree, state: PyTree, x: PyTree, call: Callable | None, hook: Hook
-    ) -> PyTree:
+    def run(self, params: PyTree, state: PyTree, x: PyTree, call: Call, hook: Hook) -> PyTree:
         from flax import nnx
 
         model = nnx.merge(self.graph, params, state, copy=True)
@@ -178,9 +168,7 @@ class Linen:
     module: Any
     batched: ClassVar[bool] = True
 
-    def run(
-        self, params: PyTree, state: PyTree, x: PyTree, call: Callable | None, hook: Hook
-    ) -> PyTree:
+    def run(self, params: PyTree, state: PyTree, x: PyTree, call: Call, hook: Hook) -> PyTree:
         from flax import linen
 
         inside: set[str] = set()
@@ -194,9 +182,8 @@ class Linen:
                 return method(*args, **kwargs)
             inside.add(path)
             try:
-                return hook.around(
-                    path, method, args, kwargs, module.get_variable("params", _LAYER)
-                )
+                layer = module.get_variable("params", _LAYER)
+                return hook.around(path, method, args, kwargs, layer)
             finally:
                 inside.remove(path)
 
@@ -206,6 +193,10 @@ class Linen:
         # linen.jit would otherwise reuse a trace across hooks, and with the user's own calls.
         with _trace_context()(hook), linen.intercept_methods(intercept):
             return self.module.apply({"params": params, **state}, x, method=call)
+
+
+Backend = Equinox | NNX | Linen
+"""`run` gives the model's output on `x`, in inference mode where the framework has one."""
 
 
 @functools.cache

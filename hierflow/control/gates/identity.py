@@ -14,7 +14,7 @@ from ..._core.trees import stored_name
 
 
 def fingerprint(model: PyTree, config: object = None) -> str:
-    """The SHA-256 of a model's floating weights, their paths and shapes, and its config.
+    """The hexadecimal SHA-256 of a model's floating weights, their paths and shapes, and config.
 
     Values are hashed as float32, so a copy that was only widened keeps its identity. A model with
     a string attribute `fingerprint` answers for itself. The cost is one pass over the weights on
@@ -24,9 +24,6 @@ def fingerprint(model: PyTree, config: object = None) -> str:
         model: Any pytree of weights.
         config: Further settings, as anything that JSON can store. The numbers, strings and names of
             functions in the fields of your own modules are included without it.
-
-    Returns:
-        64 hexadecimal digits.
     """
     own = getattr(model, "fingerprint", None)
     if isinstance(own, str) and config is None:
@@ -35,9 +32,8 @@ def fingerprint(model: PyTree, config: object = None) -> str:
     for path, leaf in jax.tree.leaves_with_path(model):
         if eqx.is_inexact_array(leaf):
             digest.update(f"{stored_name(path)}{leaf.shape}".encode())
-            digest.update(
-                np.ascontiguousarray(leaf, "<c8" if np.iscomplexobj(leaf) else "<f4").data
-            )
+            single = np.ascontiguousarray(leaf, "<c8" if np.iscomplexobj(leaf) else "<f4")
+            digest.update(single.data)
     return digest.hexdigest()
 
 

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Mapping, Sequence
 from itertools import chain
+from typing import Any
 
 import jax
 import numpy as np
@@ -25,7 +26,7 @@ def saliency(
     sites: Sequence[SiteName] | None = None,
     weight: Weight = None,
 ) -> dict[SiteName, Float[Array, " channels"]]:
-    """`|dL/ds|` at `s = 0` for every channel, from one backward pass a batch.
+    """`|dL/ds|` at `s = 0` for each channel of each site, from one backward pass a batch.
 
     Args:
         model: The frozen model.
@@ -33,12 +34,9 @@ def saliency(
         batches: One batch, or an iterator of batches whose mean loss is differentiated.
         sites: The sites to score; by default all that the loss reaches.
         weight: The weight of a batch in that mean; equal by default.
-
-    Returns:
-        The scores of each site's channels.
     """
     widths, batches = _candidates(model, loss, batches, sites)
-    gates = _controller(widths, np.arange(sum(widths.values())), 0.05)
+    gates = _controller(widths, np.arange(sum(widths.values())))
     on_batch = functools.partial(gate_gradient, gates, loss, model)
     (value, slope), _ = weighted_mean(on_batch, batches, weight)
     check_finite("The gradient of the loss in the gates", slope)
@@ -62,19 +60,15 @@ def select_gates(
 ) -> Controller:
     """A controller at zero on the `gates` best channels, ranked across all the sites.
 
+    They are ordered by site and channel, and a tie goes to the earlier gate. The arguments not
+    listed here are those of `saliency`.
+
     Args:
-        model: The frozen model.
-        loss: `loss(model, batch, tap)`, a scalar.
-        batches: One batch, or an iterator of batches.
         gates: The budget `k`; by default every channel.
         by: "saliency", "random", or your own score for each channel of each site, largest first.
         sites: The sites to choose from; by default all that the loss reaches or that you score.
         key: Needed for a random choice.
         box: The controller's bound.
-        weight: The weight of a batch in the mean loss; equal by default.
-
-    Returns:
-        The controller, ordered by site and channel. A tie goes to the earlier gate.
     """
     if isinstance(by, Mapping):
         sites = list(by) if sites is None else sites
@@ -91,10 +85,8 @@ def select_gates(
         if key is None:
             raise ValueError('by="random" needs a key.')
         return draw_gates(widths, gates, generator_of(key), box)
-    scores: Mapping[SiteName, ArrayLike]
-    if isinstance(by, Mapping):
-        scores = by
-    else:
+    scores: Any = by
+    if by == "saliency":
         scores = saliency(model, loss, batches, sites=list(widths), weight=weight)
     for site, width in widths.items():
         if np.shape(scores.get(site, ())) != (width,):
@@ -140,7 +132,9 @@ def _candidates(
     return {site: widths[site] for site in widths if site in wanted}, chain([first], stream)
 
 
-def _controller(widths: Mapping[SiteName, int], chosen: np.ndarray, box: float) -> Controller:
+def _controller(
+    widths: Mapping[SiteName, int], chosen: np.ndarray, box: float = 0.05
+) -> Controller:
     """The gates at the `chosen` positions in the concatenation of all the sites' channels."""
     names, chosen = list(widths), np.sort(chosen)
     starts = np.cumsum([0, *widths.values()])

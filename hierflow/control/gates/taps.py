@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Collection, Sequence
-from typing import cast
+from typing import Any, NamedTuple, cast
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -36,34 +36,42 @@ def check_gated(name: str, function: GatedFunction) -> None:
         raise TypeError(f"{name} must be a function of three arguments: (model, batch, tap).")
 
 
-def tapped_names(site: Tapped, index: Index) -> list[SiteName]:
-    """The sites that one tap stands for: several when `index` picks among them inside a scan."""
-    return [site_name(name) for name in ([site] if index is None else cast(Sequence, site))]
+class Place(NamedTuple):
+    """The arguments of one call of a tap. `Controller.__call__` documents them."""
 
+    site: Tapped
+    hidden: Array
+    axis: int = -1
+    mask: ArrayLike | None = None
+    index: Index = None  # type: ignore[assignment]  # The tap's keyword hides `tuple.index`.
 
-def channel_count(site: Tapped, hidden: Array, axis: int) -> int:
-    """The length of the channel axis, after checking that `hidden` can be gated at all."""
-    if not eqx.is_inexact_array(hidden):
-        raise TypeError(f"Site {site!r} cannot be gated: its value is not a floating array.")
-    if not -hidden.ndim <= axis < hidden.ndim:
-        raise ValueError(
-            f"Site {site!r} cannot be gated: its shape {hidden.shape} has no channel axis {axis}."
-        )
-    return hidden.shape[axis]
+    @property
+    def names(self) -> list[SiteName]:
+        """The sites that it stands for: several when `index` picks among them inside a scan."""
+        sites = [self.site] if self.index is None else cast(Sequence, self.site)
+        return list(map(site_name, sites))
 
+    def channels(self) -> int:
+        """The length of the channel axis, after checking that `hidden` can be gated at all."""
+        refusal, hidden, axis = f"Site {self.site!r} cannot be gated", self.hidden, self.axis
+        if not eqx.is_inexact_array(hidden):
+            raise TypeError(f"{refusal}: its value is not a floating array.")
+        if not -hidden.ndim <= axis < hidden.ndim:
+            raise ValueError(f"{refusal}: its shape {hidden.shape} has no channel axis {axis}.")
+        return hidden.shape[axis]
 
-def position_mask(site: Tapped, hidden: Array, axis: int, mask: ArrayLike | None) -> Array:
-    """`mask` in the shape of `hidden`, with a channel axis of length one."""
-    axis %= hidden.ndim
-    positions = hidden.shape[:axis] + hidden.shape[axis + 1 :]
-    mask = jnp.asarray(True if mask is None else mask)
-    try:
-        return jnp.expand_dims(jnp.broadcast_to(mask, positions), axis)
-    except ValueError:
-        raise ValueError(
-            f"The mask at site {site!r} has shape {mask.shape}, but the positions there have "
-            f"shape {positions}."
-        ) from None
+    def positions(self) -> Array:
+        """`mask` in the shape of `hidden`, with a channel axis of length one."""
+        axis = self.axis % self.hidden.ndim
+        shape = self.hidden.shape[:axis] + self.hidden.shape[axis + 1 :]
+        mask = jnp.asarray(True if self.mask is None else self.mask)
+        try:
+            return jnp.expand_dims(jnp.broadcast_to(mask, shape), axis)
+        except ValueError:
+            raise ValueError(
+                f"The mask at site {self.site!r} has shape {mask.shape}, but the positions there "
+                f"have shape {shape}."
+            ) from None
 
 
 def refuse_unreached(wanted: Collection[SiteName], reached: Sequence[SiteName]) -> None:
@@ -80,29 +88,16 @@ def refuse_unreached(wanted: Collection[SiteName], reached: Sequence[SiteName]) 
 def list_sites(function: GatedFunction, model: PyTree, batch: PyTree) -> dict[SiteName, int]:
     """The sites that `function(model, batch, tap)` reaches, with their channel counts.
 
-    The function is traced and never run, so this costs no arithmetic.
-
-    Args:
-        function: A gated function, such as a loss or an observable.
-        model: Its first argument.
-        batch: Its second argument.
-
-    Returns:
-        The number of channels at each site, in the order of first use.
+    They come in the order of first use. The function, such as a loss or an observable, is traced
+    and never run, so this costs no arithmetic.
     """
     check_gated("A loss or an observable", function)
     widths: dict[SiteName, int] = {}
 
-    def tap(
-        site: Tapped,
-        hidden: Array,
-        *,
-        axis: int = -1,
-        mask: ArrayLike | None = None,
-        index: Index = None,
-    ) -> Array:
-        count = channel_count(site, hidden, axis)
-        for name in tapped_names(site, index):
+    def tap(site: Tapped, hidden: Array, **where: Any) -> Array:
+        place = Place(site, hidden, **where)
+        count = place.channels()
+        for name in place.names:
             if widths.setdefault(name, count) != count:
                 raise ValueError(
                     f"Site {name!r} cannot be gated: it is reached with {widths[name]} channels "
