@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import equinox as eqx
 import jax
@@ -48,7 +48,7 @@ class AbstractMatrixOptimizer(eqx.Module):
         return leaf.trained and (leaf.view is not None or self.vector_optimizer is None)
 
     def _zero_buffers(self, plan: list[Leaf], params: PyTree) -> PyTree:
-        own = _keep(params, [self._is_own(leaf) for leaf in plan])
+        own = _keep(plan, params, self._is_own)
         return jax.tree.map(lambda leaf: jnp.zeros_like(leaf, working_dtype(leaf)), own)
 
     def _init_vectors(self, plan: list[Leaf], params: PyTree) -> optax.OptState:
@@ -64,47 +64,42 @@ class AbstractMatrixOptimizer(eqx.Module):
         extra_args: dict,
     ) -> tuple[PyTree, optax.OptState]:
         """The update from the `directions` by position, and the vector optimizer's next state."""
-        _, gradients, structure = flatten(moment.gradient)
+        structure, other = flatten(moment.gradient)[2], self.vector_optimizer
         steps: list = [None] * len(plan)
-        if self.vector_optimizer is not None:
-            of_vectors, vectors = _step_vectors(
-                self.vector_optimizer, plan, moment, vectors, extra_args
-            )
+        if other is not None:
+            of_vectors, vectors = _step_vectors(other, plan, moment, vectors, extra_args)
             steps = structure.flatten_up_to(of_vectors)
-        weights = structure.flatten_up_to(moment.params) if self._decays(moment.params) else None
+        decay, weights = self.weight_decay, None
+        if decay is not None and moment.params is not None:
+            weights = structure.flatten_up_to(moment.params)
+        elif decay is not None and not (is_known(decay) and decay == 0):
+            raise ValueError("weight_decay needs the parameters: pass them to update(), as params.")
         for i, direction in directions.items():
-            if self.weight_decay is not None and weights and plan[i].view:
-                decay = evaluate("weight_decay", self.weight_decay, moment, direction.dtype)
-                direction += decay * jnp.asarray(weights[i], direction.dtype)
-            rate = evaluate("learning_rate", self.learning_rate, moment, direction.dtype)
-            steps[i] = -rate * direction
+            dtype = direction.dtype
+            if decay is not None and weights and plan[i].view:
+                share = evaluate("weight_decay", decay, moment, dtype)
+                direction += share * jnp.asarray(weights[i], dtype)
+            steps[i] = -evaluate("learning_rate", self.learning_rate, moment, dtype) * direction
 
-        def finish(leaf: Leaf, gradient: Array, step: Array) -> Array:
+        def finish(leaf: Leaf, step: Array) -> Array:
             if not leaf.trained:
-                return _no_update(gradient)
-            clock = evaluate(*self.clock_of(leaf), moment, working_dtype(gradient), gradient)
-            return (clock * jnp.asarray(step, clock.dtype)).astype(jnp.result_type(gradient))
+                return _no_update(leaf.value)
+            clock = evaluate(*self.clock_of(leaf), moment, working_dtype(leaf.value), leaf.value)
+            return (clock * jnp.asarray(step, clock.dtype)).astype(jnp.result_type(leaf.value))
 
-        return structure.unflatten(map(finish, plan, gradients, steps)), vectors
-
-    def _decays(self, params: PyTree) -> bool:
-        """Whether weight decay applies. Only a decay of zero can do without the parameters."""
-        if self.weight_decay is None or params is not None:
-            return self.weight_decay is not None
-        if is_known(self.weight_decay) and self.weight_decay == 0:
-            return False
-        raise ValueError("weight_decay needs the parameters: call update(gradient, state, params).")
+        return structure.unflatten(map(finish, plan, steps)), vectors
 
 
-def _keep(tree: PyTree, kept: Sequence[bool]) -> PyTree:
-    """The tree with `None` in place of each leaf that is not `kept`."""
+def _keep(plan: list[Leaf], tree: PyTree, is_kept: Callable[[Leaf], bool]) -> PyTree:
+    """The tree with `None` in place of each leaf that is not kept."""
     _, leaves, structure = flatten(tree)
-    return structure.unflatten(x if yes or is_absent(x) else None for x, yes in zip(leaves, kept))
+    pairs = zip(leaves, map(is_kept, plan))
+    return structure.unflatten(x if kept or is_absent(x) else None for x, kept in pairs)
 
 
 def _vectors_of(plan: list[Leaf], tree: PyTree) -> PyTree:
     """The part of `tree` that a vector optimizer sees."""
-    return _keep(tree, [leaf.trained and leaf.view is None for leaf in plan])
+    return _keep(plan, tree, lambda leaf: leaf.trained and leaf.view is None)
 
 
 def _step_vectors(

@@ -6,11 +6,12 @@ resolve and keeps the null space of a low-rank matrix empty.
 """
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import cho_factor, cho_solve
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from .._core.jaxlib import in_turn
 from .._core.linalg import dot
@@ -21,7 +22,8 @@ from .factorise import Matrix
 
 Square = Float[Array, "rows rows"]
 
-_FLOOR_IN_EPS = 8
+# A decomposition errs by about this many `eps` of the largest eigenvalue.
+ROUNDINGS = 8
 # The largest eigenvalues lose this factor in relative accuracy, and the smallest gain it.
 _COMPRESSION = 64
 # The refined route diagonalises one row in this many again.
@@ -35,19 +37,13 @@ def gram_power(matrix: Matrix, power: Scalar, tolerance: float) -> tuple[Matrix,
     Also returns the rank: the squared norm of the result at power 0, with `s` in units of the
     largest. It is measured on `matrix`, since the small eigenvalues of `G G^T` are rounding.
     """
-    preconditioner, (values, vectors) = _gram_function(
-        symmetric_product(matrix, matrix), (power - 1) / 2, tolerance
-    )
+    gram = symmetric_product(matrix, matrix)
+    preconditioner, *pairs = floored_power(gram, (power - 1) / 2, 0.0, tolerance, _eigh)
     result = product(preconditioner, matrix)
-
-    def polar_norm(result: Matrix, matrix: Matrix, values: Array, vectors: Square) -> Scalar:
-        gain = _gains(values, jnp.asarray(-0.5, values.dtype), tolerance)[2]
-        polar = jax.lax.cond(
-            power == 0, lambda: result, lambda: product((vectors * gain).T, matrix)
-        )
-        return jnp.square(polar).sum() / jnp.where(values[-1] == 0, 1, values[-1])
-
-    return result, polar_norm(*jax.lax.stop_gradient((result, matrix, values, vectors)))
+    mapped, matrix, (values, vectors) = jax.lax.stop_gradient((result, matrix, pairs))
+    gain = _gains(values, -0.5, 0.0, tolerance)[1]
+    polar = jax.lax.cond(power == 0, lambda: mapped, lambda: product((vectors * gain).T, matrix))
+    return result, jnp.square(polar).sum() / _largest(values)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
@@ -70,13 +66,13 @@ def refined_power(matrix: Matrix, power: Scalar, tolerance: float) -> tuple[Matr
         return square.at[:, :short].set(dot(square[:, :short], by))
 
     gram = turned(gram, turn)
-    gram /= jnp.where(gram[-1, -1] == 0, 1, gram[-1, -1])
-    values, floored, gain = _gains(jnp.diag(gram), exponent, tolerance)
-    slopes = divided_differences(values, gain, exponent, (values == floored) & (gain > 0))
+    gram /= _largest(jnp.diag(gram))
+    values, gain, is_smooth = _gains(jnp.diag(gram), exponent, 0.0, tolerance)
+    slopes = divided_differences(values, gain, exponent, is_smooth)
     # The gain jumps at a rank tolerance, so no first-order term holds across it.
     function = jnp.where((gain > 0)[:, None] & (gain > 0), slopes * gram, 0)
     function = turned(jnp.where(jnp.eye(len(gram), dtype=bool), gain, function), turn.T)
-    polar_gain = _gains(values, jnp.asarray(-0.5, values.dtype), tolerance)[2]
+    polar_gain = _gains(values, -0.5, 0.0, tolerance)[1]
     return product(product(vectors, function), rows), jnp.sum(values * polar_gain**2)
 
 
@@ -86,11 +82,34 @@ def _refined_power_jvp(tolerance: float, primals: tuple, tangents: tuple) -> tup
     return refined_power(*primals, tolerance), change
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def _gram_function(gram: Square, exponent: Scalar, tolerance: float) -> tuple[Square, tuple]:
-    values, vectors = in_turn(_eigh, gram)
-    gain = _gains(values, exponent, tolerance)[2]
-    return product(vectors * gain, vectors.T), (values, vectors)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(3, 4))
+def floored_power(
+    gram: Square, exponent: Scalar, floor: ArrayLike, tolerance: float, eigh: Callable
+) -> tuple[Square, Array, Square]:
+    """A power of `gram` over its largest eigenvalue, and the eigenpairs that `eigh` finds.
+
+    Eigenvalues are first raised to `floor` times the largest, or to their rounding if that is more.
+    The eigenvectors have no derivative.
+    """
+    values, vectors = in_turn(eigh, gram)
+    gain = _gains(values, exponent, floor, tolerance)[1]
+    return product(vectors * gain, vectors.T), values, vectors
+
+
+@floored_power.defjvp
+def _floored_power_jvp(tolerance: float, eigh: Callable, primals: tuple, tangents: tuple) -> tuple:
+    """Divided differences of the gain, which stay finite where `eigh`'s derivative does not."""
+    (gram, exponent, floor), (d_gram, *d_settings) = primals, tangents
+    values, vectors = in_turn(eigh, gram)
+    rotated = product(vectors.T, product(d_gram, vectors))
+    # A gain moves with its own eigenvalue, the largest one, the exponent and the floor.
+    gains, d_values = functools.partial(_gains, tolerance=tolerance), jnp.diag(rotated)
+    found, changes = jax.jvp(gains, (values, exponent, floor), (d_values, *d_settings))
+    (relative, gain, is_smooth), d_gain = found, changes[1]
+    core = divided_differences(relative, gain, exponent, is_smooth) * rotated / _largest(values)
+    core = jnp.where(jnp.eye(len(gram), dtype=bool), d_gain, core)
+    result, change = product(vectors * gain, vectors.T), product(vectors, product(core, vectors.T))
+    return (result, values, vectors), (change, d_values, jnp.zeros_like(vectors))
 
 
 def _eigh(gram: Square) -> tuple[Array, Array]:
@@ -106,32 +125,17 @@ def _eigh(gram: Square) -> tuple[Array, Array]:
     return shift * values / (1 - values), vectors
 
 
-def _gains(values: Float[Array, " rows"], exponent: Scalar, tolerance: float) -> tuple[Array, ...]:
-    """The eigenvalues over the largest, the same floored, and their gains."""
-    floor = _FLOOR_IN_EPS * float(jnp.finfo(values.dtype).eps)
-    relative = values / jnp.where(values[-1] == 0, 1, values[-1])
-    floored = jnp.maximum(relative, floor)
+def _gains(values: Array, exponent: ArrayLike, floor: ArrayLike, tolerance: float) -> tuple:
+    """The eigenvalues over the largest, their gains, and which are neither floored nor cut."""
+    rounding = ROUNDINGS * float(jnp.finfo(values.dtype).eps)
+    relative = values / _largest(values)
+    floored = jnp.maximum(relative, jnp.maximum(jnp.asarray(floor, values.dtype), rounding))
     gain = floored**exponent
-    if tolerance**2 >= floor:
+    if tolerance**2 >= rounding:
         gain = jnp.where((relative <= tolerance**2) & (exponent != 0), 0, gain)
-    return relative, floored, gain
+    return relative, gain, (relative == floored) & (gain > 0)
 
 
-@_gram_function.defjvp
-def _gram_function_jvp(tolerance: float, primals: tuple, tangents: tuple) -> tuple:
-    """Divided differences of the gain, which stay finite where `eigh`'s derivative does not."""
-    (gram, exponent), (d_gram, d_exponent) = primals, tangents
-    values, vectors = in_turn(_eigh, gram)
-    relative, floored, gain = _gains(values, exponent, tolerance)
-    inner = product(vectors.T, product(d_gram, vectors)) / jnp.where(values[-1] == 0, 1, values[-1])
-
-    smooth = (relative == floored) & (gain > 0)
-    slopes = divided_differences(relative, gain, exponent, smooth)
-
-    # Gains depend on eigenvalues relative to the largest, which moves too.
-    by_largest = -jnp.where(smooth, exponent * gain, 0) * inner[-1, -1]
-    core = slopes * inner + jnp.diag(by_largest + gain * jnp.log(floored) * d_exponent)
-    result = product(vectors * gain, vectors.T)
-    factors = values, vectors
-    change = product(vectors, product(core, vectors.T))
-    return (result, factors), (change, jax.tree.map(jnp.zeros_like, factors))
+def _largest(values: Float[Array, " rows"]) -> Scalar:
+    """The last of rising eigenvalues, as a divisor: one for a zero matrix."""
+    return jnp.where(values[-1] == 0, 1, values[-1])

@@ -37,13 +37,12 @@ def jacobi_svd(matrices: Float[Array, "rows columns batch"]) -> tuple[Array, Arr
         rows = jax.lax.fori_loop(0, rounds, lambda _, x: _play_round(x, columns, active), rows)
         return rows, active & _unfinished(rows, columns), count + 1
 
+    def more(state: tuple) -> Array:
+        _, active, sweeps = state
+        return active.any() & (sweeps < _MAX_SWEEPS)
+
     active = jnp.full(batch, size > 1)
     if size > 1:
-
-        def more(state: tuple) -> Array:
-            _, active, sweeps = state
-            return active.any() & (sweeps < _MAX_SWEEPS)
-
         rows, active, _ = jax.lax.while_loop(more, sweep, (rows, active, 0))
     values = jnp.where(active, jnp.nan, jnp.sqrt(_dot(rows, rows, columns)))
     right = rows[:, :columns] * (1 / jnp.where(values > 0, values, 1))[:, None]

@@ -12,21 +12,18 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from equinox.internal import unvmap_any
-from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
+from jaxtyping import Array, ArrayLike, PyTree
 
 from .._core.jaxlib import in_turn
 from .._core.linalg import dot, symmetric
-from .._core.matrices import divided_differences, turning_row_basis
+from .._core.matrices import turning_row_basis
 from .._core.trees import select
 from .batching import symmetric_product
+from .factorise import Matrix
+from .gram import ROUNDINGS, Square, floored_power
 
-Matrix = Float[Array, "rows columns"]
-Square = Float[Array, "side side"]
 Sides = tuple[Square | None, Square | None]
 """One matrix for the rows and one for the columns. A side that is too long has `None`."""
-
-_ROUNDINGS = 8
-"""A decomposition errs by about this many `eps` of the largest eigenvalue."""
 
 
 class MatrixState(NamedTuple):
@@ -46,6 +43,10 @@ class MatrixState(NamedTuple):
     held: PyTree
 
 
+Step = tuple[Array, MatrixState]
+"""The step per unit of rate, and the next state."""
+
+
 class AbstractKroneckerRule(eqx.Module):
     """The moving averages that both rules keep. `steps` counts the gradients, this one included."""
 
@@ -54,12 +55,10 @@ class AbstractKroneckerRule(eqx.Module):
     eps: ArrayLike
 
     @abc.abstractmethod
-    def direction(
-        self, state: MatrixState, gradient: Matrix, steps: Array, is_due: Bool[Array, ""]
-    ) -> tuple[Matrix, MatrixState]:
-        """The step per unit of rate, and the next state. `is_due` asks for a refresh."""
+    def direction(self, state: MatrixState, gradient: Matrix, steps: Array, is_due: Array) -> Step:
+        """The step of a matrix. `is_due` asks for a refresh."""
 
-    def adam(self, state: MatrixState, gradient: Array, steps: Array) -> tuple[Array, MatrixState]:
+    def adam(self, state: MatrixState, gradient: Array, steps: Array) -> Step:
         """As `direction`, for a leaf that has no factors."""
         state = self._absorb(state, gradient)
         state = state._replace(squares=self._with_square(state.squares, gradient))
@@ -89,9 +88,7 @@ class ShampooRule(AbstractKroneckerRule):
     damping: ArrayLike
     graft: bool = eqx.field(static=True)
 
-    def direction(
-        self, state: MatrixState, gradient: Matrix, steps: Array, is_due: Bool[Array, ""]
-    ) -> tuple[Matrix, MatrixState]:
+    def direction(self, state: MatrixState, gradient: Matrix, steps: Array, is_due: Array) -> Step:
         state = self._absorb(state, gradient)
         is_due |= _is_first(state.held, gradient)
         held = _if_due(is_due, lambda: self._roots(state.factors, steps), state.held)
@@ -108,9 +105,11 @@ class ShampooRule(AbstractKroneckerRule):
         def root(factor: Square) -> Square:
             # The powers add up to -1/2, as in full-matrix AdaGrad, also if only one side has one.
             power = jnp.asarray(-0.5 / len(jax.tree.leaves(factors)), factor.dtype)
-            rounding = _ROUNDINGS * jnp.finfo(factor.dtype).eps
-            floor = jnp.maximum(jnp.asarray(self.damping, factor.dtype), rounding)
-            return _floored_power(_unbiased(factor, self.b2, steps), power, floor)
+            floor, mean = jnp.asarray(self.damping, power.dtype), _unbiased(factor, self.b2, steps)
+            relative, values, _ = floored_power(mean, power, floor, 0.0, jnp.linalg.eigh)
+            # A factor that is zero has seen no gradient, and its root stays unset.
+            is_zero = values[-1] <= 0
+            return jnp.where(is_zero, 0, relative * jnp.where(is_zero, 1, values[-1]) ** power)
 
         return jax.tree.map(root, factors)
 
@@ -118,9 +117,7 @@ class ShampooRule(AbstractKroneckerRule):
 class SoapRule(AbstractKroneckerRule):
     """Adam in the eigenbases of the two factors: Algorithms 3 and 4 of Vyas et al."""
 
-    def direction(
-        self, state: MatrixState, gradient: Matrix, steps: Array, is_due: Bool[Array, ""]
-    ) -> tuple[Matrix, MatrixState]:
+    def direction(self, state: MatrixState, gradient: Matrix, steps: Array, is_due: Array) -> Step:
         # The paper refreshes at the end of a step. The start of the next one is the same thing.
         is_due &= ~_is_unset(state.held)
         bases, squares = _if_due(is_due, lambda: _refreshed(state), (state.held, state.squares))
@@ -151,7 +148,7 @@ def _refreshed(state: MatrixState) -> tuple[Sides, Matrix]:
     return (bases[0], bases[1]), squares
 
 
-def _if_due(is_due: Bool[Array, ""], compute: Callable[[], PyTree], otherwise: PyTree) -> PyTree:
+def _if_due(is_due: Array, compute: Callable[[], PyTree], otherwise: PyTree) -> PyTree:
     """Under `vmap`, a branch on each matrix's own flag would compute both sides at every step.
 
     "Some matrix is due" is one value for the whole batch, so this branch is really skipped.
@@ -161,12 +158,12 @@ def _if_due(is_due: Bool[Array, ""], compute: Callable[[], PyTree], otherwise: P
     )
 
 
-def _is_unset(held: Sides) -> Bool[Array, ""]:
+def _is_unset(held: Sides) -> Array:
     """A root or a basis that has been computed has no row of zeros, so one row tells."""
     return jnp.asarray(False) if held[0] is None else ~jnp.any(held[0][0])
 
 
-def _is_first(held: Sides, gradient: Matrix) -> Bool[Array, ""]:
+def _is_first(held: Sides, gradient: Matrix) -> Array:
     """Whether this is the first gradient that is not zero. Behind a zero layer it comes late."""
     return _is_unset(held) & jnp.any(gradient)
 
@@ -193,35 +190,6 @@ def _safe_sqrt(value: Array) -> Array:
     return jnp.where(value == 0, 0, jnp.sqrt(jnp.where(value == 0, 1, value)))
 
 
-def _floored_spectrum(factor: Square, power: Array, floor: Array) -> tuple[Array, ...]:
-    """The eigenvalues and vectors, the power of each floored value, and which exceed the floor."""
-    values, vectors = in_turn(jnp.linalg.eigh, factor)
-    lowest = jnp.maximum(floor * values[-1], jnp.finfo(factor.dtype).tiny)
-    # A factor that is zero has seen no gradient, and its root stays unset.
-    mapped = jnp.where(values[-1] <= 0, 0, jnp.maximum(values, lowest) ** power)
-    return values, vectors, mapped, values > lowest
-
-
-@jax.custom_jvp
-def _floored_power(factor: Square, power: Array, floor: Array) -> Square:
-    """`factor^power`, after raising its eigenvalues to `floor` times the largest."""
-    _, vectors, mapped, _ = _floored_spectrum(factor, power, floor)
-    return dot(vectors * mapped, vectors.T)
-
-
-@_floored_power.defjvp
-def _floored_power_jvp(primals: tuple, tangents: tuple) -> tuple[Square, Square]:
-    """By divided differences (Daleckii and Krein), which are finite at repeated eigenvalues."""
-    (_, power, floor), (d_factor, _, d_floor) = primals, tangents
-    values, vectors, mapped, above = _floored_spectrum(*primals)
-    rotated = dot(vectors.T, dot(d_factor, vectors))
-    change = divided_differences(values, mapped, power, above) * rotated
-    # The floor moves with the largest eigenvalue.
-    of_floor = d_floor / floor + rotated[-1, -1] / jnp.where(above[-1], values[-1], jnp.inf)
-    change += jnp.diag(jnp.where(above, 0, power * mapped * of_floor))
-    return dot(vectors * mapped, vectors.T), dot(vectors, dot(change, vectors.T))
-
-
 @jax.custom_jvp
 def _eigenbasis(factor: Square) -> Square:
     """The eigenvectors as rows, by falling eigenvalue."""
@@ -233,7 +201,7 @@ def _eigenbasis_jvp(primals: tuple, tangents: tuple) -> tuple[Square, Square]:
     """First-order perturbation theory. Vectors of one eigenvalue do not turn into each other."""
     values, vectors = in_turn(jnp.linalg.eigh, primals[0])
     gaps = values - values[:, None]
-    distinct = jnp.abs(gaps) > _ROUNDINGS * jnp.finfo(values.dtype).eps * values[-1]
+    distinct = jnp.abs(gaps) > ROUNDINGS * jnp.finfo(values.dtype).eps * values[-1]
     inverse_gaps = jnp.where(distinct, 1 / jnp.where(distinct, gaps, 1), 0)
     rotated = dot(vectors.T, dot(symmetric(tangents[0]), vectors))
     return vectors.T[::-1], dot(vectors, inverse_gaps * rotated).T[::-1]

@@ -16,23 +16,9 @@ from .layout import Layout
 from .leaves import flatten
 from .plan import Leaf, check_shapes
 from .routes import Method
-from .settings import (
-    Moment,
-    Scheduled,
-    Setting,
-    check_blocks,
-    check_not_negative,
-    evaluate,
-    is_known,
-)
+from .settings import Moment, Scheduled, Setting, check_blocks, check_decay, evaluate
 from .spectral import working_dtype
-from .transform import (
-    Scaling,
-    SpectralScaling,
-    SpectralState,
-    Transformation,
-    scale_by_spectral_power,
-)
+from .transform import Scaling, SpectralScaling, SpectralState, Transformation
 
 
 class MuonState(NamedTuple):
@@ -57,11 +43,9 @@ class Muon(AbstractMatrixOptimizer):
             if not callable(clock):
                 check_positive(f"clocks[{label!r}]", clock, allow_zero=True)
         if self.momentum is not None:
-            check_not_negative("momentum", self.momentum)
+            check_decay("momentum", self.momentum)
         elif self.nesterov:
             raise ValueError("nesterov=True needs a momentum, such as momentum=0.95.")
-        if is_known(self.momentum) and float(self.momentum) >= 1:  # type: ignore[arg-type]
-            raise ValueError(f"momentum must be below 1, but it is {self.momentum}.")
 
     def plan(self, tree: PyTree) -> list[Leaf]:
         """The treatment of each leaf."""
@@ -85,15 +69,14 @@ class Muon(AbstractMatrixOptimizer):
         self, updates: PyTree, state: MuonState, params: PyTree = None, **extra_args: PyTree
     ) -> tuple[PyTree, MuonState]:
         """One step. The result has the structure and the dtypes of `updates`."""
-        plan, (_, gradients, structure) = self.plan(updates), flatten(updates)
-        check_shapes(updates, state.velocity, params)
-        moment = Moment(state.count, updates, params)
-        stepped = [index for index, leaf in enumerate(plan) if self._is_own(leaf)]
-        own = {i: jnp.asarray(gradients[i], working_dtype(gradients[i])) for i in stepped}
+        plan, moment = self.plan(updates), Moment(state.count, updates, params)
+        check_shapes(plan, state.velocity, params)
+        stepped = {i: leaf.value for i, leaf in enumerate(plan) if self._is_own(leaf)}
+        own = {i: jnp.asarray(gradient, working_dtype(gradient)) for i, gradient in stepped.items()}
 
         # Optax's `trace` runs leaf by leaf, so that the momentum takes each leaf's dtype.
         # Its state is kept in ours, under the name that stored checkpoints use.
-        velocity = state.velocity
+        velocity, structure = state.velocity, flatten(updates)[2]
         if self.momentum is not None:
             buffers = structure.flatten_up_to(velocity)
             for i in stepped:
@@ -163,16 +146,7 @@ def muon(
         An Optax transformation. Its `rule` is the Equinox module that holds the options. Its
         state's `status` gives the first step at which a matrix could not be mapped.
     """
-    spectral = scale_by_spectral_power(
-        power,
-        powers=powers,
-        layout=layout,
-        labels=labels,
-        exclude=exclude,
-        method=method,
-        scaling=scaling,
-        tolerance=tolerance,
-    )
-    blocks = check_blocks("clocks", clocks)
-    shared = learning_rate, weight_decay, vector_optimizer
-    return Transformation.of(Muon(*shared, spectral.rule, blocks, momentum, nesterov))
+    blocks = check_blocks("powers", powers)
+    spectral = SpectralScaling(power, blocks, layout, labels, exclude, method, scaling, tolerance)
+    fields = learning_rate, weight_decay, vector_optimizer, spectral, check_blocks("clocks", clocks)
+    return Transformation.of(Muon(*fields, momentum, nesterov))

@@ -11,18 +11,25 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Int, PyTree
 
-from .._core.checks import check_count, check_positive, is_traced
+from .._core.checks import check_count, check_positive
 from .descent import AbstractMatrixOptimizer
-from .kronecker import AbstractKroneckerRule, MatrixState, ShampooRule, SoapRule
-from .layout import Layout, MatrixView, check_layout
+from .kronecker import AbstractKroneckerRule, MatrixState, ShampooRule, SoapRule, Step
+from .layout import Layout, check_layout
 from .leaves import flatten
 from .plan import Leaf, check_shapes, plan_leaves
-from .settings import Moment, Scheduled, check_scalar
+from .settings import Moment, Scheduled, check_decay, check_scalar
 from .spectral import working_dtype
 from .transform import Transformation
 
 _MAX_SIDE = 4096
 """A factor of this side holds 64 MiB in float32, and takes seconds to decompose on a CPU."""
+
+# Such a state has no second moments for vectors, and to go on would mix two algorithms in one run.
+_EARLIER_STATE = (
+    "This state is from hierflow 0.2, whose Shampoo and SOAP were other algorithms, so its run "
+    "cannot be continued. Start the optimizer anew from the stored weights, or finish the run "
+    "with hierflow 0.2. To resume a study, first delete the checkpoint of this loop."
+)
 
 
 class PreconditionedState(NamedTuple):
@@ -48,10 +55,8 @@ class Preconditioned(AbstractMatrixOptimizer):
 
     def __check_init__(self) -> None:
         for name in ("momentum", "b2"):
-            decay = getattr(self.matrix_rule, name)
-            check_scalar(name, decay)
-            if not is_traced(decay) and not 0 <= decay < 1:
-                raise ValueError(f"{name} must be at least 0 and below 1, but it is {decay}.")
+            check_scalar(name, getattr(self.matrix_rule, name))
+            check_decay(name, getattr(self.matrix_rule, name))
         check_positive("eps", self.matrix_rule.eps)
         check_count("refresh_every", self.refresh_every)
         check_count("max_side", self.max_side)
@@ -66,8 +71,7 @@ class Preconditioned(AbstractMatrixOptimizer):
         plan = self.plan(params)
 
         def factors() -> PyTree:
-            leaves = zip(plan, flatten(params)[1])
-            by_path = {leaf.path: self._zero_sides(leaf.view, x) for leaf, x in leaves if leaf.view}
+            by_path = {leaf.path: self._zero_sides(leaf) for leaf in plan if self._is_own(leaf)}
             # `tree_map_params` calls `init` on an empty tree. An empty dict would not match the
             # real one, but a leaf matches anything.
             return by_path or jnp.zeros(0)
@@ -81,19 +85,18 @@ class Preconditioned(AbstractMatrixOptimizer):
         self, updates: PyTree, state: PreconditionedState, params: PyTree = None, **extra: PyTree
     ) -> tuple[PyTree, PreconditionedState]:
         """One step. The result has the structure and the dtypes of `updates`."""
-        plan, (_, gradients, structure) = self.plan(updates), flatten(updates)
-        check_shapes(updates, state.matrices.momentum, params)
+        if not isinstance(state.matrices, MatrixState):
+            raise ValueError(_EARLIER_STATE)
+        plan, structure = self.plan(updates), flatten(updates)[2]
+        check_shapes(plan, state.matrices.momentum, params)
         momenta, squares = map(structure.flatten_up_to, state.matrices[:2])
         factors, held = map(copy.copy, state.matrices[2:])
         directions = {}
         for i, leaf in enumerate(plan):
             if self._is_own(leaf):
-                sides = (factors[leaf.path], held[leaf.path]) if leaf.view else 2 * [(None, None)]
-                before = MatrixState(momenta[i], squares[i], *sides)
-                directions[i], after = self._direction(leaf.view, gradients[i], before, state.count)
-                momenta[i], squares[i] = after.momentum, after.squares
-                if leaf.view:
-                    factors[leaf.path], held[leaf.path] = after.factors, after.held
+                before = MatrixState(momenta[i], squares[i], factors[leaf.path], held[leaf.path])
+                directions[i], after = self._direction(leaf, before, state.count)
+                momenta[i], squares[i], factors[leaf.path], held[leaf.path] = after
         moment = Moment(state.count, updates, params)
         steps, vectors = self._descend(plan, directions, moment, state.vectors, extra)
         momenta, squares = structure.unflatten(momenta), structure.unflatten(squares)
@@ -101,14 +104,14 @@ class Preconditioned(AbstractMatrixOptimizer):
         count = jnp.asarray(optax.safe_increment(state.count))
         return steps, PreconditionedState(count, matrices, vectors)
 
-    def _zero_sides(self, view: MatrixView, weights: Array) -> tuple[Array | None, ...]:
-        zeros = functools.partial(jnp.zeros, dtype=working_dtype(weights))
+    def _zero_sides(self, leaf: Leaf) -> tuple[Array | None, ...]:
+        if (view := leaf.view) is None:
+            return None, None
+        zeros = functools.partial(jnp.zeros, dtype=working_dtype(leaf.value))
         return tuple(zeros((view.count, n, n)) if n <= self.max_side else None for n in view.sides)
 
-    def _direction(
-        self, view: MatrixView | None, gradient: Array, before: MatrixState, count: Array
-    ) -> tuple[Array, MatrixState]:
-        """The step of one leaf per unit of rate, and its next state."""
+    def _direction(self, leaf: Leaf, before: MatrixState, count: Array) -> Step:
+        view, gradient = leaf.view, leaf.value
         # The user may keep the moments in a narrower dtype, and gets them back in it.
         dtype = jnp.promote_types(working_dtype(gradient), before.momentum.dtype)
         gradient, state = jax.tree.map(lambda x: jnp.asarray(x, dtype), (gradient, before))

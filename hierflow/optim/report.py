@@ -2,11 +2,10 @@
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PyTree
+from jaxtyping import PyTree
 
 from .._core.checks import is_traced
 from .._core.parameters import split_parameters
-from .leaves import flatten
 from .optimizer import Muon
 from .plan import Leaf
 from .preconditioned import Preconditioned
@@ -29,8 +28,7 @@ def describe(optimizer: Transformation, params: PyTree) -> None:
             f"before any chain or wrapper, but it got a {type(optimizer).__name__}."
         )
     rule, params = optimizer.rule, split_parameters(params)[0]
-    pairs = zip(rule.plan(params), flatten(params)[1])
-    rows = [_row(rule, leaf, value) for leaf, value in pairs if leaf.trained]
+    rows = [_row(rule, leaf) for leaf in rule.plan(params) if leaf.trained]
     columns = ["leaf", "label", "array", "rule"]
     columns += ["factors"] if isinstance(rule, Preconditioned) else ["power", "clock"]
     if all(row["label"] == row["leaf"] for row in rows):
@@ -41,7 +39,7 @@ def describe(optimizer: Transformation, params: PyTree) -> None:
         print("  ".join(cell.ljust(width) for cell, width in zip(line, widths)).rstrip())
 
 
-def _row(rule: PyTree, leaf: Leaf, value: Array) -> dict[str, str]:
+def _row(rule: PyTree, leaf: Leaf) -> dict[str, str]:
     view = leaf.view
     if view is not None:
         treatment = "matrix" if view.count == 1 else f"{view.count} matrices"
@@ -52,12 +50,8 @@ def _row(rule: PyTree, leaf: Leaf, value: Array) -> dict[str, str]:
         treatment = "vector_optimizer"
     else:
         treatment = "gradient descent" if isinstance(rule, Muon) else "Adam"
-    row = {
-        "leaf": leaf.path,
-        "label": leaf.label,
-        "array": f"{jnp.result_type(value)}{list(np.shape(value))}",
-        "rule": treatment,
-    }
+    array = f"{jnp.result_type(leaf.value)}{list(np.shape(leaf.value))}"
+    row = {"leaf": leaf.path, "label": leaf.label, "array": array, "rule": treatment}
     if isinstance(rule, Preconditioned):
         sides = [side for side in view.sides if side <= rule.max_side] if view else []
         return row | {"factors": ", ".join(f"{side} x {side}" for side in sides) or "-"}

@@ -60,12 +60,8 @@ def map_stack(
         method = "gram"
     elif method == "fast":
         route = functools.partial(map_stack, tolerance=tolerance, stored=stored)
-        return jax.lax.platform_dependent(
-            matrices,
-            powers,
-            cpu=functools.partial(route, method="gram"),
-            default=functools.partial(route, method="polynomial_bfloat16"),
-        )
+        cpu, other = (functools.partial(route, method=m) for m in ("gram", "polynomial_bfloat16"))
+        return jax.lax.platform_dependent(matrices, powers, cpu=cpu, default=other)
 
     tiny = uses_jacobi((rows, columns), method)
     one: Callable[[Matrix, Scalar], Mapped]
@@ -122,9 +118,7 @@ def _tiny(tolerance: float, method: str, matrix: Matrix, power: Scalar) -> Mappe
     def many(matrices: Array, powers: Array) -> tuple[Array, Array]:
         return assemble(factorise_many(matrices, method), powers, tolerance)[:2]
 
-    def one(matrix: Matrix, power: Scalar) -> Mapped:
-        return _differentiable(tolerance, method, matrix, power)
-
+    one = functools.partial(_differentiable, tolerance, method)
     return batch_last(one, functools.partial(_guarded, many))(matrix, power)
 
 

@@ -1,7 +1,7 @@
 """Hyperparameters that are constants, schedules, or rules on the gradient and the parameters."""
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,6 @@ from .._core.signatures import named, required
 
 Scheduled = ArrayLike | Callable[[Array], ArrayLike]
 Setting = ArrayLike | Callable[..., ArrayLike]
-
-_RULE_KEYWORDS = ("step", "leaf")
 
 
 class Moment(NamedTuple):
@@ -44,13 +42,12 @@ def check_setting(name: str, setting: object, *, rule: bool = False) -> None:
         if isinstance(setting, Mapping):
             raise TypeError(f"{name} cannot be a dict; per-block values go in powers= and clocks=.")
         return check_scalar(name, setting)
-    arguments = required(setting)
     if is_rule(setting) and not rule:
         raise TypeError(
             f"{name} must be a number or a schedule f(step). A rule f(gradient, params) goes in "
             'powers= or clocks=, where the label "*" stands for every block.'
         )
-    if not is_rule(setting) and len(arguments) > 1:
+    if not is_rule(setting) and len(arguments := required(setting)) > 1:
         raise TypeError(
             f"{name} must be a schedule f(step) or a rule f(gradient, params), which may also name "
             f"step and leaf, but it takes ({', '.join(arguments)})."
@@ -58,15 +55,22 @@ def check_setting(name: str, setting: object, *, rule: bool = False) -> None:
 
 
 def check_not_negative(name: str, setting: object) -> None:
-    """Refuse anything but a schedule, or a scalar that is not negative."""
+    """As `check_setting`, and refuse a negative number too."""
     check_setting(name, setting)
     if not callable(setting):
         check_positive(name, setting, allow_zero=True)
 
 
+def check_decay(name: str, decay: Any) -> None:
+    """Refuse a decay of an average that is not in [0, 1)."""
+    check_not_negative(name, decay)
+    if is_known(decay) and decay >= 1:
+        raise ValueError(f"{name} must be below 1, but it is {decay}.")
+
+
 def is_known(setting: object) -> bool:
     """Whether `setting` is a number that Python can read."""
-    return not (setting is None or callable(setting) or is_traced(setting))
+    return not (callable(setting) or is_traced(setting))
 
 
 def check_blocks(name: str, blocks: Mapping[str, Setting] | None) -> dict[str, Setting]:
@@ -83,9 +87,8 @@ def check_blocks(name: str, blocks: Mapping[str, Setting] | None) -> dict[str, S
 def is_rule(setting: object) -> bool:
     """Whether `setting` is a function of the gradient and the parameters."""
     arguments = required(setting) if callable(setting) else []
-    return (
-        len(arguments) >= 2 and [a for a in arguments if a not in _RULE_KEYWORDS] == arguments[:2]
-    )
+    trees = [name for name in arguments if name not in ("step", "leaf")]
+    return len(trees) == 2 and trees == arguments[:2]
 
 
 def evaluate(

@@ -49,7 +49,9 @@ def spectral_power(
         ValueError: If an input is not finite or has the wrong shape.
         RuntimeError: If the factorisation fails.
     """
-    matrix, power = as_float("matrix", matrix), _as_power(power)
+    matrix = as_float("matrix", matrix)
+    with jax.ensure_compile_time_eval():  # A known power can then be checked inside `jit` too.
+        power = as_float("power", power)
     if matrix.ndim < 2:
         raise ValueError(f"matrix must have at least 2 axes, but it has shape {matrix.shape}.")
     batch = matrix.shape[:-2]
@@ -100,12 +102,6 @@ def working_dtype(stored: ArrayLike | DTypeLike) -> np.dtype:
     """Half precision is stored, but computed in float32."""
     dtype = jnp.result_type(stored)
     return np.dtype(dtype if jnp.finfo(dtype).bits >= 32 else np.float32)
-
-
-def _as_power(power: ArrayLike) -> Array:
-    """Keep a known value concrete, so that it can be checked inside `jit` too."""
-    with jax.ensure_compile_time_eval():
-        return as_float("power", power)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))

@@ -114,34 +114,27 @@ class SpectralScaling(eqx.Module):
         return structure.unflatten(cast), state
 
     def apply(
-        self,
-        plan: list[Leaf],
-        directions: Mapping[int, Array],
-        state: SpectralState,
-        moment: Moment,
+        self, plan: list[Leaf], directions: dict[int, Array], state: SpectralState, moment: Moment
     ) -> tuple[dict[int, Array], SpectralState]:
         """The mapped `directions` of the matrix leaves by position, in their working dtypes.
 
         Leaves with equal sides and dtype go through their route as one batch.
         """
-        gradients = flatten(moment.gradient)[1]
         groups: dict[tuple, dict[int, MatrixView]] = collections.defaultdict(dict)
         for index, leaf in enumerate(plan):
             if leaf.view:
-                groups[leaf.view.sides, jnp.result_type(gradients[index])][index] = leaf.view
+                groups[leaf.view.sides, jnp.result_type(leaf.value)][index] = leaf.view
 
         mapped, failed = {}, jnp.asarray(False)
         for (sides, stored), views in groups.items():
             dtype, stacks, powers = working_dtype(stored), [], []
             for index, view in views.items():
-                power = evaluate(*self.power_of(plan[index]), moment, dtype, gradients[index])
+                power = evaluate(*self.power_of(plan[index]), moment, dtype, plan[index].value)
                 powers.append(jnp.broadcast_to(power, view.count))
                 stacks.append(view.to_stack(jnp.asarray(directions[index], dtype)))
-            stack, power = jnp.concatenate(stacks), jnp.concatenate(powers)
+            given = jnp.concatenate(stacks), jnp.concatenate(powers)
             counts = [view.count for view in views.values()]
-            result, rank, valid, sound = map_stack(
-                stack, power, self.method, self.tolerance, stored
-            )
+            result, rank, valid, sound = map_stack(*given, self.method, self.tolerance, stored)
             # A gradient that is not finite gives NaN, so that the caller sees a divergence. If the
             # factorisation of a finite one fails, that matrix skips the step and keeps its weights.
             result = jnp.where((valid & ~sound)[:, None, None], 0, result)
@@ -173,10 +166,7 @@ def scale_by_spectral_power(
     """Apply `spectral_power` to every matrix of the updates, and pass the other leaves on.
 
     It has no learning rate and no minus sign: chain it as you would `optax.scale_by_adam`.
-    The arguments are those of `muon`.
-
-    Returns:
-        An Optax transformation. Its state has the fields `count` and `status`.
+    The arguments are those of `muon`. Its state has the fields `count` and `status`.
     """
     blocks = check_blocks("powers", powers)
     module = SpectralScaling(power, blocks, layout, labels, exclude, method, scaling, tolerance)

@@ -1,6 +1,7 @@
 """The checked conjugate gradients of `project`, as a Lineax solver."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,11 +11,13 @@ import jax.numpy as jnp
 import lineax as lx
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
+from lineax import RESULTS
 
 from ..._core.checks import Numbers, check_choice, check_positive, is_traced
-from .projection import Inputs, Projection, project_on, retraced
+from ..._core.tracing import jit_anew
+from .projection import Inputs, Projection, project_on
 from .solvers import DualCG, PrimalCG, checked_solver
-from .tangent import Tangent
+from .tangent import Product, Tangent
 
 
 class CheckedCG(lx.AbstractLinearSolver):
@@ -81,34 +84,25 @@ class CheckedCG(lx.AbstractLinearSolver):
         return as_input(found + step)
 
     def solve(
-        self,
-        forward: Callable[[Array], Array],
-        transpose: Callable[[Array], Array],
-        field: Numbers,
-        metric: Numbers | None = None,
+        self, forward: Product, transpose: Product, field: Numbers, metric: Numbers | None = None
     ) -> Projection:
         """`project` for your own pair of products, which the probes then check.
+
+        The status is "failed_probe" if the two are not adjoint.
 
         Args:
             forward: `v -> B v`, traceable by JAX.
             transpose: `y -> B^T y`.
             field: The flat vector to project.
             metric: The diagonal of `M`, by default ones.
-
-        Returns:
-            The projection, whose status is "failed_probe" if the two are not adjoint.
         """
         inputs = Inputs.checked(field, metric)
-        pull = retraced(transpose, inputs.field)
-        zero = jnp.zeros_like(eqx.filter_eval_shape(pull, inputs.field))
-        return _solve_pair(retraced(forward, zero), pull, zero, inputs, self)
+        return jit_anew(functools.partial(_solve_pair, forward, transpose))(inputs, self)
 
     def init(self, operator: lx.AbstractLinearOperator, options: dict[str, Any]) -> Any:
         return lx.linearise(operator)
 
-    def compute(
-        self, state: Any, vector: PyTree, options: dict[str, Any]
-    ) -> tuple[PyTree, lx.RESULTS, dict[str, Any]]:
+    def compute(self, state: Any, vector: PyTree, options: dict) -> tuple[PyTree, RESULTS, dict]:
         field, as_output = ravel_pytree(vector)
         zero, as_input = ravel_pytree(jax.tree.map(jnp.zeros_like, state.in_structure()))
         transposed = state.transpose()
@@ -123,12 +117,10 @@ class CheckedCG(lx.AbstractLinearSolver):
         with jax.default_matmul_precision("highest"):
             fit = project_on(tangent, Inputs(field), solver, self.probe_tolerance)
         gap = jnp.maximum(fit.adjoint_gap, fit.symmetry_gap)
-        result = lx.RESULTS.where(
-            fit.converged, lx.RESULTS.successful, lx.RESULTS.max_steps_reached
-        )
-        result = lx.RESULTS.where(gap > self.probe_tolerance, lx.RESULTS.breakdown, result)
+        result = RESULTS.where(fit.converged, RESULTS.successful, RESULTS.max_steps_reached)
+        result = RESULTS.where(gap > self.probe_tolerance, RESULTS.breakdown, result)
         finite = jnp.isfinite(gap + fit.range_residual)
-        result = lx.RESULTS.where(finite, result, lx.RESULTS.nonfinite_input)
+        result = RESULTS.where(finite, result, RESULTS.nonfinite_input)
         checks = ("optimality", "range_residual", "adjoint_gap", "symmetry_gap")
         statistics = {"num_steps": fit.steps, **{name: getattr(fit, name) for name in checks}}
         return as_input(fit.update), result, statistics
@@ -137,7 +129,9 @@ class CheckedCG(lx.AbstractLinearSolver):
         return state.transpose(), options
 
     def conj(self, state: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        # Lineax asks for this only to differentiate in the operator.
+        # Lineax asks for this only to differentiate in the operator. The true change has the term
+        # `(A^T A + ridge)^-1 dA^T r` for the remainder `r`. Lineax's rule cannot form it from any
+        # solver's answers, since it keeps the part that holds `r` inside the row space of `A`.
         if is_traced(self.ridge) or self.ridge:
             raise ValueError(
                 "lineax.linear_solve differentiates in the operator as if the ridge were zero. "
@@ -153,13 +147,9 @@ def _constant(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: jax.lax.stop_gradient(x) if eqx.is_array(x) else x, tree)
 
 
-@eqx.filter_jit
-def _solve_pair(
-    forward: Callable, transpose: Callable, zero: Array, inputs: Inputs, solver: CheckedCG
-) -> Projection:
-    pair = (
-        lambda v: forward(v).astype(zero.dtype),
-        lambda y: transpose(y.astype(inputs.field.dtype)),
-    )
-    tangent = Tangent(*pair, inputs.field.size, zero.size, zero.dtype)
-    return project_on(tangent, inputs, solver.ridge_solver, solver.probe_tolerance)
+def _solve_pair(forward: Product, transpose: Product, inputs: Inputs, cg: CheckedCG) -> Projection:
+    field = inputs.field
+    pulled = transpose(field)  # For its shape and type.
+    pair = lambda v: forward(v).astype(pulled.dtype), lambda y: transpose(y.astype(field.dtype))
+    tangent = Tangent(*pair, field.size, pulled.size, pulled.dtype)
+    return project_on(tangent, inputs, cg.ridge_solver, cg.probe_tolerance)

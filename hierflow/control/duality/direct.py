@@ -12,7 +12,7 @@ from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Array
 
 from ..._core.linalg import dot, norm
-from .ridge import PRODUCT_ROUNDINGS, Doubt, RidgeProblem, Solved
+from .ridge import PRODUCT_ROUNDINGS, RidgeProblem, Solved
 from .tangent import Tangent
 
 # A singular value within this factor of the resolution has too few correct digits to solve with.
@@ -22,14 +22,14 @@ _ERROR_ROUNDINGS = 2
 
 
 def solve_directly(
-    matrix: Array, probed: Tangent, fields: Array, ridges: Array, tolerance: Array
+    matrix: Array, probed: Tangent, fields: Array, ridges: Array, tolerance: Array, box_steps: int
 ) -> Solved:
     """Solve each field at its ridge with one SVD, or with QR if the columns differ much in size."""
     # LAPACK can hang on a NaN, so it gets zeros. The caller still sees the NaN in the products.
     finite = jnp.where(jnp.isfinite(matrix), matrix, 0)
     left, values, right = jnp.linalg.svd(finite, full_matrices=False)
     norms = jnp.linalg.norm(finite, axis=0)
-    problem = RidgeProblem(Tangent.of_matrix(matrix), values[0], norms, tolerance, 0)
+    problem = RidgeProblem(Tangent.of_matrix(matrix), values[0], norms, tolerance, box_steps)
     # A last solve, without ridge, gives the distance.
     fields, ridges = jnp.vstack([fields, fields[0]]), jnp.pad(ridges, (0, 1))
     # Float32 has few digits to spare, so it solves with all that it can, and estimates its error.
@@ -60,7 +60,7 @@ def solve_directly(
     solves = jax.vmap(problem.check)(fields, ridges, updates, jnp.zeros(len(ridges), jnp.int32))
     residuals = jnp.linalg.norm(solves.remainder, axis=1)
     resolved = jnp.where(values > problem.resolution * problem.top, values, 0)
-    doubt = Doubt(error, noise * residuals[0]) if is_single else None
+    doubt = (error, noise * residuals[0]) if is_single else None
     asked = solves.pick(slice(-1))
     return Solved(problem, asked, residuals[-1], jnp.asarray(True), resolved, probed, doubt)
 

@@ -1,20 +1,21 @@
 """The metric ridge projection of a field on the range of a tangent."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from ..._core.checks import Numbers, as_float, check_finite, check_positive, is_traced
-from ..._core.linalg import norm, normalise
+from ..._core.linalg import normalise
 from ..._core.results import AbstractResult, Evidence, Status
+from ..._core.tracing import jit_anew, version_of
 from ..._core.trees import all_finite
-from .ridge import TRUSTED_SHARE, Solved, solve_in_box
+from .ridge import TRUSTED_SHARE, solve_in_box
 from .solvers import AnySolver, Solver, checked_solver
 from .tangent import Tangent, whitening
 
@@ -135,11 +136,11 @@ def project(
     """Minimise `|B u - field|^2 + ridge u^T diag(metric) u`, with `B` the observable's Jacobian.
 
     Whatever the solver, `B` is probed for adjointness, and the update is judged by the recomputed
-    primal optimality residual. It works under `jit`.
+    primal optimality residual. An unconverged solve returns its last iterate. It works under `jit`.
 
     Args:
-        observable: A map from `k` gates to `D` numbers. A plain function is compiled on every
-            call; an `equinox.Module` or `equinox.Partial` is compiled once for its shapes.
+        observable: A map from `k` gates to `D` numbers. An `equinox.Module` or `equinox.Partial`
+            is the faster on repeated calls: a plain function has the solver traced each time.
         gates: Where to linearise it.
         field: The displacement `d` to imitate.
         metric: The diagonal of `M`, by default ones. A gate with a zero entry is left out.
@@ -147,17 +148,12 @@ def project(
         bounds: Lower and upper bounds on `u`, for a box-constrained solve beside the free one.
         other_fields: Further fields, one a row, to project on the same tangent.
         probe_tolerance: The largest adjoint or symmetry gap that passes.
-
-    Returns:
-        The update, its residual and the checks. An unconverged solve returns its last iterate.
     """
     check_positive("probe_tolerance", probe_tolerance)
     settings = checked_solver(solver), as_float("probe_tolerance", probe_tolerance, 0)
     point = as_float("gates", gates, ndim=1)
     point = point.astype(jnp.promote_types(point.dtype, jnp.float32))
     check_finite("gates", point)
-    if not isinstance(observable, eqx.Module):
-        observable = retraced(observable, point)
     inputs = Inputs.checked(field, metric)
     if bounds is not None:
         lower, upper = (as_float("bounds", bound) for bound in bounds)
@@ -167,24 +163,18 @@ def project(
     if other_fields is not None:
         inputs = inputs._replace(other_fields=as_float("other_fields", other_fields, ndim=2))
         check_finite("other_fields", inputs.other_fields)
-    return _project_function(observable, point, inputs, *settings)
-
-
-def retraced(function: Callable[[Array], Array], point: Array) -> Callable[[Array], Array]:
-    """`function` traced again, with the arrays that it captures as arguments.
-
-    A cached trace would keep the old values of arrays that the caller has since replaced.
-    """
-    return eqx.filter_closure_convert(lambda values: function(values), point)
+    if isinstance(observable, eqx.Module):
+        return _project_module(version_of(observable, point), observable, point, inputs, *settings)
+    return jit_anew(functools.partial(_project, observable))(point, inputs, *settings)
 
 
 @eqx.filter_jit
-def _project_function(
-    observable: Callable,
-    gates: Array,
-    inputs: Inputs,
-    solver: Solver,
-    probe_tolerance: Array,
+def _project_module(version: Hashable, *arguments: PyTree) -> Projection:
+    return _project(*arguments)
+
+
+def _project(
+    observable: Callable, gates: Array, inputs: Inputs, solver: Solver, probe_tolerance: Array
 ) -> Projection:
     with jax.default_matmul_precision("highest"):
         # The coarser of the two types sets the precision that the products really have.
@@ -226,7 +216,7 @@ def project_on(
     adjoint_gap, symmetry_gap = solved.probed.probe()
 
     solve = solves.pick(0)
-    update_error, least_residual = _rounding_errors(solved, ridge)
+    update_error, least_residual = solved.rounding_errors(ridge)
     is_solved = solve.converged & (update_error <= TRUSTED_SHARE)
     residual = jnp.linalg.norm(solve.remainder)
     distance = jnp.minimum(distance, residual)
@@ -245,9 +235,8 @@ def project_on(
     if inputs.bounds is not None:
         lower, upper = map(cast, inputs.bounds)
         moves = to_gates > 0
-        box = [
-            jnp.where(moves, bound / jnp.where(moves, to_gates, 1), 0) for bound in (lower, upper)
-        ]
+        divisors = jnp.where(moves, to_gates, 1)
+        box = [jnp.where(moves, bound / divisors, 0) for bound in (lower, upper)]
         bounded = solve_in_box(solved.problem, field, ridge, solve, *box)
         bounded_update = jnp.clip(bounded.update * to_gates, lower, upper)
         bounded_residual, bounded_converged = jnp.linalg.norm(bounded.remainder), bounded.converged
@@ -281,21 +270,3 @@ def project_on(
         update_error=update_error,
         least_residual=jnp.where(solve.converged, least_residual, 0),
     )
-
-
-def _rounding_errors(solved: Solved, ridge: Array) -> tuple[Array, Array]:
-    """The relative error of the first update, and the least that its residual could be."""
-    problem, solve = solved.problem, solved.solves.pick(0)
-    residual = norm(solve.remainder)
-    if solved.doubt is None:
-        return jnp.zeros_like(residual), residual
-    error, unseen = solved.doubt
-    # An update is never wrong by more than it takes to fit all of the remainder at this ridge.
-    error = jnp.fmin(error, residual / (2 * jnp.sqrt(ridge)))
-    share = error / problem.size_of(solve.update)
-    # An overlooked gradient lowers the objective by at most its size times the distance to the
-    # minimum, and the squared residual by twice that. If some direction is unresolved, only the
-    # ridge bounds that distance.
-    distance = jnp.where(share <= TRUSTED_SHARE, error, unseen / ridge)
-    least = jnp.sqrt(jnp.fmax(residual**2 - 2 * unseen * distance, 0))
-    return share, jnp.maximum(least - problem.eps * norm(problem.norms * solve.update), 0)

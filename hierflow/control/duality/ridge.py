@@ -52,20 +52,13 @@ class Solve(NamedTuple):
         return Solve(*(leaf[index] for leaf in self))
 
 
-class Doubt(NamedTuple):
-    """What float32 leaves open about a solve.
+class Solved(NamedTuple):
+    """The solves of some unit fields, and what the projection needs to check and to bound them.
 
     Attributes:
-        error: The size of a change of the update that the solver cannot tell from none.
-        unseen: The size of a gradient that it could have overlooked.
+        doubt: In float32, the size of a change of the first update that the solver cannot tell
+            from none, and the size of a gradient that it could have overlooked.
     """
-
-    error: Array
-    unseen: Array
-
-
-class Solved(NamedTuple):
-    """The solves of some unit fields, and what the projection needs to check and to bound them."""
 
     problem: "RidgeProblem"
     solves: Solve
@@ -73,7 +66,24 @@ class Solved(NamedTuple):
     distance_converged: Array
     singular_values: Array | None
     probed: Tangent
-    doubt: Doubt | None
+    doubt: tuple[Array, Array] | None
+
+    def rounding_errors(self, ridge: Array) -> tuple[Array, Array]:
+        """The relative error of the first update, and the least that its residual could be."""
+        problem, solve = self.problem, self.solves.pick(0)
+        residual = norm(solve.remainder)
+        if self.doubt is None:
+            return jnp.zeros_like(residual), residual
+        error, unseen = self.doubt
+        # An update is never wrong by more than it takes to fit all of the remainder at this ridge.
+        error = jnp.fmin(error, residual / (2 * jnp.sqrt(ridge)))
+        share = error / problem.size_of(solve.update)
+        # An overlooked gradient lowers the objective by at most its size times the distance to the
+        # minimum, and the squared residual by twice that. If some direction is unresolved, only the
+        # ridge bounds that distance.
+        distance = jnp.where(share <= TRUSTED_SHARE, error, unseen / ridge)
+        least = jnp.sqrt(jnp.fmax(residual**2 - 2 * unseen * distance, 0))
+        return share, jnp.maximum(least - problem.eps * norm(problem.norms * solve.update), 0)
 
 
 class RidgeProblem(NamedTuple):
@@ -110,9 +120,7 @@ class RidgeProblem(NamedTuple):
         sizes = jnp.sqrt(jnp.square(self.norms) + ridge)
         return jnp.where(self.significant, jnp.maximum(1, _FAINT * sizes.max() / sizes), 1)
 
-    def judge(
-        self, gradient: Array, pull: Array, update: Array, gains: Array
-    ) -> tuple[Array, Array]:
+    def judge(self, gradient: Array, pull: Array, update: Array, gains: Array) -> tuple[Array, ...]:
         """`|gradient| / |pull|` after scaling by `gains`, and whether it is small enough.
 
         Here `gradient = B^T (d - B u) - ridge u` and `pull = B^T d`. What rounding alone would
@@ -164,7 +172,7 @@ class RidgeProblem(NamedTuple):
         update = gains * point
         return Solve(update, remainder, *self.judge(error / gains, pull, update, gains), steps)
 
-    def refine(self, fields: Array, ridges: Array, solves: Solve) -> tuple[Solve, Doubt]:
+    def refine(self, fields: Array, ridges: Array, solves: Solve) -> tuple[Solve, tuple]:
         """Take converged solves as far as float32 allows, and find what the first cannot see.
 
         A direction of singular value `sigma` shows in the gradient only in proportion to `sigma`,
@@ -202,7 +210,7 @@ class RidgeProblem(NamedTuple):
         is_measured &= is_finished[-1]
         error = jnp.where(is_measured, jnp.fmin(norm(probe.update), at_most), at_most)
         refined = refined._replace(converged=converged, steps=solves.steps + refined.steps)
-        return refined, Doubt(jnp.where(goals[0] > 0, error, 0), goals[0])
+        return refined, (jnp.where(goals[0] > 0, error, 0), goals[0])
 
     def dual(self, field: Array, ridge: Array) -> Solve:
         """CG on `(B B^T + ridge) alpha = d`, then `u = B^T alpha`."""
@@ -220,10 +228,8 @@ class RidgeProblem(NamedTuple):
 
         # The primal optimality residual is B^T times the dual one.
         goal = self.tolerance * pull / jnp.where(self.top > 0, self.top, 1)
-        zero = jnp.zeros(self.tangent.columns, field.dtype)
-        _, _, update, steps = self._restarted_cg(
-            operator, residual, jnp.zeros_like(field), zero, ridge, goal
-        )
+        start, zero = jnp.zeros_like(field), jnp.zeros(self.tangent.columns, field.dtype)
+        update, steps = self._restarted_cg(operator, residual, start, zero, ridge, goal)[2:]
         return self.check(field, ridge, update, steps)
 
     def sweep(
@@ -332,8 +338,6 @@ def solve_in_box(
 
     start = jnp.clip(free.update, lower, upper)
     inside = jnp.all(start == free.update)
-    first = Solve(
-        start, free.remainder, free.optimality, inside & free.converged, jnp.zeros((), jnp.int32)
-    )
+    first = free._replace(update=start, converged=inside & free.converged, steps=jnp.int32(0))
     solve = jax.lax.while_loop(running, step, (first, start, jnp.ones((), field.dtype)))[0]
     return solve._replace(remainder=field - forward(solve.update))

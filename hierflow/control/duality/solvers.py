@@ -1,8 +1,9 @@
 """The ways to solve the ridge projection, each an object that holds its own options."""
 
 import abc
+import dataclasses
 from collections.abc import Callable
-from typing import ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import equinox as eqx
 import jax
@@ -30,6 +31,15 @@ _BOX_STEPS, _BOX_WORK = 1000, 4 * 10**9
 _LEAST_SQUARES = (lx.QR, lx.SVD, lx.LSMR, lx.Normal)
 
 
+def _number(name: str, value: ArrayLike, ndim: int) -> Array:
+    check_positive(name, value, allow_zero=name != "tolerance")
+    return as_float(name, value, ndim=ndim)
+
+
+def _optional(name: str, ndim: int) -> Callable:
+    return lambda value: None if value is None else _number(name, value, ndim)
+
+
 class Solver(eqx.Module):
     """How `min |B u - d|^2 + ridge u^T M u` is solved.
 
@@ -43,13 +53,10 @@ class Solver(eqx.Module):
 
     # The numbers become arrays, so that a new value does not compile again.
     ridge: ArrayLike = eqx.field(default=1e-4, converter=lambda x: _number("ridge", x, 0))
-    ridges: ArrayLike | None = eqx.field(
-        default=None, converter=lambda x: _optional("ridges", x, 1), kw_only=True
-    )
-    tolerance: ArrayLike | None = eqx.field(
-        default=None, converter=lambda x: _optional("tolerance", x, 0), kw_only=True
-    )
-    max_steps: int | None = eqx.field(default=None, static=True, kw_only=True)
+    _: dataclasses.KW_ONLY
+    ridges: ArrayLike | None = eqx.field(default=None, converter=_optional("ridges", 1))
+    tolerance: ArrayLike | None = eqx.field(default=None, converter=_optional("tolerance", 0))
+    max_steps: int | None = eqx.field(default=None, static=True)
     name: eqx.AbstractClassVar[str]
     decades: ClassVar[range] = range(0)
     """The default sweep, as powers of ten times the ridge."""
@@ -91,10 +98,8 @@ class DirectSolver(Solver):
                 f"tangent, over max_bytes={self.max_bytes:,}. Raise max_bytes or use primal CG."
             )
         matrix, probed = tangent.dense(self.tangents)
-        solved = solve_directly(matrix, probed, fields, ridges, tolerance)
-        box_steps = int(np.clip(_BOX_WORK // matrix.size, _BOX_STEPS, 50 * _BOX_STEPS))
-        problem = solved.problem._replace(max_steps=self.max_steps or box_steps)
-        return solved._replace(problem=problem)
+        steps = int(np.clip(_BOX_WORK // matrix.size, _BOX_STEPS, 50 * _BOX_STEPS))
+        return solve_directly(matrix, probed, fields, ridges, tolerance, self.max_steps or steps)
 
 
 class AutoSolver(DirectSolver):
@@ -121,12 +126,14 @@ class PrimalCG(Solver):
 
     measure_bias: bool = eqx.field(default=True, static=True, kw_only=True)
     name: ClassVar[str] = "primal"
+    _solve_one: ClassVar[Any] = None
+    """`(problem, field, ridge) -> Solve`, in a subclass that does not solve by primal CG."""
 
     def solve_all(self, tangent: Tangent, fields: Array, ridges: Array, tolerance: Array) -> Solved:
         unknowns = min(tangent.rows, tangent.columns)
         budget = int(np.clip(_CG_STEPS_PER_UNKNOWN * unknowns, *_CG_STEP_LIMITS))
         problem = RidgeProblem(tangent, *tangent.sizes(), tolerance, self.max_steps or budget)
-        solves, floor = problem.sweep(self._other_method(), fields, ridges, self.measure_bias)
+        solves, floor = problem.sweep(self._solve_one, fields, ridges, self.measure_bias)
         doubt = None
         if tangent.dtype == np.float32:
             solves, doubt = problem.refine(fields, ridges, solves)
@@ -134,17 +141,12 @@ class PrimalCG(Solver):
         distance, converged = jnp.linalg.norm(floor.remainder), floor.converged & self.measure_bias
         return Solved(problem, solves, distance, converged, None, tangent, doubt)
 
-    def _other_method(self) -> Callable | None:
-        return None
-
 
 class DualCG(PrimalCG):
     """`PrimalCG` on the `D` multipliers instead. In float32 it may never converge."""
 
     name: ClassVar[str] = "dual"
-
-    def _other_method(self) -> Callable:
-        return RidgeProblem.dual
+    _solve_one = staticmethod(RidgeProblem.dual)
 
 
 class AbstractSolver(PrimalCG):
@@ -163,16 +165,13 @@ class AbstractSolver(PrimalCG):
         The metric is already taken into `tangent`, and `field` has length one.
         """
 
-    def _other_method(self) -> Callable:
-        def judged(problem: RidgeProblem, field: Array, ridge: Array) -> Solve:
-            gates = jax.ShapeDtypeStruct((problem.tangent.columns,), field.dtype)
-            operator = lx.FunctionLinearOperator(problem.tangent.forward, gates)
-            update = self.solve(operator, field, ridge).astype(field.dtype)
-            # A breakdown is a solve that did not converge, and says nothing about the tangent.
-            update = jnp.where(jnp.isfinite(update).all(), update, 0)
-            return problem.check(field, ridge, update, jnp.zeros((), jnp.int32))
-
-        return judged
+    def _solve_one(self, problem: RidgeProblem, field: Array, ridge: Array) -> Solve:
+        gates = jax.ShapeDtypeStruct((problem.tangent.columns,), field.dtype)
+        operator = lx.FunctionLinearOperator(problem.tangent.forward, gates)
+        update = self.solve(operator, field, ridge).astype(field.dtype)
+        # A breakdown is a solve that did not converge, and says nothing about the tangent.
+        update = jnp.where(jnp.isfinite(update).all(), update, 0)
+        return problem.check(field, ridge, update, jnp.zeros((), jnp.int32))
 
 
 class LineaxSolver(AbstractSolver):
@@ -217,12 +216,3 @@ def checked_solver(solver: AnySolver) -> Solver:
 
 def _direct_bytes(tangent: Tangent) -> int:
     return _DIRECT_COPIES * tangent.rows * tangent.columns * tangent.dtype.itemsize
-
-
-def _number(name: str, value: ArrayLike, ndim: int) -> Array:
-    check_positive(name, value, allow_zero=name != "tolerance")
-    return as_float(name, value, ndim=ndim)
-
-
-def _optional(name: str, value: ArrayLike | None, ndim: int) -> Array | None:
-    return None if value is None else _number(name, value, ndim)
