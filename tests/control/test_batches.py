@@ -10,6 +10,7 @@ import hierflow as hf
 from hierflow import control
 from hierflow.control.duality.chart import Chart
 from hierflow.control.duality.ladder import measure_ladder, observed_space
+from hierflow.control.duality.projection import Inputs
 from tests.control.helpers import CLASSES, HIDDEN, loss, problem, ridge_solve
 
 PARAMS, SUPPORT, (INPUTS, _) = problem(examples=11)
@@ -89,9 +90,10 @@ def test_bfloat16_weights_are_measured_in_float32(whole):
 def test_the_sharded_ladder_lowers_for_accelerators():
     def ladder(params, inputs, field):
         chart = Chart(centred, (inputs, KEPT), GATES, 2, hf.device_mesh())
-        others = field.reshape(1, -1)
-        settings = hf.control.AutoSolver(), np.asarray(1e-3), np.asarray(0.05)
-        result = measure_ladder(params, chart, GATES, field, others, *settings)
+        fields = Inputs(field, np.asarray(1e-3), other_fields=field.reshape(1, -1))
+        result = measure_ladder(
+            params, chart, GATES, fields, control.AutoSolver(), np.asarray(0.05)
+        )
         return result["range_residual"], result["clipped_residual"]
 
     arguments = jax.tree.map(np.float32, (PARAMS, INPUTS, np.ones((11, CLASSES))))

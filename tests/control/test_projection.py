@@ -245,6 +245,22 @@ def test_the_derivative_of_a_pseudoinverse_is_not_given_for_a_ridge_solve():
         jax.eval_shape(jax.jacrev(solve), matrix)
 
 
+def test_lineax_itself_differentiates_in_the_vector_and_at_no_ridge_in_the_operator():
+    matrix, field, _ = draw(0)
+    change, _, _ = draw(1)
+
+    def solve(matrix, field, ridge):
+        solver = hf.control.CheckedCG(ridge)
+        return lx.linear_solve(lx.MatrixLinearOperator(matrix), field, solver).value
+
+    by_vector = jax.jit(jax.grad(lambda field: solve(matrix, field, 0.5).sum()))(field)
+    ridge_map = np.linalg.solve(matrix.T @ matrix + 0.5 * np.eye(GATES), matrix.T)
+    assert_allclose(by_vector, ridge_map.sum(0), atol=1e-9)
+    slope = jax.jit(jax.jacfwd(lambda t: solve(matrix + t * change, field, 0.0)))(0.0)
+    ahead, behind = (np.linalg.lstsq(matrix + t * change, field)[0] for t in (1e-6, -1e-6))
+    assert_allclose(slope, (ahead - behind) / 2e-6, atol=1e-7)
+
+
 def test_too_few_dual_steps_return_the_iterate_marked_unconverged():
     fit = project(REAL["tangent"], REAL["field"], REAL["metric"], method="dual", max_steps=16)
     assert fit.steps == 16 and not fit.converged and fit.status.name == "not_converged"
@@ -259,6 +275,25 @@ def test_a_wide_nonlinear_observable_and_a_changed_closure():
         tangent = matrix * np.exp([0.1, 0, -0.2])
         assert_allclose(fit.update, ridge_solve(tangent, np.array([1, 2]), np.ones(3), 1e-4)[0])
         matrix = 2 * matrix
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, eqx.Partial])
+def test_a_projection_sees_the_present_globals_and_derivative_rules(wrap):
+    def doubled(slope):
+        function = jax.custom_jvp(lambda gates: 2 * gates)
+        function.defjvp(lambda primals, tangents: (2 * primals[0], slope * tangents[0]))
+        return function
+
+    def update(observable):
+        return hf.control.project(
+            observable, [0.0], [1.0], solver=hf.control.DirectSolver(0)
+        ).update
+
+    scale = [2.0]
+    scaled = wrap(lambda gates: scale[0] * gates)
+    for scale[0] in (2.0, 4.0):
+        assert_allclose(update(scaled), [1 / scale[0]])
+        assert_allclose(update(wrap(doubled(scale[0]))), [1 / scale[0]])
 
 
 def test_a_large_problem_stays_matrix_free():

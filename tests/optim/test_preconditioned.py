@@ -1,6 +1,7 @@
 """Shampoo and SOAP against their papers' algorithms in plain NumPy."""
 
 import functools
+from pathlib import Path
 
 import equinox as eqx
 import jax
@@ -147,6 +148,30 @@ def test_tree_map_params_finds_the_moments_and_they_can_be_cast(make):
     assert paired == {(x.shape, x.shape) for x in params.values()}
     after = jax.eval_shape(optimizer.update, params, state)[1]
     assert jax.tree.map(lambda x: x.dtype, after) == jax.tree.map(lambda x: x.dtype, state)
+
+
+@both
+def test_a_released_run_opens_whole_and_says_why_it_cannot_go_on(make):
+    folder = Path(__file__).parents[1] / "data" / "preconditioned_0_2"
+    run, G = hf.runner.load_run(folder).model(make.__name__), np.arange(6.0).reshape(2, 3)
+    state, decay = run.optimizer_state, make(0.1).rule.matrix_rule
+    assert state.count == 3 and run.records["loss"].shape == (4,)
+    np.testing.assert_allclose(state.matrices["W"].momentum[0], (1 - decay.momentum**3) * G, 1e-5)
+    np.testing.assert_allclose(state.matrices["W"].factors[0][0], (1 - decay.b2**3) * G @ G.T, 1e-5)
+    with pytest.raises(ValueError, match="from hierflow 0.2.*anew from the stored weights"):
+        make(0.1).update(run.model, state)
+    with pytest.raises(ValueError, match="start a new run from run.model|from hierflow 0.2"):
+        hf.train(run.model, lambda model: model["W"].sum(), make(0.1), 1, resume=run)
+
+
+def test_shampoos_derivative_follows_the_damping_and_the_largest_eigenvalue():
+    def step(t):
+        optimizer = shampoo(1.0, damping=0.2 + t, graft=False, refresh_every=1)
+        return updates(optimizer, GRADIENTS[:2] + t * GRADIENTS[2:4])[1]
+
+    along = jax.jit(lambda t: jax.jvp(step, (t,), (1.0,)))
+    secant = (along(1e-6)[0] - along(-1e-6)[0]) / 2e-6
+    np.testing.assert_allclose(along(0.0)[1], secant, atol=1e-6)
 
 
 def test_describe_lists_only_what_is_trained(capsys):

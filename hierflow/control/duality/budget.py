@@ -13,7 +13,7 @@ from ..._core.checks import MAX_BYTES, check_choice, check_count, check_memory
 from ..._core.random import generator_of
 from ..._core.results import AbstractResult, Evidence, Status
 from ..gates.batches import each_batch
-from ..gates.controller import Controller
+from ..gates.controller import Controller, gates_of
 from ..gates.selection import saliency
 from ..gates.taps import SiteName, list_sites, refuse_unreached, site_name
 from .field import step_field
@@ -79,15 +79,12 @@ class GateBudget(AbstractResult):
 
     def rows(self) -> list[dict[str, str | int | float]]:
         """A table of the curves at each power of two, and at their ends."""
-        rows: list[dict[str, str | int | float]] = []
-        for name, curve in self.residuals.items():
-            end = len(curve) - 1
-            for count in sorted({end, *(2**power for power in range(end.bit_length()))}):
-                residual, chance = float(curve[count]), float(self.chance[name][count])
-                rows.append(
-                    {"family": name, "gates": count, "residual": residual, "chance": chance}
-                )
-        return rows
+        return [
+            {"family": name, "gates": k, "residual": left, "chance": float(self.chance[name][k])}
+            for name, curve in self.residuals.items()
+            for k, left in enumerate(curve.tolist())
+            if k.bit_count() == 1 or k == len(curve) - 1
+        ]
 
     def advice(self, residual: float | None = None) -> str:
         """In words: how many gates, and where, reach `residual`, or how near the best come."""
@@ -163,7 +160,7 @@ def gate_budget(
     check_kind("thresholds", thresholds, Thresholds)
     check_kind("step", step, WeightStep)
     widths = list_sites(chart.observable, model, chart.batch)
-    families = _checked(families, widths)
+    families = _checked(families, list(widths))
     support = list(each_batch(step.support))
 
     def fresh_step() -> WeightStep:
@@ -174,18 +171,21 @@ def gate_budget(
     target = step_field(model, probe, fresh_step())
     target.status.raise_if_failed("The weight step")
     field = np.asarray(getattr(target, step.field))
-    if is_zero_field(_norm(field), rounding_of(target.baseline), step.eta, thresholds):
+    size = float(np.linalg.norm(field.astype(float)))
+    if is_zero_field(size, rounding_of(target.baseline), step.eta, thresholds):
         raise ValueError("The weight step does not move this observable: there is nothing to fit.")
     dimension, noise = observed_space(target.baseline, target.exact, generator_of(key))
     dimension = probe.dimension or dimension
     if not (most := _most_gates(dimension, thresholds)):
         raise ValueError(f"D = {dimension} is too small to test even one gate; observe more.")
     others = {**target.blocks, **(other_fields or {})}
-    fields = _unit_rows({"the step": field, "noise": noise.reshape(field.shape)}, others)
+    named = [("the step", field), ("noise", noise.reshape(field.shape)), *others.items()]
+    fields = np.stack([_unit(name, each, field.shape) for name, each in named])
+    is_moved = np.asarray(fields.any(0))
 
     ranked = _rank(model, fresh_step(), families, most)
-    union = {gate: None for gates in ranked.values() for gate in gates}
-    rows, largest = int(fields.any(0).sum()), max(map(len, ranked.values()))
+    union = list(dict.fromkeys(gate for gates in ranked.values() for gate in gates))
+    rows, largest = int(is_moved.sum()), max(map(len, ranked.values()))
     needed = rows * len(union) * field.itemsize + 8 * largest * (2 * rows + 3 * largest)
     check_memory(needed, max_bytes, "observe less or name fewer families")
 
@@ -194,29 +194,25 @@ def gate_budget(
         used = {site: widths[site] for site in widths if site in set(sites)}
         return Controller(sites, channels, np.zeros(len(gates), field.dtype), widths=used)
 
-    moving, report = np.asarray(fields.any(0)), progress or (lambda done, total: None)
-    matrix, kept = tangent_rows(model, chart, as_controller(list(union)), moving, report)
+    report = progress or (lambda done, total: None)
+    matrix, kept = tangent_rows(model, chart, as_controller(union), is_moved, report)
     if not np.isfinite(matrix).all():
         raise ValueError("The gate tangent is not finite on this batch.")
-    columns = {gate: column for column, gate in enumerate(union)}
-    folds = _folds(kept, field.shape)
+    columns, folds = {gate: column for column, gate in enumerate(union)}, _folds(kept, field.shape)
     curves, fitted = {}, {}
     for name, gates in ranked.items():
         own = matrix[:, [columns[gate] for gate in gates]]
-        fitted[name], curves[name] = nested_residuals(own, fields[:, kept], folds)
-
-    def of_field(index: int) -> Curves:
-        return {name: curve[index] for name, curve in curves.items()}
-
+        (fitted[name], *_), curves[name] = nested_residuals(own, fields[:, kept], folds)
+    residuals, chance, *of_others = (dict(zip(curves, each)) for each in zip(*curves.values()))
     return GateBudget(
-        residuals=of_field(0),
-        chance=of_field(1),
-        others={name: of_field(index) for index, name in enumerate(others, 2)},
+        residuals=residuals,
+        chance=chance,
+        others=dict(zip(others, of_others)),
         ranked={name: as_controller(gates) for name, gates in ranked.items()},
         status=Status.of(),
         dimension=dimension,
         thresholds=thresholds,
-        fitted={name: curve[0] for name, curve in fitted.items()},
+        fitted=fitted,
     )
 
 
@@ -272,24 +268,16 @@ def _most_gates(dimension: int, thresholds: Thresholds) -> int:
     return min(int(dimension / thresholds.weak_ratio), dimension - 1)
 
 
-def _norm(field: np.ndarray) -> float:
-    return float(np.linalg.norm(np.asarray(field, float)))
+def _unit(name: str, given: Array | np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """A field flat and of unit length. A zero field stays zero."""
+    field = np.asarray(given, float)
+    if field.shape != shape or not np.isfinite(field).all():
+        raise ValueError(f"The field {name!r} must be finite and of the probe's shape {shape}.")
+    return field.ravel() / (np.linalg.norm(field) or 1)
 
 
-def _unit_rows(*groups: Mapping[str, Array | np.ndarray]) -> np.ndarray:
-    """The fields flat and of unit length, one a row. A zero field stays zero."""
-    fields = [(name, np.asarray(field, float)) for group in groups for name, field in group.items()]
-    shape = fields[0][1].shape
-    for name, field in fields:
-        if field.shape != shape or not np.isfinite(field).all():
-            raise ValueError(f"The field {name!r} must be finite and of the probe's shape {shape}.")
-    return np.stack([field.ravel() / (_norm(field) or 1) for _, field in fields])
-
-
-def _checked(
-    families: Mapping[str, Family] | None, widths: Mapping[SiteName, int]
-) -> dict[str, Family]:
-    families = {"all sites": list(widths)} if families is None else families
+def _checked(families: Mapping[str, Family] | None, reached: list[SiteName]) -> dict[str, Family]:
+    families = {"all sites": reached} if families is None else families
     if not isinstance(families, Mapping) or not families:
         raise TypeError('families must map names to lists of sites, as in {"early": [0, 1]}.')
     checked: dict[str, Family] = {}
@@ -298,7 +286,7 @@ def _checked(
             family = list(map(site_name, [family] if isinstance(family, int | str) else family))
         if not (sites := family.sites if isinstance(family, Controller) else family):
             raise ValueError(f"The family {name!r} has no site.")
-        refuse_unreached(dict.fromkeys(sites), list(widths))
+        refuse_unreached(dict.fromkeys(sites), reached)
         checked[name] = family
     return checked
 
@@ -309,13 +297,12 @@ def _rank(
     """Up to `most` gates of each family, the most salient first."""
     listed = [family for family in families.values() if not isinstance(family, Controller)]
     sites = list({site: None for family in listed for site in family})
-    scores = {}
-    if sites:
-        scores = saliency(model, step.loss, step.support, sites=sites, weight=step.weight)
+    given = model, step.loss, step.support
+    scores = saliency(*given, sites=sites, weight=step.weight) if sites else {}
 
     def ranked(family: Family) -> list[Gate]:
         if isinstance(family, Controller):
-            return list(zip(family.sites, family.channels.tolist()))[:most]
+            return gates_of(family)[:most]
         own = {site: score for site, score in scores.items() if site in family}
         gates = [(site, channel) for site, score in own.items() for channel in range(len(score))]
         order = np.argsort(-np.concatenate(list(own.values())), kind="stable")

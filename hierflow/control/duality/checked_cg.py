@@ -1,7 +1,6 @@
 """The checked conjugate gradients of `project`, as a Lineax solver."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -96,8 +95,16 @@ class CheckedCG(lx.AbstractLinearSolver):
             field: The flat vector to project.
             metric: The diagonal of `M`, by default ones.
         """
-        inputs = Inputs.checked(field, metric)
-        return jit_anew(functools.partial(_solve_pair, forward, transpose))(inputs, self)
+
+        def on_pair(inputs: Inputs, solver: PrimalCG) -> Projection:
+            given = inputs.field.dtype
+            pulled = transpose(inputs.field)  # For its size and its type.
+            pair = lambda v: forward(v).astype(pulled.dtype), lambda y: transpose(y.astype(given))
+            tangent = Tangent(*pair, inputs.field.size, pulled.size, pulled.dtype)
+            return project_on(tangent, inputs, solver)
+
+        inputs = Inputs.checked(field, self.probe_tolerance, metric)
+        return jit_anew(on_pair)(inputs, self.ridge_solver)
 
     def init(self, operator: lx.AbstractLinearOperator, options: dict[str, Any]) -> Any:
         return lx.linearise(operator)
@@ -115,7 +122,7 @@ class CheckedCG(lx.AbstractLinearSolver):
         )
         solver = dataclasses.replace(self.ridge_solver, measure_bias=False)
         with jax.default_matmul_precision("highest"):
-            fit = project_on(tangent, Inputs(field), solver, self.probe_tolerance)
+            fit = project_on(tangent, Inputs(field, self.probe_tolerance), solver)
         gap = jnp.maximum(fit.adjoint_gap, fit.symmetry_gap)
         result = RESULTS.where(fit.converged, RESULTS.successful, RESULTS.max_steps_reached)
         result = RESULTS.where(gap > self.probe_tolerance, RESULTS.breakdown, result)
@@ -145,11 +152,3 @@ class CheckedCG(lx.AbstractLinearSolver):
 
 def _constant(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: jax.lax.stop_gradient(x) if eqx.is_array(x) else x, tree)
-
-
-def _solve_pair(forward: Product, transpose: Product, inputs: Inputs, cg: CheckedCG) -> Projection:
-    field = inputs.field
-    pulled = transpose(field)  # For its shape and type.
-    pair = lambda v: forward(v).astype(pulled.dtype), lambda y: transpose(y.astype(field.dtype))
-    tangent = Tangent(*pair, field.size, pulled.size, pulled.dtype)
-    return project_on(tangent, inputs, cg.ridge_solver, cg.probe_tolerance)

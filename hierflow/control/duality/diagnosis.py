@@ -20,7 +20,7 @@ from .chart import Chart
 from .field import TargetField, step_field
 from .ladder import measure_ladder, observed_space
 from .probe import Probe, chart_of, check_kind
-from .projection import Projection
+from .projection import Inputs, Projection
 from .solvers import AnySolver, checked_solver
 from .step import WeightStep
 from .verdict import Thresholds, Verdict, power_of, read_ladder, rounding_of
@@ -208,10 +208,11 @@ class DualityTest:
         dimension = self.probe.dimension or dimension
         others = np.stack([noise, *map(np.ravel, target.blocks.values())])
         field = getattr(target, self.step.field)
+        # The limits go in as arrays, so that other values do not compile again.
+        inputs = Inputs(field, np.asarray(self.thresholds.probe), other_fields=jnp.asarray(others))
 
         def ladder_of(gates: Controller, box: float) -> dict[str, Any]:
-            limits = np.asarray(self.thresholds.probe), np.asarray(box)  # Arrays do not recompile.
-            return measure_ladder(model, chart, gates, field, others, self.solver, *limits)
+            return measure_ladder(model, chart, gates, inputs, self.solver, np.asarray(box))
 
         ladder, controls = ladder_of(controller, controller.box), []
         if self.random_gates:

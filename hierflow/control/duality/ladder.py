@@ -18,28 +18,20 @@ from .tangent import Tangent, relative_error
 
 @eqx.filter_jit
 def measure_ladder(
-    model: PyTree,
-    chart: Chart,
-    gates: Controller,
-    field: Array,
-    other_fields: np.ndarray,
-    solver: Solver,
-    probe_tolerance: np.ndarray,
-    box: np.ndarray,
+    model: PyTree, chart: Chart, gates: Controller, inputs: Inputs, solver: Solver, box: np.ndarray
 ) -> dict[str, Any]:
     """The fields of a `Diagnosis` for steps of `gates`, whose values say where each starts.
 
     The chart holds the attached controller. `gates` is that one, or a random control beside it.
     An infinite `box` skips the box-constrained solve without another compilation.
     """
-    start = gates.values.astype(field.dtype)
+    start, bound = gates.values.astype(inputs.field.dtype), box.astype(inputs.field.dtype)
     zero = jnp.zeros_like(start)
     observe = chart.of_values(model, gates)
     weights = chart.metric(model, gates.with_values(zero))
-    bounds = (-box.astype(field.dtype) - start, box.astype(field.dtype) - start)
-    inputs = Inputs(field.ravel(), weights, bounds, jnp.asarray(other_fields))
-    tangent = Tangent.of_function(observe, zero)
-    projection = project_on(tangent, inputs, solver, probe_tolerance)
+    bounds = -bound - start, bound - start
+    inputs = inputs._replace(field=inputs.field.ravel(), metric=weights, bounds=bounds)
+    projection = project_on(Tangent.of_function(observe, zero), inputs, solver)
 
     update, wanted = projection.update, start + projection.update
     values = jnp.clip(wanted, -gates.box, gates.box)

@@ -91,25 +91,27 @@ class Projection(AbstractResult):
 
 
 class Inputs(NamedTuple):
-    """What is projected, in which metric, and inside which bounds."""
+    """What is projected, in which metric, inside which bounds, and how strictly it is probed."""
 
     field: Array
+    probe_tolerance: ArrayLike
     metric: Array | None = None
     bounds: tuple[Array, Array] | None = None
     other_fields: Array | None = None
 
     @classmethod
-    def checked(cls, field: Numbers, metric: Numbers | None) -> "Inputs":
+    def checked(cls, field: Numbers, probe_tolerance: float, metric: Numbers | None) -> "Inputs":
+        check_positive("probe_tolerance", probe_tolerance)
         field = as_float("field", field)
         check_finite("field", field)
         if metric is not None:
             metric = as_float("metric", metric, ndim=1)
             check_positive("metric", metric, allow_zero=True)
-        return cls(field, metric)
+        return cls(field, as_float("probe_tolerance", probe_tolerance, 0), metric)
 
     def check_shapes(self, rows: int, columns: int) -> None:
         """Refuse sizes that do not fit a tangent of this shape."""
-        field, metric, bounds, others = self
+        field, _, metric, bounds, others = self
         if not rows or not columns:
             raise ValueError(f"There is nothing to project: {rows} numbers, {columns} gates.")
         if field.size != rows:
@@ -149,12 +151,10 @@ def project(
         other_fields: Further fields, one a row, to project on the same tangent.
         probe_tolerance: The largest adjoint or symmetry gap that passes.
     """
-    check_positive("probe_tolerance", probe_tolerance)
-    settings = checked_solver(solver), as_float("probe_tolerance", probe_tolerance, 0)
+    solver, inputs = checked_solver(solver), Inputs.checked(field, probe_tolerance, metric)
     point = as_float("gates", gates, ndim=1)
     point = point.astype(jnp.promote_types(point.dtype, jnp.float32))
     check_finite("gates", point)
-    inputs = Inputs.checked(field, metric)
     if bounds is not None:
         lower, upper = (as_float("bounds", bound) for bound in bounds)
         if not is_traced(ordered := jnp.all(lower <= upper)) and not ordered:
@@ -164,8 +164,8 @@ def project(
         inputs = inputs._replace(other_fields=as_float("other_fields", other_fields, ndim=2))
         check_finite("other_fields", inputs.other_fields)
     if isinstance(observable, eqx.Module):
-        return _project_module(version_of(observable, point), observable, point, inputs, *settings)
-    return jit_anew(functools.partial(_project, observable))(point, inputs, *settings)
+        return _project_module(version_of(observable, point), observable, point, inputs, solver)
+    return jit_anew(functools.partial(_project, observable))(point, inputs, solver)
 
 
 @eqx.filter_jit
@@ -173,9 +173,7 @@ def _project_module(version: Hashable, *arguments: PyTree) -> Projection:
     return _project(*arguments)
 
 
-def _project(
-    observable: Callable, gates: Array, inputs: Inputs, solver: Solver, probe_tolerance: Array
-) -> Projection:
+def _project(observable: Callable, gates: Array, inputs: Inputs, solver: Solver) -> Projection:
     with jax.default_matmul_precision("highest"):
         # The coarser of the two types sets the precision that the products really have.
         output = jax.eval_shape(lambda values: jnp.asarray(observable(values)), gates).dtype
@@ -186,13 +184,10 @@ def _project(
         def flat(values: Array) -> Array:
             return jnp.ravel(observable(values.astype(gates.dtype))).astype(dtype)
 
-        tangent = Tangent.of_function(flat, gates.astype(dtype))
-        return project_on(tangent, inputs, solver, probe_tolerance)
+        return project_on(Tangent.of_function(flat, gates.astype(dtype)), inputs, solver)
 
 
-def project_on(
-    tangent: Tangent, inputs: Inputs, solver: Solver, probe_tolerance: ArrayLike
-) -> Projection:
+def project_on(tangent: Tangent, inputs: Inputs, solver: Solver) -> Projection:
     """`project` on a pair of products. Call it under `jit`."""
     route, dtype = solver.route(tangent), tangent.dtype
     inputs.check_shapes(tangent.rows, tangent.columns)
@@ -226,7 +221,7 @@ def project_on(
     gap = jnp.maximum(adjoint_gap, symmetry_gap)
     status = (
         Status.of("non_finite", where=~all_finite((field, metric, gap, solve.remainder)))
-        .then(Status.of("failed_probe", where=gap > cast(probe_tolerance)))
+        .then(Status.of("failed_probe", where=gap > cast(inputs.probe_tolerance)))
         .then(Status.of("not_converged", where=~is_solved, step=solve.steps))
     )
 
