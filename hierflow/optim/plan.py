@@ -28,7 +28,7 @@ def plan_leaves(tree: PyTree, layout: Layout, labels: PyTree, exclude: PyTree) -
         return []
     given = paths if labels is None else spread("labels", labels, tree, str)
     names = [path if label is None else label for path, label in zip(paths, given)]
-    trained = [eqx.is_inexact_array(leaf) or isinstance(leaf, float) for leaf in leaves]
+    trained = [_is_floating(leaf) for leaf in leaves]
     excluded = _excluded(exclude, tree, paths, names)
     views = matrix_views(layout, tree, [t and not e for t, e in zip(trained, excluded)])
     for path, leaf, view in zip(paths, leaves, views):
@@ -58,3 +58,9 @@ def _excluded(exclude: PyTree, tree: PyTree, paths: list[str], labels: list[str]
         check_patterns("exclude", exclude, labels + paths, "label or leaf")
         return [any(matches(p, a) or matches(p, b) for p in exclude) for a, b in zip(paths, labels)]
     return [bool(value) for value in spread("exclude", exclude, tree, bool)]
+
+
+def _is_floating(leaf: PyTree) -> bool:
+    if eqx.is_array(leaf):  # `eqx.is_inexact_array` misses bfloat16 in a NumPy array.
+        return jnp.issubdtype(leaf.dtype, jnp.inexact)
+    return isinstance(leaf, float)
