@@ -179,7 +179,7 @@ def gate_budget(
     if not (most := _most_gates(dimension, thresholds)):
         raise ValueError(f"D = {dimension} is too small to test even one gate; observe more.")
     others = {**target.blocks, **(other_fields or {})}
-    named = [("the step", field), ("noise", noise.reshape(field.shape)), *others.items()]
+    named: list = [("the step", field), ("noise", noise.reshape(field.shape)), *others.items()]
     fields = np.stack([_unit(name, each, field.shape) for name, each in named])
     is_moved = np.asarray(fields.any(0))
 

@@ -120,7 +120,9 @@ class RidgeProblem(NamedTuple):
         sizes = jnp.sqrt(jnp.square(self.norms) + ridge)
         return jnp.where(self.significant, jnp.maximum(1, _FAINT * sizes.max() / sizes), 1)
 
-    def judge(self, gradient: Array, pull: Array, update: Array, gains: Array) -> tuple[Array, ...]:
+    def judge(
+        self, gradient: Array, pull: Array, update: Array, gains: Array
+    ) -> tuple[Array, Array]:
         """`|gradient| / |pull|` after scaling by `gains`, and whether it is small enough.
 
         Here `gradient = B^T (d - B u) - ridge u` and `pull = B^T d`. What rounding alone would
