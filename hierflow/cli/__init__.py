@@ -1,6 +1,6 @@
 """The `hierflow` command. Each sub-command imports what it needs only when it is chosen."""
 
-import importlib
+import pkgutil
 import sys
 from collections.abc import Sequence
 
@@ -28,10 +28,10 @@ options:
 Start with: hierflow run sector-times"""
 
 _COMMANDS = {
-    "list": ("catalog", "list_recipes"),
-    "copy": ("catalog", "copy_recipe"),
-    "run": ("run", "main"),
-    "gates": ("gates", "main"),
+    "list": "catalog:list_recipes",
+    "copy": "catalog:copy_recipe",
+    "run": "run:main",
+    "gates": "gates:main",
 }
 
 
@@ -50,5 +50,4 @@ def _dispatch(arguments: list[str]) -> int | None:
     if command not in _COMMANDS:
         print(f"hierflow: unknown command {command!r}.\n\n{_USAGE}", file=sys.stderr)
         return 2
-    module, function = _COMMANDS[command]
-    return getattr(importlib.import_module(f".{module}", __name__), function)(rest)
+    return pkgutil.resolve_name(f"{__name__}.{_COMMANDS[command]}")(rest)

@@ -9,7 +9,6 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from types import ModuleType
 
 from .._core.display import printable
 from ..runner.specs import SOURCES
@@ -69,12 +68,9 @@ def _leave_at_once(status: int) -> None:
     jax = sys.modules.get("jax")
     if jax is None:
         return
-    if jax.distributed.is_initialized() or (status == _INTERRUPTED and _is_computing(jax)):
+    unfinished = (not array.is_deleted() and not array.is_ready() for array in jax.live_arrays())
+    if jax.distributed.is_initialized() or (status == _INTERRUPTED and any(unfinished)):
         _exit(status)
-
-
-def _is_computing(jax: ModuleType) -> bool:
-    return any(not array.is_deleted() and not array.is_ready() for array in jax.live_arrays())
 
 
 def _exit(status: int) -> None:

@@ -21,12 +21,13 @@ def folder(tmp_path, monkeypatch):
 def test_listing_and_help_import_nothing_heavy():
     code = (
         "import sys; from hierflow.cli import main; main(['list']); main([]); main(['run', '-h'])\n"
+        "main(['gates', '--help'])\n"
         "assert not {'jax', 'matplotlib', 'scipy'} & set(sys.modules)"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "scaling " in done.stdout and "spectral estimator" in done.stdout
-    assert "gates" in done.stdout and "--resume" in done.stdout
+    assert "gates" in done.stdout and "--resume" in done.stdout and "diagnose" in done.stdout
 
 
 def test_copy_gives_a_recipe_and_keeps_an_edited_one(capsys):

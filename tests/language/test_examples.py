@@ -115,7 +115,7 @@ def test_texts_chats_and_instructions(tmp_path):
         ("a.csv", "prompt,answer,output\na,b,c\n", "both 'output' and 'answer'"),
         ("a.csv", "prompt,completion\n", "no examples"),
         ("a.csv", "id,text,target\n1,a,b\n", "Rename 'text' to 'prompt'"),
-        ("a.txt", "é à then\n".encode() + b"\xe9s", "line 1: .*neither UTF-8 nor Western"),
+        ("a.txt", "é à then\n".encode() + b"\xe9tat", "line 1: .*neither UTF-8 nor Western"),
         ("a.jsonl", '{"messages": [{"from": "gpt", "value": "a", "weight": 0.5}]}', "0 or 1"),
         ("a.csv", b"PK\x03\x04...", "spreadsheet"),
         ("a.jsonl", "", "no examples"),
@@ -178,6 +178,7 @@ def test_an_open_quote_in_unquoted_tsv_swallows_no_row(tmp_path):
         ({"prompt": "Translate.", "input": "a", "id": 7}, "Translate.\n\na"),
         ({"question": "Who?", "context": ["One.", "Two."]}, "One.\n\nTwo.\n\nWho?"),
         ({"instruction": "Add", "input": "1 2", "prompt": "## Add: 1 2"}, "## Add: 1 2"),
+        ({"prompt": []}, ""),
         ({"instruction": "Add", "input": "", "text": "## Add ## ok"}, "Add"),
     ],
 )

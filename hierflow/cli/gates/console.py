@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tabulate
 
 from ..._core import display
 
@@ -28,44 +29,36 @@ class Console:
 
     def __call__(self, label: str, done: int, total: int) -> None:
         if done == 0:
-            self.close()
+            self._task.close()
             self._advance = self._task.enter_context(display.task(label, total))
         else:
             self._advance()
         if done == total:
-            self.close()
-
-    def close(self) -> None:
-        """End the task that is showing."""
-        self._task.close()
+            self._task.close()
 
     @contextlib.contextmanager
-    def keeping_warnings(self) -> Iterator[None]:
-        """Show the library's warnings as plain notes, and keep them for the result."""
+    def working(self) -> Iterator[None]:
+        """Show and keep the library's warnings as notes, and end any task with the block."""
 
         def note(message: object, *_: object, **__: object) -> None:
             if str(message) not in self.notes:
                 self.notes.append(str(message))
                 display.say(f"Note: {message}")
 
-        with warnings.catch_warnings(action="always", category=UserWarning):
+        with self._task, warnings.catch_warnings(action="always", category=UserWarning):
             warnings.showwarning = note
             yield
 
 
 def rows_of(**columns: object) -> list[dict[str, Any]]:
     """Columns of equal length as rows of plain values."""
-    rows = zip(*(np.asarray(column).tolist() for column in columns.values()))
+    rows = zip(*(np.asarray(column, object).tolist() for column in columns.values()))
     return [dict(zip(columns, row)) for row in rows]
 
 
 def table(rows: Sequence[Mapping[str, Any]], columns: Sequence[str] = ()) -> str:
     """The rows as aligned text."""
     names = list(columns or rows[0])
-    cells = [names, *([_cell(row[name]) for name in names] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells)]
-    return "\n".join("  ".join(map(str.rjust, line, widths)) for line in cells)
-
-
-def _cell(value: object) -> str:
-    return f"{value:.4g}" if isinstance(value, float) else str(value)
+    values = ([row[name] for name in names] for row in rows)
+    cells = [[f"{x:.4g}" if isinstance(x, float) else str(x) for x in row] for row in values]
+    return tabulate.tabulate([names, *cells], (), "plain", stralign="right", disable_numparse=True)

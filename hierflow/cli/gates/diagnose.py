@@ -25,10 +25,7 @@ _Controls: Any = flags_of(language.Controls, "random_gates", "secant_steps")
 _Budget: Any = flags_of(language.Budget, "families")
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Diagnose(_Budget, _Controls, _Goal, _Solve, _Probe, _Step, _Support, Experiment):
-    """Test whether gates can imitate one weight step, and write a report."""
-
     support: File
     """The examples that the weight step learns from, or `sample` for the built-in set."""
     out: Path = Path("runs/diagnose")
@@ -60,7 +57,7 @@ class Diagnose(_Budget, _Controls, _Goal, _Solve, _Probe, _Step, _Support, Exper
         ) as study:
             options |= self.duality(examples, study.mesh)
             options["solver"] = _SOLVERS[self.method](**self.given(Solver))
-            model, options["gates"] = self.model_and_gates()
+            model, options["gates"] = self.start
             report = language.diagnose_step(model, **options, key=study.key, progress=console)
             result, answer = write_report(study, report, settings, console.notes)
         return {**result, "out": self.out}, f"{answer}\n\nReport: {self.out / 'report.html'}"

@@ -1,15 +1,14 @@
 """The `hierflow gates` commands that show, combine, convert and store controller files."""
 
-import dataclasses
+import itertools
 from pathlib import Path
 from typing import Literal
 
-import numpy as np
 import tyro
 
 from ... import control, language
 from ...language.network.model import check_controller
-from .console import Console, table
+from .console import Console, rows_of, table
 from .options import Command, File, Outcome, Reader, Weights, Writer
 
 _FORMATS = {
@@ -19,10 +18,7 @@ _FORMATS = {
 }
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Compose(Writer):
-    """Write the weighted sum of controllers, and say what the box clipped."""
-
     controllers: tyro.conf.Positional[tuple[Path, ...]]
     """Controller files for one model."""
     weights: tuple[float, ...] = ()
@@ -36,12 +32,8 @@ class Compose(Writer):
         total = control.compose(parts, self.weights or None, box=self.box)
         total.controller.save(self.out)
         wanted, size = total.unclipped, total.controller.size
-        gates = zip(wanted.sites, wanted.channels.tolist(), wanted.values.tolist())
-        clipped = [
-            {"site": site, "channel": channel, "sum": value}
-            for (site, channel, value), changed in zip(gates, np.asarray(total.clipped))
-            if changed
-        ]
+        gates = rows_of(site=wanted.sites, channel=wanted.channels, sum=wanted.values)
+        clipped = list(itertools.compress(gates, total.clipped.tolist()))
         result = {"out": self.out, "gates": size, "box": total.controller.box, "clipped": clipped}
         shares = ("clipped_fraction", "boundary_fraction", "clipped_norm")
         result |= {name: getattr(total, name) for name in shares}
@@ -54,10 +46,7 @@ class Compose(Writer):
         return result, text
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Inspect(Command):
-    """Show what a controller file holds."""
-
     controller: tyro.conf.Positional[Path]
     """A controller file."""
     model: str | None = None
@@ -83,10 +72,7 @@ class Inspect(Command):
         return result, "\n\n".join([head, *tables])
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Export(Weights):
-    """Write a controller in a form that runs without hierflow."""
-
     controller: tyro.conf.Positional[Path]
     """A controller file."""
     format: Literal["merged", "peft", "ntkmirror"]
@@ -96,9 +82,8 @@ class Export(Weights):
 
     def run(self, console: Console) -> Outcome:
         write, reader = _FORMATS[self.format]
-        with self.computing():
-            model, controller = self.load(self.controller)
-            write(model, controller, self.out)
+        model, controller = self.load(self.controller)
+        write(model, controller, self.out)
         result = {"out": self.out, "format": self.format, "gates": controller.size}
         text = f"Wrote {self.out} with {controller.size} gates. Load it with {reader}."
         if controller.origin.chat:
@@ -106,10 +91,7 @@ class Export(Weights):
         return result, text
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Import(Writer):
-    """Turn an ntkmirror file into a controller file."""
-
     file: tyro.conf.Positional[Path]
     """The .pt file."""
     model: str | None = None
@@ -122,9 +104,7 @@ class Import(Writer):
         if self.model is not None:
             model = language.load(self.model)
             check_controller(model, controller)
-            if set(controller.widths.values()) != {model.config.width} or (
-                len(controller.widths) != model.config.blocks
-            ):
+            if list(controller.widths.values()) != [model.config.width] * model.config.blocks:
                 raise ValueError(f"{self.file} is for a model of another size than {self.model}.")
             controller, tie = controller.for_model(model), f"It is tied to {self.model}."
         controller.save(self.out)
@@ -132,10 +112,7 @@ class Import(Writer):
         return result, f"Wrote {self.out} with {controller.size} gates. {tie}"
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class MemoryList(Command):
-    """Show the controllers in a memory."""
-
     memory: Path
     """The memory's folder."""
 
@@ -145,10 +122,7 @@ class MemoryList(Command):
         return {"entries": rows}, text
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class MemoryAdd(Reader):
-    """Store a controller in a memory, with the examples that it is for."""
-
     name: tyro.conf.Positional[str]
     """A new name for it."""
     memory: Path
@@ -160,17 +134,13 @@ class MemoryAdd(Reader):
 
     def run(self, console: Console) -> Outcome:
         examples = self.read(self.examples)
-        with self.computing():
-            model, controller = self.load(self.controller)
-            entry = language.Memory(self.memory).add(self.name, model, controller, examples)
+        model, controller = self.load(self.controller)
+        entry = language.Memory(self.memory).add(self.name, model, controller, examples)
         text = f"Stored {entry.name!r} in {self.memory}, with {entry.examples} prompts."
         return entry._asdict(), text
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class MemoryRemove(MemoryList):
-    """Delete a controller from a memory."""
-
     name: tyro.conf.Positional[str]
     """Its name."""
 

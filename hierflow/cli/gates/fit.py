@@ -17,7 +17,7 @@ from ...language.gating.answers import small_set_of_answers
 from ...language.gating.fitting import usual_packing
 from ...language.text.splits import unseen
 from .console import Console, rows_of, table
-from .options import Duality, Experiment, File, Outcome, Writer, flags_of, key_of
+from .options import Duality, Experiment, File, Flags, Outcome, Writer, flags_of, key_of
 from .use import describe_scores, numbers
 
 _LOCKED_STEPS, _LOCKED_ETA = 5, 1e-4
@@ -27,8 +27,7 @@ _Retention: Any = flags_of(language.Retention, retain_weight="weight")
 _Steps: Any = flags_of(language.Training, "steps")
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Ordinary(_Retention, _Validation, _Rate):
+class Ordinary(_Retention, _Validation, _Rate, Flags):
     """The flags that a field-locked fit has no use for."""
 
     validation: Path | None = None
@@ -41,10 +40,7 @@ class Ordinary(_Retention, _Validation, _Rate):
     """Go on from the checkpoint that an interrupted fit left beside --out."""
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Fit(Experiment, Ordinary, _Steps, Writer):
-    """Teach a model examples with gates, or lock the gates to the field of a weight step."""
-
     examples: File
     """A JSONL, JSON, CSV or text file; or sample, sample:routing or sample:extraction."""
     held_out: int = 0
@@ -68,27 +64,26 @@ class Fit(Experiment, Ordinary, _Steps, Writer):
         options = self.packing()
         options.update(answers=small_set_of_answers(examples), progress=console)
         held_out: list[language.Example] = []
-        with self.computing():
-            order, key = jax.random.split(key_of(self.seed))
-            if check_count("--held-out", self.held_out, 0):
-                examples, held_out = language.split_examples(examples, self.held_out, key=order)
-            if self.field_locked:
-                model, fit = self._locked(examples, key, console)
-            else:
-                model, fit = self._ordinary(examples, held_out, key, console)
-                console.obsolete.append(self._checkpoint)
-            if fit.status or fit.status.step > 0:
-                self._save(fit.controller)
-            if not fit.status:
-                for file in console.obsolete:
-                    file.unlink(missing_ok=True)
-                kept = f"; {self.out} holds the gates until then" if fit.status.step > 0 else ""
-                raise RuntimeError(f"The fit stopped ({fit.status.message}){kept}.")
-            result, lines = _describe(fit)
-            if held_out:
-                scores = language.evaluate(model, held_out, fit.controller, **options)
-                result["held_out"], text = describe_scores(scores)
-                lines.append(f"Held out: {text}")
+        order, key = jax.random.split(key_of(self.seed))
+        if check_count("--held-out", self.held_out, 0):
+            examples, held_out = language.split_examples(examples, self.held_out, key=order)
+        if self.field_locked:
+            fit = self._locked(examples, key, console)
+        else:
+            fit = self._ordinary(examples, held_out, key, console)
+            console.obsolete.append(self._checkpoint)
+        if fit.status or fit.status.step > 0:
+            self._save(fit.controller)
+        if not fit.status:
+            for file in console.obsolete:
+                file.unlink(missing_ok=True)
+            kept = f"; {self.out} holds the gates until then" if fit.status.step > 0 else ""
+            raise RuntimeError(f"The fit stopped ({fit.status.message}){kept}.")
+        result, lines = _describe(fit)
+        if held_out:
+            scores = language.evaluate(self.start[0], held_out, fit.controller, **options)
+            result["held_out"], text = describe_scores(scores)
+            lines.append(f"Held out: {text}")
         lines += [f"Advice: {fit.advice}"] if fit.advice else []
         return {"out": self.out, **result}, "\n".join([*lines, f"Wrote {self.out}."])
 
@@ -100,7 +95,7 @@ class Fit(Experiment, Ordinary, _Steps, Writer):
 
     def _ordinary(
         self, examples: list, held_out: list, key: PRNGKeyArray, console: Console
-    ) -> tuple[language.LanguageModel, language.Fit]:
+    ) -> language.Fit:
         checkpoint = self._checkpoint
         if checkpoint.exists() and not (self.resume or self.overwrite):
             raise FileExistsError(
@@ -112,12 +107,12 @@ class Fit(Experiment, Ordinary, _Steps, Writer):
         training = language.Training(**self.given(language.Training))
         settings: dict = {"checkpoint": checkpoint, "key": key, "progress": console}
         settings |= {"validation": self._validation(held_out), "retention": self._retention()}
-        model, gates = self.model_and_gates()
+        model, gates = self.start
         settings["packing"] = dataclasses.replace(usual_packing(model), **self.packing())
         if not self.resume:
             checkpoint.unlink(missing_ok=True)
         try:
-            return model, language.fit_controller(model, examples, gates, training, **settings)
+            return language.fit_controller(model, examples, gates, training, **settings)
         except KeyboardInterrupt as stop:
             if checkpoint.exists():
                 stop.add_note(f"The same command with --resume goes on from {checkpoint}.")
@@ -140,15 +135,13 @@ class Fit(Experiment, Ordinary, _Steps, Writer):
             text = self.read(self.retain)
         return language.Retention(text, **usual | self.given(language.Retention))
 
-    def _locked(
-        self, examples: list, key: PRNGKeyArray, console: Console
-    ) -> tuple[language.LanguageModel, language.Fit]:
+    def _locked(self, examples: list, key: PRNGKeyArray, console: Console) -> language.Fit:
         options = self.duality(examples, size=None, eta=_LOCKED_ETA)
         options["solver"] = control.AutoSolver(**self.given(Solver))
         steps = _LOCKED_STEPS if self.steps is None else self.steps
         options["following"] = control.Following(steps)
-        model, options["gates"] = self.model_and_gates()
-        return model, language.follow_field(model, **options, key=key, progress=console)
+        model, options["gates"] = self.start
+        return language.follow_field(model, **options, key=key, progress=console)
 
 
 def _describe(fit: language.Fit) -> tuple[dict[str, Any], list[str]]:

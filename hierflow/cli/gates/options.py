@@ -1,9 +1,10 @@
 """The flags that several `hierflow gates` commands share. Their docstrings are the help."""
 
-import contextlib
 import dataclasses
+import functools
+import sys
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self, dataclass_transform
 
 import docstring_parser
 import jax
@@ -12,9 +13,12 @@ from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
 from ... import control, language, runner
+from ..._core.display import printable
 from ...control.duality.solvers import Solver
 from ...language.gating.locks import claimed
 from ...runner.devices import computing_on, find_devices
+from ...runner.store.values import plain, to_json
+from ..cache import keeping_compiled_programs
 from .console import Console
 
 File = Annotated[Path, tyro.conf.arg(metavar="FILE")]
@@ -41,16 +45,42 @@ def flags_of(owner: Any, *names: str, **renamed: str) -> Any:
         metadata = {"owner": owner, "name": name, "usual": usual}
         field = dataclasses.field(default=False if kind is bool else None, metadata=metadata)
         made.append((flag, Annotated[kind if kind is bool else kind | None, shown], field))
-    return dataclasses.make_dataclass(owner.__name__, made, frozen=True, kw_only=True)
+    return dataclasses.make_dataclass(owner.__name__, made, kw_only=True)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Command:
+@dataclass_transform(kw_only_default=True)
+class Flags:
+    """Each subclass is a dataclass, whose fields are flags."""
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(cls, kw_only=True)
+
+
+class Command(Flags):
     json: bool = False
     """Print the result as one JSON object."""
 
+    @classmethod
+    def parse(cls, flags: list[str], name: str, summary: str) -> Self:
+        config = (tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone)
+        program = f"hierflow gates {name}"
+        return tyro.cli(cls, args=flags, prog=program, description=summary, config=config)
+
     def run(self, console: Console) -> Outcome:
         raise NotImplementedError
+
+    def execute(self) -> None:
+        """Run, and print the result as text or JSON."""
+        console, encoding = Console(), sys.stdout.encoding or "utf-8"
+        with console.held:
+            with console.working():
+                result, text = self.run(console)
+            if self.json:
+                whole = plain({**result, "notes": console.notes}, "The result")
+                text = to_json(whole).decode().rstrip()
+            print(printable(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+            for file in console.obsolete:
+                file.unlink(missing_ok=True)
 
     def given(self, owner: type) -> dict[str, Any]:
         """The fields of `owner` that flags set. The others keep the library's defaults."""
@@ -67,7 +97,6 @@ class Command:
         return getattr(self, flag) is not None and getattr(self, flag) is not False
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Writer(Command):
     out: File
     """The controller file to write, such as gates.safetensors."""
@@ -83,7 +112,6 @@ class Writer(Command):
             raise FileExistsError(f"{self.out} exists. Give another --out, or --overwrite.")
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Weights(Command):
     model: str
     """A name on the Hugging Face Hub, or a folder."""
@@ -103,9 +131,10 @@ class Weights(Command):
         """The type that is computed in."""
         return "float64" if self.dtype == "float64" else "float32"
 
-    def computing(self) -> contextlib.AbstractContextManager:
-        """The chosen hardware and precision, for a block."""
-        return computing_on(find_devices(self.platform, None), self.precision)
+    def execute(self) -> None:
+        devices = find_devices(self.platform, None)
+        with keeping_compiled_programs(not self.no_cache), computing_on(devices, self.precision):
+            super().execute()
 
     def load(self, path: Path | None) -> tuple[language.LanguageModel, Any]:
         """The model, and any controller. The small file comes first, so that it can fail first."""
@@ -114,7 +143,6 @@ class Weights(Command):
         return language.load(self.model, **options), gates
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Reader(Weights):
     encoding: str | None = None
     """The text files' encoding, if it is neither Unicode nor Windows-1252."""
@@ -130,7 +158,6 @@ class Reader(Weights):
 _Packing: Any = flags_of(language.Packing, "max_length", "batch_tokens", "chat")
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Packer(_Packing, Reader):
     end_token: bool = False
     """End each answer with a stop token. A fit does by default, and eval if the fit did."""
@@ -151,8 +178,7 @@ _Step: Any = flags_of(control.WeightStep, "eta", "parameters")
 _Ridge: Any = flags_of(Solver, "ridge")
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Duality(_Ridge, _Step, _Support, _Logits, _Observed):
+class Duality(_Ridge, _Step, _Support, _Logits, _Observed, Flags):
     """The flags of a weight step and of what observes it."""
 
     calibration: Path | None = None
@@ -166,19 +192,20 @@ class Duality(_Ridge, _Step, _Support, _Logits, _Observed):
 _Gates: Any = flags_of(language.Gates, "sites", "select", "box", gates="count")
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Experiment(Duality, _Gates, Packer):
     controller: Path | None = None
     """Start from this controller file, in place of --gates, --sites, --select and --box."""
     seed: int = 0
     """The seed of all randomness."""
 
-    def model_and_gates(self) -> tuple[language.LanguageModel, Any]:
-        """The model, and the controller to start from or the way to choose one."""
+    @functools.cached_property
+    def start(self) -> tuple[language.LanguageModel, Any]:
+        """The model, and the controller to start from or the way to choose one. Loading is slow,
+        so a command checks its other flags first."""
         for flag in ("gates", "sites", "select", "box"):
             self.refuse_both("controller", flag)
-        model, start = self.load(self.controller)
-        return model, start or language.Gates(**self.given(language.Gates))
+        model, controller = self.load(self.controller)
+        return model, controller or language.Gates(**self.given(language.Gates))
 
     def duality(self, examples: list, mesh: Mesh | None = None, **usual: Any) -> dict[str, Any]:
         """The support, calibration and packing. `usual` are defaults for the support."""

@@ -1,5 +1,6 @@
 """The run folder of `hierflow gates diagnose`."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -59,42 +60,31 @@ def write_report(
     study.arrays(update=diagnosis.projection.update)
     study.save_file("controller.safetensors", report.controller.save)
 
+    table = functools.partial(study.table, evidence=_MEASURED)
     caption = "The residuals beside their controls, the eta sweep, and the secant if taken."
     figure = plot.diagnosis(diagnosis, report.secant)
     study.figure("diagnosis", figure, caption=caption, evidence=_MEASURED)
     if report.budget is not None:
         _write_budget(study, report.budget)
     study.heading("The ladder")
-    study.table(
-        "ladder",
-        [{"quantity": k, "value": summary[k], "meaning": text} for k, text in _LADDER.items()],
-        caption=f"Read from the top. Residuals are relative to the {diagnosis.field} field. The "
-        f"solve took the {summary['method']} route.",
-        evidence=_MEASURED,
-    )
+    rows = [{"quantity": k, "value": summary[k], "meaning": text} for k, text in _LADDER.items()]
+    caption = f"Read from the top. Residuals are relative to the {diagnosis.field} field."
+    table("ladder", rows, caption=f"{caption} The solve took the {summary['method']} route.")
     if parts := diagnosis.block_residuals:
         rows = rows_of(weights=list(parts), range_residual=list(parts.values()))
         caption = "The range residual of the part of the field that comes from these weights."
-        study.table("blocks", rows, caption=caption, evidence=_MEASURED)
+        table("blocks", rows, caption=caption)
     study.heading("The step size")
-    study.table(
-        "eta_sweep",
-        sweep,
-        caption="The relative gap between the measured step and its first-order value. Rounding "
-        "raises it at small eta, and curvature at large eta.",
-        evidence=_MEASURED,
-    )
+    caption = "The relative gap between the measured step and its first-order value."
+    caption += " Rounding raises it at small eta, and curvature at large eta."
+    table("eta_sweep", sweep, caption=caption)
     if secant:
         trained = f"these gates after {options['secant_steps']} steps of training on the support"
+        end = "the controller" if np.any(report.controller.values) else trained
         study.heading("The secant")
-        study.table(
-            "secant",
-            secant,
-            caption="The error of the tangent at zero, and the cosine of its drift, on the ray to "
-            f"{'the controller' if np.any(report.controller.values) else trained}. This measures "
-            "curvature, and says nothing about duality.",
-            evidence=_MEASURED,
-        )
+        caption = "The error of the tangent at zero, and the cosine of its drift, on the ray to"
+        caption += f" {end}. This measures curvature, and says nothing about duality."
+        table("secant", secant, caption=caption)
     return summary, "\n\n".join(answer)
 
 

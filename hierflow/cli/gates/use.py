@@ -14,10 +14,7 @@ from .options import File, Outcome, Packer, Reader, flags_of, key_of
 _SCORES = {"loss": "loss", "token accuracy": "accuracy", "exact match": "exact_match"}
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Eval(Packer):
-    """Give the loss, the accuracy and the exact match, with and without a controller."""
-
     examples: File
     """Examples that the controller was not fitted on."""
     controller: Path | None = None
@@ -28,9 +25,8 @@ class Eval(Packer):
     def run(self, console: Console) -> Outcome:
         examples, options = self.read(self.examples), self.packing()
         options["answers"] = self.answers or "auto"
-        with self.computing():
-            model, controller = self.load(self.controller)
-            scores = language.evaluate(model, examples, controller, **options, progress=console)
+        model, controller = self.load(self.controller)
+        scores = language.evaluate(model, examples, controller, **options, progress=console)
         return describe_scores(scores, is_gated=controller is not None)
 
 
@@ -65,10 +61,7 @@ _Decoding: Any = flags_of(
 )
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Generate(_Decoding, Reader):
-    """Continue prompts, with a controller, with a memory of them, or with neither."""
-
     prompt: str | None = None
     """The text to continue."""
     prompts: Path | None = None
@@ -92,17 +85,16 @@ class Generate(_Decoding, Reader):
         prompts: list[Any] = [self.prompt]
         if self.prompts is not None:
             prompts = read_prompts(self.prompts, encoding=self.encoding)
-        with self.computing():
-            common: dict[str, Any] = {"key": key_of(self.seed), "progress": console}
-            model, controller = self.load(self.controller)
-            if self.memory:
-                texts = language.Memory(self.memory).generate(model, prompts, decoding, **common)
-            else:
-                texts = language.generate_batch(model, prompts, controller, decoding, **common)
-            results = [dataclasses.asdict(text) for text in texts]
-            if self.compare:
-                bases = language.generate_batch(model, prompts, None, decoding, **common)
-                results = [{**result, "base": base} for result, base in zip(results, bases)]
+        common: dict[str, Any] = {"key": key_of(self.seed), "progress": console}
+        model, controller = self.load(self.controller)
+        if self.memory:
+            texts = language.Memory(self.memory).generate(model, prompts, decoding, **common)
+        else:
+            texts = language.generate_batch(model, prompts, controller, decoding, **common)
+        results = [dataclasses.asdict(text) for text in texts]
+        if self.compare:
+            bases = language.generate_batch(model, prompts, None, decoding, **common)
+            results = [{**result, "base": base} for result, base in zip(results, bases)]
         shown = [self._shown(result) for result in results]
         if self.prompts is None:
             return results[0], shown[0]
@@ -112,10 +104,7 @@ class Generate(_Decoding, Reader):
         return {"generations": listed}, "\n\n".join(map("=== {}\n{}".format, titles, shown))
 
     def _shown(self, result: dict[str, Any]) -> str:
-        label = "gated"
-        if self.memory:
-            label = (
-                f"controller {result['controller']}" if result["controller"] else "no controller"
-            )
+        chosen = f"controller {result['controller']}" if result["controller"] else "no controller"
+        label = chosen if self.memory else "gated"
         text = f"--- {label}\n{result['text']}" if self.memory or self.compare else result["text"]
         return f"--- base\n{result['base'].text}\n{text}" if self.compare else text

@@ -13,8 +13,6 @@ from ..text.batches import Packing
 from ..text.splits import Progress, silent
 from .setting import Calibration, Optimizer, Support, draw_split
 
-FAMILIES = ("residual", "foldable", "attention.value", "feed_forward.down.input")
-
 
 @dataclasses.dataclass(frozen=True)
 class Budget:
@@ -26,7 +24,7 @@ class Budget:
         optimizers: Further weight optimizers by name. Their curves come from the same tangent.
     """
 
-    families: Sequence[str] = FAMILIES
+    families: Sequence[str] = ("residual", "foldable", "attention.value", "feed_forward.down.input")
     gates: int = 512
     optimizers: Mapping[str, Optimizer] = dataclasses.field(default_factory=dict)
 

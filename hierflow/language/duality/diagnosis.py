@@ -3,7 +3,6 @@
 import dataclasses
 import warnings
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -23,7 +22,7 @@ from ..text.batches import Batch, Packing, Usage
 from ..text.encoding import is_templated
 from ..text.splits import Progress, counted, epochs, silent
 from .budget import Budget, gate_budget
-from .setting import Calibration, Split, Support, draw_split, solver_for
+from .setting import Calibration, Support, draw_split, solver_for
 
 # The settings of the duality article: gates this few and this small stay near their tangent.
 _BOX, _GATES = 0.05, 128
@@ -106,19 +105,18 @@ def diagnose_step(
     keys = jax.random.split(jax.random.key(0) if key is None else key, 4)
     if controls.budget is not None:
         model.sites(controls.budget.families)  # Refuses a mistyped family before any work.
-    test = _prepare(model, support, calibration, gates, packing, keys, progress)
+    test = _Test(model, support, calibration, gates, packing, keys, progress)
     probe, tested = test.probe, test.controller
-    step = support.step(test.model, test.batch, progress)
     solving = f"Projecting D = {probe.dimension} on k = {tested.size} gates"
 
     def rows_then_solving() -> Iterator[Batch]:
-        yield from step.support
+        yield from test.step.support
         progress(solving, 0, 1)
 
     diagnosis = control.diagnose_step(
         test.model,
         probe,
-        dataclasses.replace(step, support=rows_then_solving()),
+        dataclasses.replace(test.step, support=rows_then_solving()),
         tested,
         solver=solver_for(probe, solver),
         thresholds=thresholds,
@@ -141,10 +139,9 @@ def diagnose_step(
             warnings.warn(f"The gate budget is left out: {obstacle}.", stacklevel=2)
         else:  # The same key and size draw the same examples.
             same = dataclasses.replace(calibration, size=len(test.split.observed))
-            options: dict = {"packing": packing, "thresholds": diagnosis.thresholds, "key": key}
-            budget = gate_budget(
-                model, support, same, controls.budget, **options, progress=progress
-            )
+            options: dict = {"packing": packing, "key": key, "progress": progress}
+            options["thresholds"] = diagnosis.thresholds
+            budget = gate_budget(model, support, same, controls.budget, **options)
     tested = tested.for_model(model)
     return DualityReport(diagnosis, secant, tested, diagnosis.status, *test.usages, budget=budget)
 
@@ -169,13 +166,12 @@ def follow_field(
     result's `locked`.
     """
     keys = jax.random.split(jax.random.key(0) if key is None else key, 3)
-    test = _prepare(model, support, calibration, gates, packing, keys, progress)
-    step = support.step(test.model, test.batch, progress)
+    test = _Test(model, support, calibration, gates, packing, keys, progress)
     progress("Following the field", 0, following.steps)
     run = control.follow_field(
         test.model,
         test.probe,
-        dataclasses.replace(step, support=epochs(test.batch, keys[2])),
+        dataclasses.replace(test.step, support=epochs(test.batch, keys[2])),
         test.controller,
         following,
         solver=solver_for(test.probe, solver),
@@ -188,41 +184,35 @@ def follow_field(
     return Fit(controller, run.losses, run, run.status, passes, *test.usages)
 
 
-class _Test(NamedTuple):
+class _Test:
     """The inputs of `hf.control`. The model shows its taps the controller's sites."""
 
-    model: LanguageModel
-    batch: Batch
-    probe: control.Probe
-    controller: control.Controller
-    split: Split
-    usages: tuple[Usage, Usage]
-
-
-def _prepare(
-    model: LanguageModel,
-    support: Support,
-    calibration: Calibration,
-    gates: Gates | control.Controller,
-    packing: Packing,
-    keys: PRNGKeyArray,
-    progress: Progress,
-) -> _Test:
-    if isinstance(gates, Gates):
-        if gates.box == "auto":
-            raise ValueError("The box 'auto' is for an ordinary fit; give a number here.")
-        size, attached = gates.size(model, _GATES), None
-    else:
-        check_controller(model, gates)
-        size, attached = gates.size, gates
-    wanted = (_DIMENSIONS_PER_GATE * size, _MOST_CALIBRATION_EXAMPLES)
-    split = draw_split(model, support, calibration, packing, wanted, keys[0])
-    (batch, usage), (observed, observed_usage) = split.pack(model, packing)
-    probe = calibration.probe(model, observed, attached)
-    if isinstance(gates, Gates):
-        gates = gates.make(model, size, batch, keys[1], progress).clip(float(gates.box or _BOX))
-    opened = model.with_sites(gates.widths)
-    return _Test(opened, batch, probe, gates, split, (usage, observed_usage))
+    def __init__(
+        self,
+        model: LanguageModel,
+        support: Support,
+        calibration: Calibration,
+        gates: Gates | control.Controller,
+        packing: Packing,
+        keys: PRNGKeyArray,
+        progress: Progress,
+    ):
+        if isinstance(gates, Gates):
+            if gates.box == "auto":
+                raise ValueError("The box 'auto' is for an ordinary fit; give a number here.")
+            size, attached = gates.size(model, _GATES), None
+        else:
+            check_controller(model, gates)
+            size, attached = gates.size, gates
+        wanted = (_DIMENSIONS_PER_GATE * size, _MOST_CALIBRATION_EXAMPLES)
+        self.split = draw_split(model, support, calibration, packing, wanted, keys[0])
+        (self.batch, observed), self.usages = zip(*self.split.pack(model, packing))
+        self.probe = calibration.probe(model, observed, attached)
+        if isinstance(gates, Gates):
+            box = float(gates.box or _BOX)
+            gates = gates.make(model, size, self.batch, keys[1], progress).clip(box)
+        self.model, self.controller = model.with_sites(gates.widths), gates
+        self.step = support.step(self.model, self.batch, progress)
 
 
 def _budget_obstacle(diagnosis: control.Diagnosis, rows: Batch) -> str | None:

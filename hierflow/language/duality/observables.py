@@ -10,12 +10,10 @@ from jaxtyping import Array, Float
 
 from ..._core.checks import check_choice, check_count
 from ...control import Controller
-from ..gating.losses import batch_features
-from ..network.decoder import Decoder, Tap
+from ..gating.losses import batch_features, supervised_logits
+from ..network.decoder import Tap
 from ..network.model import LanguageModel, check_controller
 from ..text.batches import Batch
-
-OBSERVABLES = ("target", "top_k", "full")
 
 
 class LogitObservable(eqx.Module):
@@ -35,7 +33,7 @@ class LogitObservable(eqx.Module):
     top_k: int = eqx.field(static=True, default=32)
 
     def __check_init__(self) -> None:
-        check_choice("observable", self.kind, OBSERVABLES)
+        check_choice("observable", self.kind, ("target", "top_k", "full"))
         check_count("top_k", self.top_k)
 
     def prepare(
@@ -54,7 +52,7 @@ class LogitObservable(eqx.Module):
                 f"top_k is {self.top_k}, but the vocabulary has only {model.config.vocabulary} "
                 "tokens. Lower it, or use the full observable."
             )
-        rows = [_candidates(model.decoder, row, controller, self.top_k) for row in batch]
+        rows = [_candidates(model, row, controller, self.top_k) for row in batch]
         return dataclasses.replace(batch, candidates=jnp.concatenate(rows))
 
     def dimension(self, model: LanguageModel, batch: Batch) -> int:
@@ -68,24 +66,20 @@ class LogitObservable(eqx.Module):
         if self.kind == "top_k" and batch.candidates is None:
             raise ValueError("The top-k observable needs `observable.prepare(model, batch)` first.")
         matrix = model.decoder.unembedding
-        with jax.default_matmul_precision("highest"):
-            features = batch_features(model.decoder, batch, tap, everywhere=True)
-            if self.kind == "full":
-                values = jnp.einsum("rpc,vc->rpv", features, matrix - matrix.mean(0))
-            else:
-                if self.kind == "target":
-                    rows = matrix[batch.targets][:, :, None] - matrix.mean(0)
-                else:
-                    rows = matrix[batch.candidates]
-                    rows = rows - rows.mean(2, keepdims=True)
-                values = jnp.einsum("rpc,rpkc->rpk", features, rows)
+        features = batch_features(model.decoder, batch, tap, everywhere=True)
+        if self.kind == "full":
+            rows = matrix - matrix.mean(0)
+        elif self.kind == "target":
+            rows = matrix[batch.targets][:, :, None] - matrix.mean(0)
+        else:
+            rows = matrix[batch.candidates]
+            rows = rows - rows.mean(2, keepdims=True)
+        values = jnp.einsum("...c,...kc->...k", features, rows, precision="highest")
         return jnp.where(jnp.asarray(batch.supervised)[..., None], values, 0)
 
 
 @eqx.filter_jit
-def _candidates(decoder: Decoder, batch: Batch, tap: Tap | None, top_k: int) -> Array:
-    with jax.default_matmul_precision("highest"):
-        logits = decoder.read_out(batch_features(decoder, batch, tap, everywhere=False))
-    targets = jnp.asarray(batch.targets)[..., None]
+def _candidates(model: LanguageModel, row: Batch, tap: Tap | None, top_k: int) -> Array:
+    logits, targets = supervised_logits(model, row, tap)[None], jnp.asarray(row.targets)[..., None]
     others = jnp.where(jnp.arange(logits.shape[-1]) == targets, -jnp.inf, logits)
     return jnp.concatenate([targets, jax.lax.top_k(others, top_k)[1]], axis=-1)

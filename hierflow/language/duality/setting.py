@@ -182,9 +182,8 @@ def draw_split(
     check_kind("calibration", calibration, Calibration)
     given, is_shared = as_examples(support.examples), calibration.examples is None
     rest = shuffled(given, key)[: support.size]
-    offered = distinct(
-        shuffled(given if calibration.examples is None else calibration.examples, key)
-    )
+    source = given if calibration.examples is None else calibration.examples
+    offered = distinct(shuffled(source, key))
     pool = offered if is_shared else unseen(offered, rest, "calibration", "in the support")
     if is_shared and len(pool) < 2:
         raise ValueError("One example cannot be split into support and calibration; add another.")
@@ -207,11 +206,7 @@ def solver_for(probe: control.Probe, solver: AnySolver) -> Solver:
 
 
 def _enough(
-    model: LanguageModel,
-    pool: list[Example],
-    observable: LogitObservable,
-    dimension: int,
-    packing: Packing,
+    model: LanguageModel, pool: list, observable: LogitObservable, dimension: int, packing: Packing
 ) -> int:
     """The fewest examples that give this `D`, since the tangent's cost grows with them."""
     with warnings.catch_warnings(action="ignore"):  # Packing the chosen examples warns again.

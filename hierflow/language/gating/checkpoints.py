@@ -7,15 +7,17 @@ import time
 import warnings
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jaxtyping import PyTree
 
 from ... import __version__
 from ..._core.files import load_metadata, load_tensors, save_tensors
-from ..._core.programs import digest_of_arrays
+from ..._core.programs import digest_of_arrays, digest_of_program
+from ..._core.stepping import Slope, Stepper
 from ..._core.trees import is_key
-from .trials import Problem, Setting, Trial
+from .trials import Problem, Trial
 
 _KIND, _VERSION = "fit checkpoint", 1
 _SECONDS_BETWEEN_WRITES = 1.0
@@ -26,9 +28,9 @@ _REPLAYED_STEPS, _REPLAY_TOLERANCE = 5, 1e-3
 class Checkpoint:
     """The trials of a fit, stored with a hash of each input that their numbers depend on."""
 
-    def __init__(self, path: str | os.PathLike[str], problem: Problem, settings: list[Setting]):
+    def __init__(self, path: str | os.PathLike[str], problem: Problem):
         self._path, self._problem, self._written = path, problem, -np.inf
-        self._box, self._fresh = settings[0][0], [problem.start(*own) for own in settings]
+        self._fresh = list(problem.start())
         validation = problem.validation and dataclasses.replace(problem.validation, examples=None)
         inputs = {
             "the model": (problem.model.fingerprint, str(problem.model.decoder.dtype)),
@@ -38,8 +40,8 @@ class Checkpoint:
             "the validation": repr(validation),
             "the retention": (problem.other, problem.weight),
             "the gates": (problem.gates, repr(problem.gates.widths)),
-            "the box or the optimizer": (repr(settings), self._fresh),
-            "the optimizer": problem.optimizer and problem.optimizer_digest(self._fresh[0]),
+            "the box or the optimizer": (repr(problem.settings), self._fresh),
+            "the optimizer": problem.optimizer and _digest(problem.stepper, self._fresh[0]),
         }
         hashes = {name: digest_of_arrays(jax.tree.map(_plain, own)) for name, own in inputs.items()}
         releases = [__version__, jax.__version__, optax.__version__]
@@ -59,9 +61,7 @@ class Checkpoint:
             raise self._differs_in(changed[0])
         blanks, structure = jax.tree.flatten(self._fresh)
         leaves = [_like(blank, tensors[str(index)]) for index, blank in enumerate(blanks)]
-        trials = [
-            t._replace(is_done=bool(t.is_done)) for t in jax.tree.unflatten(structure, leaves)
-        ]
+        trials = [own._replace(is_done=bool(own.is_done)) for own in structure.unflatten(leaves)]
         if changed:
             self._replay(trials[0].losses[:_REPLAYED_STEPS])
         return trials
@@ -75,7 +75,8 @@ class Checkpoint:
 
     def _replay(self, losses: np.ndarray) -> None:
         """Know the optimizer by what it does: the first losses must come out again."""
-        *_, again = itertools.islice(self._problem.advance(self._fresh[0], self._box), len(losses))
+        steps = self._problem.advance(self._fresh[0], self._problem.settings[0][0])
+        *_, again = itertools.islice(steps, len(losses))
         found = np.resize(again.losses, len(losses))  # Another optimizer may have stopped sooner.
         if not np.allclose(found, losses, _REPLAY_TOLERANCE, equal_nan=True):
             raise self._differs_in("the optimizer")
@@ -96,6 +97,12 @@ def is_from_opt_in_end_token(path: str | os.PathLike[str] | None) -> bool:
     """Whether the file is from the releases in which a `Packing` had to ask for an end token."""
     metadata = load_metadata(path) if path else None
     return metadata is not None and "releases" not in metadata
+
+
+def _digest(stepper: Stepper, trial: Trial) -> str:
+    """A hash of the operations of an update, which hold the optimizer's settings."""
+    step = jax.make_jaxpr(lambda v, state: stepper.update(Slope(v.sum(), v, jnp.sum), v, state))
+    return digest_of_program(step(trial.values, trial.optimizer_state))
 
 
 def _plain(leaf: PyTree) -> np.ndarray:

@@ -1,11 +1,13 @@
 """Loss and accuracy on a set of examples, with and without a controller."""
 
+import dataclasses
 import math
 import warnings
 from collections.abc import Sequence
 from typing import Any, Literal
 
 import equinox as eqx
+import jax
 import numpy as np
 
 from ..._core.checks import check_choice
@@ -84,24 +86,20 @@ def evaluate(
     examples: Examples,
     controller: Controller | None = None,
     *,
-    batch_tokens: int | None = 256,
-    max_length: int | None = None,
-    chat: bool = False,
-    end_token: bool | None = None,
     answers: Sequence[str] | Literal["auto"] | None = "auto",
     progress: Progress = silent,
+    **options: Any,
 ) -> Evaluation:
     """Score every example, one row of tokens at a time.
 
-    The examples and their options are as in `pack`, but by default an end token is scored if the
+    The examples and the `options` are as in `pack`, but by default an end token is scored if the
     controller was taught one. Both models also choose among the `answers`, at the cost of one more
     pass for each. By default these are the completions, if there are 2 to 16 and they repeat.
     """
-    examples = as_examples(examples)
-    check_controller(model, controller, is_templated(examples, chat))
-    if end_token is None:
-        end_token = bool(controller is not None and controller.origin.end_token)
-    packing = Packing(batch_tokens, max_length, chat, end_token)
+    examples, packing = as_examples(examples), Packing(**options)
+    check_controller(model, controller, is_templated(examples, packing.chat))
+    if packing.end_token is None and controller is not None:
+        packing = dataclasses.replace(packing, end_token=controller.origin.end_token)
     batch, usage = packing.pack(model, examples)
     if isinstance(answers, str):
         check_choice("answers", answers, ["auto"])
@@ -118,7 +116,7 @@ def evaluate(
     fields |= _paired("exact_match", matched, np.ones(usage.examples))
     if answers is not None:
         with warnings.catch_warnings(action="ignore"):  # Packing has given its warnings above.
-            options: dict = {"packing": packing, "progress": progress}
+            options = {"packing": packing, "progress": progress}
             found = [answer_probabilities(model, examples, answers, t, **options) for t in taps]
         fields |= _choices(tuple(answers), [e.completion for e in examples], np.array(found))
     status = Status.of("non_finite", where=not np.isfinite(sums).all())
@@ -137,10 +135,15 @@ def _choices(answers: tuple[str, ...], given: list[str], found: np.ndarray) -> d
 
 
 def _paired(name: str, totals: np.ndarray, counts: np.ndarray) -> dict[str, Any]:
-    """The fields of one score, from each example's total under the base and the gated model."""
-    base, gated, fields = totals[0], totals[-1], {}
+    """The fields of one score, from each example's total under the base and the gated model.
+
+    Each is `sum(total) / sum(counts)`, with its delta-method standard error over the examples.
+    """
+    base, gated, size, fields = totals[0], totals[-1], len(counts), {}
     for label, total in {name: gated, f"base_{name}": base, f"{name}_change": gated - base}.items():
-        fields[label], fields[f"{label}_error"] = _ratio(total, counts)
+        fields[label] = mean = float(total.sum() / counts.sum())
+        spread = np.sum((total - mean * counts) ** 2) * size / (size - 1) if size > 1 else np.nan
+        fields[f"{label}_error"] = float(np.sqrt(spread) / counts.sum())
     return fields
 
 
@@ -149,24 +152,14 @@ def _sums(model: LanguageModel, row: Batch, tap: Controller | None) -> list[np.n
     losses, is_likeliest = token_scores(model, row, tap)
     is_written = np.array(is_likeliest)
     if model.penalties != Penalties():
-        tokens, positions, places, targets = (
-            np.asarray(array)[0] for array in (row.tokens, row.positions, row.places, row.targets)
-        )
-        for index, logits in enumerate(
-            np.asarray(supervised_logits(model, row, tap))[: row.count()]
-        ):
-            place = places[index]
-            before = tokens[place - positions[place] : place + 1].tolist()
-            is_written[0, index] = model.penalties.apply(logits, before).argmax() == targets[index]
+        own, logits = jax.tree.map(lambda leaf: leaf[0], row), supervised_logits(model, row, tap)
+        for index, scores in enumerate(np.asarray(logits)[: row.count()]):
+            place = own.places[index]
+            before = own.tokens[place - own.positions[place] : place + 1].tolist()
+            written = model.penalties.apply(scores, before).argmax()
+            is_written[0, index] = written == own.targets[index]
     counts = per_example(row, row.supervised)
     matched = per_example(row, is_written) == counts
     worded = np.asarray(row.supervised) & ~np.isin(row.targets, stop_tokens(model.tokenizer))
     parts = worded, losses, np.asarray(is_likeliest) & worded
     return [counts, *(per_example(row, part) for part in parts), matched]
-
-
-def _ratio(totals: np.ndarray, counts: np.ndarray) -> tuple[float, float]:
-    """`sum(totals) / sum(counts)`, and its delta-method standard error over the entries."""
-    mean, size = totals.sum() / counts.sum(), len(counts)
-    spread = np.sum((totals - mean * counts) ** 2) * size / (size - 1) if size > 1 else np.nan
-    return float(mean), float(np.sqrt(spread) / counts.sum())

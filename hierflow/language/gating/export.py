@@ -16,7 +16,7 @@ from ...control import Controller
 from ..network.decoding import generation_settings
 from ..network.hub import TOKENIZER_FILES, read_json
 from ..network.model import LanguageModel
-from ..network.sites import HEAD_INPUT, layer_sites
+from ..network.sites import HEAD_INPUT, layer_sites, split_site
 from ..network.weights import checkpoint_tensors, module_name
 from ..text.encoding import stop_tokens
 from .folding import Scales, fold, foldable_scales
@@ -49,8 +49,7 @@ def export_merged(
         scratch.mkdir()
         tensors = checkpoint_tensors(fold(model, controller).decoder)
         _write_tensors(scratch / "model.safetensors", tensors)
-        config = read_json(source / "config.json")
-        if not config:
+        if not (config := read_json(source / "config.json")):
             raise FileNotFoundError(f"The model's config.json is no longer in {source}.")
         config["dtype"] = config["torch_dtype"] = "float32"  # Transformers 4 reads the second.
         _write_json(scratch / "config.json", config)
@@ -91,8 +90,8 @@ def export_peft(
             f"base_model.model.{name}.ia3_l": vector[None, :] if is_input else vector[:, None]
             for (name, is_input), vector in vectors.items()
         }
-        _write_json(scratch / "adapter_config.json", config)
         _write_tensors(scratch / "adapter_model.safetensors", tensors)
+        _write_json(scratch / "adapter_config.json", config)
     settings = generation_settings(model.source.folder) if model.source else {}
     needed = [f"{n}={off}" for n, off in _NOT_FOLLOWED.items() if (settings.get(n) or off) != off]
     if stop_tokens(model.tokenizer) and not model.tokenizer.checkpoint_stops:
@@ -110,9 +109,10 @@ def _adapter_vectors(model: LanguageModel, scales: Scales) -> dict[tuple[str, bo
     parts: dict[tuple[str, bool], list[np.ndarray]] = {}
     gated = []
     for site, width in layer_sites(model.config).items():
-        side = (module_name(model.config, site.block, site.layer), site.is_input)
-        parts.setdefault(side, []).append(scales.get(site.name, np.ones(width)))
-        if site.name in scales:
+        block, layer, is_input = split_site(site)
+        side = (module_name(model.config, block, layer), is_input)
+        parts.setdefault(side, []).append(scales.get(site, np.ones(width)))
+        if site in scales:
             gated.append(side)
     vectors = {}
     # GPT-2 has one module for queries, keys and values, so a side can have three parts.

@@ -160,6 +160,7 @@ def fit_controller(
         model,
         batch,
         gates.without_identity().clip(max(own for own, _ in candidates)),
+        candidates,
         training.optimizer,
         training.steps or usual_steps * (_LONGER_WITH_VALIDATION if validation else 1),
         order_key,
@@ -169,10 +170,8 @@ def fit_controller(
         weight=weight,
         is_open_ended=training.steps is None,
     )
-    trials = _run(problem, candidates, checkpoint, progress)
-    chosen, validated = 0, None
-    if checked_usage is not None:
-        chosen, validated = _choose(problem, candidates, trials, checked_usage)
+    trials = _run(problem, checkpoint, progress)
+    chosen, validated = _choose(problem, trials, checked_usage) if checked_usage else (0, None)
     trial, (box, _) = trials[chosen], candidates[chosen]
     controller = tied_to(model, gates.with_values(trial.kept).clip(box), chat, packing.end_token)
     taken, losses = len(trial.losses) - 1, trial.losses
@@ -229,17 +228,15 @@ def _split_other(
     return split_examples(given, int(np.clip(count // 4, 1, _MOST_HELD_OUT)), key=key)
 
 
-def _run(
-    problem: Problem, candidates: list[Setting], path: str | os.PathLike | None, progress: Progress
-) -> list[Trial]:
-    """Every candidate's finished trial, from where the checkpoint left it."""
-    checkpoint = None if path is None else Checkpoint(path, problem, candidates)
-    trials = checkpoint.restore() if checkpoint else [problem.start(*own) for own in candidates]
-    for index, (box, _) in enumerate(candidates):
+def _run(problem: Problem, path: str | os.PathLike | None, progress: Progress) -> list[Trial]:
+    """Every setting's finished trial, from where the checkpoint left it."""
+    checkpoint = None if path is None else Checkpoint(path, problem)
+    trials = checkpoint.restore() if checkpoint else list(problem.start())
+    for index, (box, _) in enumerate(problem.settings):
         first = len(trials[index].losses)
         label = f"Training gates from step {first}" if first else "Training gates"
-        if len(candidates) > 1:
-            label += f" (setting {index + 1} of {len(candidates)})"
+        if len(trials) > 1:
+            label += f" (setting {index + 1} of {len(trials)})"
         if is_shown := first < problem.steps and not trials[index].is_done:
             progress(label, 0, problem.steps - first)
         for trial in problem.advance(trials[index], box):
@@ -251,17 +248,16 @@ def _run(
     return trials
 
 
-def _choose(
-    problem: Problem, candidates: list[Setting], trials: list[Trial], usage: Usage
-) -> tuple[int, Validated]:
+def _choose(problem: Problem, trials: list[Trial], usage: Usage) -> tuple[int, Validated]:
     """The trial with the lowest validation loss. One that diverged wins only if all did."""
-    tried = []
-    for (box, rate), trial in zip(candidates, trials):
-        loss, step = min(zip(trial.scores, problem.checks(trial)), default=(np.inf, 0))
+    assert problem.validation is not None
+    every, steps, tried = problem.validation.every, [], []
+    for (box, rate), trial in zip(problem.settings, trials):
+        steps.append(np.minimum(every * np.arange(len(trial.scores)), problem.steps))
+        loss, step = min(zip(trial.scores, steps[-1]), default=(np.inf, 0))
         tried.append(Candidate(box, rate, float(loss), int(step)))
     best = min(range(len(trials)), key=lambda i: (np.isnan(trials[i].losses[-1]), tried[i].loss))
-    trial = trials[best]
-    return best, Validated(tried[best], tuple(tried), problem.checks(trial), trial.scores, usage)
+    return best, Validated(tried[best], tuple(tried), steps[best], trials[best].scores, usage)
 
 
 def _advice(controller: control.Controller, validated: Validated | None, problem: Problem) -> str:

@@ -1,15 +1,15 @@
 """Gates as scalings of the weights that they stand beside."""
 
-import operator
+import dataclasses
 
-import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import Float, PyTree
+from jaxtyping import Float
 
+from ..._core.trees import path_name
 from ...control import Controller
 from ..network.model import LanguageModel, check_controller
-from ..network.sites import HEAD_INPUT, Site, all_sites, layer_sites, stream_sites
+from ..network.sites import HEAD_INPUT, Site, all_sites, layer_sites, split_site, stream_sites
 
 Scales = dict[Site, Float[np.ndarray, " channels"]]
 
@@ -17,11 +17,10 @@ Scales = dict[Site, Float[np.ndarray, " channels"]]
 def foldable_scales(model: LanguageModel, controller: Controller) -> Scales:
     """Each channel's factor at the sites that have gates, none of which may be on the stream."""
     check_controller(model, controller)
-    widths, scales = all_sites(model.config), {}
+    widths = all_sites(model.config)
+    scales = {site: np.ones(widths[site]) for site in dict.fromkeys(controller.sites)}
     factors = np.exp(np.asarray(controller.values, float))
     for site, channel, factor in zip(controller.sites, controller.channels.tolist(), factors):
-        if site not in scales:
-            scales[site] = np.ones(widths[site])
         scales[site][channel] = factor
     if on_stream := [site for site in stream_sites(model.config) if site in scales]:
         raise ValueError(
@@ -39,25 +38,20 @@ def fold(model: LanguageModel, controller: Controller) -> LanguageModel:
     and the bias. One on the head's input scales the final norm, so a tied head stays tied. The
     layers that change are in float32 at least, since bfloat16 would round small gates away.
     """
-    scales, decoder = foldable_scales(model, controller), model.decoder
-    blocks = list(decoder.blocks)
-    for site in layer_sites(model.config):
-        if site.name in scales:
-            path = f"{site.layer}.weight" if site.is_input else site.layer
-            axis, block = -1 if site.is_input else 0, blocks[site.block]
-            blocks[site.block] = _scaled(block, path, scales[site.name], axis, decoder.dtype)
-    decoder = eqx.tree_at(lambda own: own.blocks, decoder, tuple(blocks))
-    if HEAD_INPUT in scales:
-        decoder = _scaled(decoder, "norm", scales[HEAD_INPUT], 0, decoder.dtype)
-    return eqx.tree_at(lambda own: own.decoder, model, decoder)
+    scales, layers = foldable_scales(model, controller), layer_sites(model.config)
+    # The factors of the arrays under each path, and the axis along which they multiply.
+    plan = [("norm.", 0, scales[HEAD_INPUT])] if HEAD_INPUT in scales else []
+    for site in filter(scales.__contains__, layers):
+        block, layer, is_input = split_site(site)
+        part, axis = ("weight", -1) if is_input else ("", 0)
+        plan.append((f"blocks.{block}.{layer}.{part}", axis, scales[site]))
 
+    def scale(path: jax.tree_util.KeyPath, leaf: jax.Array) -> jax.Array:
+        name = path_name(path)
+        for prefix, axis, factors in plan:
+            if name.startswith(prefix):
+                product = (np.asarray(leaf, float).swapaxes(axis, -1) * factors).swapaxes(axis, -1)
+                leaf = jax.device_put(product.astype(model.decoder.dtype))
+        return leaf
 
-def _scaled(module: PyTree, path: str, factors: np.ndarray, axis: int, dtype: np.dtype) -> PyTree:
-    """The module with each array under `path` multiplied along `axis`."""
-
-    def scale(leaf: jax.Array) -> jax.Array:
-        product = (np.asarray(leaf, float).swapaxes(axis, -1) * factors).swapaxes(axis, -1)
-        return jax.device_put(product.astype(dtype))
-
-    where = operator.attrgetter(path)
-    return eqx.tree_at(where, module, replace_fn=lambda part: jax.tree.map(scale, part))
+    return dataclasses.replace(model, decoder=jax.tree.map_with_path(scale, model.decoder))

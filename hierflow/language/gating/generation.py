@@ -21,7 +21,6 @@ from ..text.fields import Example, parse_prompt
 from ..text.splits import Progress, silent
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | Mapping[str, Any] | Example
-KeyedPrompt = tuple[Prompt, PRNGKeyArray | None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,30 +109,8 @@ def generate_batch(
     A prompt is a text, a list of chat messages, token ids, or an example as for `pack`, whose last
     answer is left out. Sampling needs a `key`, from which each prompt gets a stream of its own.
     """
-    return continue_prompts(model, keyed(prompts, key), controller, decoding, progress)
-
-
-def keyed(prompts: Sequence[Prompt], key: PRNGKeyArray | None) -> list[KeyedPrompt]:
-    """Each prompt with a key of its own, of which the first is `key` itself."""
-    if isinstance(prompts, str) or not len(prompts):
-        raise ValueError("prompts must be a list of one or more; `generate` takes a single one.")
-    others = [None if key is None else jax.random.fold_in(key, i) for i in range(1, len(prompts))]
-    return list(zip(prompts, [key, *others]))
-
-
-def continue_prompts(
-    model: LanguageModel,
-    prompts: Sequence[KeyedPrompt],
-    controller: Controller | None,
-    decoding: Decoding,
-    progress: Progress,
-) -> list[Generation]:
-    """`generate_batch` for prompts that each come with their key."""
-    streams = [_Stream(model, prompt, decoding, key) for prompt, key in prompts]
-    for chat in {stream.is_chat for stream in streams}:
-        check_controller(model, controller, chat)
-    for first in range(0, len(streams), decoding.batch_size):
-        _continue(model, controller, streams[first : first + decoding.batch_size], progress)
+    streams = open_streams(model, prompts, decoding, key)
+    run_streams(model, streams, controller, progress)
     return [stream.result() for stream in streams]
 
 
@@ -142,27 +119,22 @@ def generate(
     prompt: Prompt,
     controller: Controller | None = None,
     *,
-    max_tokens: int = 40,
-    temperature: float = 0.0,
-    top_k: int | None = None,
-    top_p: float = 1.0,
-    stop: str | Sequence[str] = (),
-    chat: bool = False,
     key: PRNGKeyArray | None = None,
     progress: Progress = silent,
+    **options: Any,
 ) -> Generation:
     """`generate_batch` for one prompt, with the fields of `Decoding` as keywords."""
-    decoding = Decoding(max_tokens, temperature, top_k, top_p, stop, chat)
+    decoding = Decoding(**options)
     return generate_batch(model, [prompt], controller, decoding, key=key, progress=progress)[0]
 
 
-class _Stream:
+class Stream:
     """One prompt, and its continuation so far."""
 
     def __init__(
         self, model: LanguageModel, prompt: Prompt, decoding: Decoding, key: PRNGKeyArray | None
     ):
-        self._tokenizer, self._decoding = model.tokenizer, decoding
+        self._tokenizer, self.decoding = model.tokenizer, decoding
         self._penalties, self._stops = model.penalties, stop_tokens(model.tokenizer)
         self._choose = decoding.sampler(key)
         ids, variables = as_prompt(prompt, decoding.chat)
@@ -173,7 +145,7 @@ class _Stream:
         self.ids = check_ids(model.config, ids)
         self.room = min(decoding.max_tokens, model.config.context - len(self.ids) + 1)
         self.new: list[int] = []
-        self.stop: str | None = None
+        self.stop = ""
 
     def take(self, logits: np.ndarray) -> None:
         if not np.isfinite(logits).all():
@@ -181,23 +153,44 @@ class _Stream:
         self.new.append(self._choose(self._penalties.apply(logits, self.ids.tolist() + self.new)))
         if self.new[-1] in self._stops:
             self.stop = "end_token"
-        elif self._decoding.stop and self._stop_places(self._text()):
+        elif self.decoding.stop and self._stop_places(self._text()):
             self.stop = "stop_string"
         elif len(self.new) == self.room:
-            self.stop = "max_tokens" if self.room == self._decoding.max_tokens else "context"
+            self.stop = "max_tokens" if self.room == self.decoding.max_tokens else "context"
 
-    def result(self) -> Generation:
+    def result(self, controller: str | None = None) -> Generation:
         text = None if self.is_chat is None else self._text()
         shown = text and text[: min(self._stop_places(text), default=None)]
-        return Generation(shown, tuple(self.new), cast(str, self.stop))
+        return Generation(shown, tuple(self.new), self.stop, controller)
 
     def _stop_places(self, text: str) -> list[int]:
-        return [text.index(stop) for stop in self._decoding.stop if stop in text]
+        return [text.index(stop) for stop in self.decoding.stop if stop in text]
 
     def _text(self) -> str:
         # Some tokenizers drop a leading space, so the new tokens are decoded after the prompt's.
         shown, decode = self.new[: -1 if self.stop == "end_token" else None], self._tokenizer.decode
         return decode([*self.ids, *shown])[len(decode(self.ids)) :]
+
+
+def open_streams(
+    model: LanguageModel, prompts: Sequence[Prompt], decoding: Decoding, key: PRNGKeyArray | None
+) -> list[Stream]:
+    """A stream for each prompt, with a key of its own, of which the first is `key` itself."""
+    if isinstance(prompts, str) or not len(prompts):
+        raise ValueError("prompts must be a list of one or more; `generate` takes a single one.")
+    others = [None if key is None else jax.random.fold_in(key, i) for i in range(1, len(prompts))]
+    return [Stream(model, prompt, decoding, own) for prompt, own in zip(prompts, [key, *others])]
+
+
+def run_streams(
+    model: LanguageModel, streams: list[Stream], controller: Controller | None, progress: Progress
+) -> None:
+    """Continue the streams, a batch at a time, until each has stopped."""
+    for chat in {stream.is_chat for stream in streams}:
+        check_controller(model, controller, chat)
+    size = streams[0].decoding.batch_size
+    for first in range(0, len(streams), size):
+        _continue(model, controller, streams[first : first + size], progress)
 
 
 def as_prompt(prompt: Prompt, chat: bool) -> tuple[str | Sequence[Any], dict[str, Any]]:
@@ -218,17 +211,15 @@ def as_prompt(prompt: Prompt, chat: bool) -> tuple[str | Sequence[Any], dict[str
 
 
 def _continue(
-    model: LanguageModel, controller: Controller | None, streams: list[_Stream], progress: Progress
+    model: LanguageModel, controller: Controller | None, streams: list[Stream], progress: Progress
 ) -> None:
     """Run the streams side by side until each has stopped."""
     config, dtype = model.config, model.decoder.dtype
     lengths = np.array([len(stream.ids) for stream in streams], np.int32)
     slots = bucket(max(len(stream.ids) + stream.room - 1 for stream in streams), config.context)
     shape = (len(streams), slots, config.key_value_heads, config.head_size)
-    cache = tuple(
-        KeysAndValues(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
-        for _ in range(config.blocks)
-    )
+    empty = functools.partial(jnp.zeros, shape, dtype)  # Each buffer is donated, so none is shared.
+    cache = tuple(KeysAndValues(empty(), empty()) for _ in range(config.blocks))
     # Padding's cache entries lie after the prompt, and each is overwritten before it is seen.
     width = bucket(int(lengths.max()), slots)
     tokens = np.stack([np.pad(stream.ids, (0, width - len(stream.ids))) for stream in streams])
@@ -237,7 +228,7 @@ def _continue(
     for step in range(steps):
         logits, cache = _advance(model.decoder, controller, cache, tokens, start, last)
         for stream, own in zip(streams, np.asarray(logits)):
-            if stream.stop is None:
+            if not stream.stop:
                 stream.take(own)
         progress("Generating", step + 1, steps)
         if all(stream.stop for stream in streams):

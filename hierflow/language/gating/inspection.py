@@ -28,7 +28,7 @@ def inspect_controller(
     if model is not None:
         check_controller(model, controller)
     values, sites = np.asarray(controller.values), controller.sites
-    channels = np.asarray(controller.channels)
+    channels, scales = controller.channels.tolist(), np.exp(values).tolist()
 
     def describe(part: np.ndarray) -> dict[str, Any]:
         return {
@@ -38,22 +38,16 @@ def inspect_controller(
             "on_box": share_on_box(part, controller.box),
         }
 
+    largest = [
+        {"site": sites[i], "channel": channels[i], "value": float(values[i]), "scale": scales[i]}
+        for i in np.argsort(-np.abs(values), kind="stable")[:top]
+    ]
+    by_site = {site: values[[own == site for own in sites]] for site in dict.fromkeys(sites)}
     return {
         **describe(values),
         "box": controller.box,
         "identity": controller.identity,
         **controller.origin._asdict(),
-        "sites": [
-            {"site": site, **describe(values[[own == site for own in sites]])}
-            for site in dict.fromkeys(sites)
-        ],
-        "largest": [
-            {
-                "site": sites[gate],
-                "channel": int(channels[gate]),
-                "value": float(values[gate]),
-                "scale": float(np.exp(values[gate])),
-            }
-            for gate in np.argsort(-np.abs(values), kind="stable")[:top]
-        ],
+        "sites": [{"site": site, **describe(part)} for site, part in by_site.items()],
+        "largest": largest,
     }

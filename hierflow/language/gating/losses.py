@@ -50,8 +50,7 @@ def divergence(model: LanguageModel, batch: Batch, tap: Tap, anchor: Anchor) -> 
 @eqx.filter_jit
 def anchor_of(model: LanguageModel, batch: Batch) -> Anchor:
     """What `divergence` compares with, from one pass of the base model."""
-    with jax.default_matmul_precision("highest"):
-        features = _flat_features(model.decoder, batch, None)
+    features = _flat_features(model.decoder, batch, None)
     total, mean_rows = _softmax_moments(features, model.decoder.unembedding)
     return Anchor(mean_rows, total - (features * mean_rows).sum(-1))
 
@@ -59,8 +58,7 @@ def anchor_of(model: LanguageModel, batch: Batch) -> Anchor:
 @eqx.filter_jit
 def supervised_logits(model: LanguageModel, batch: Batch, tap: Tap | None) -> Array:
     """The logits at the supervised places of all rows, one after another."""
-    with jax.default_matmul_precision("highest"):
-        return model.decoder.read_out(_flat_features(model.decoder, batch, tap))
+    return _logits(_flat_features(model.decoder, batch, tap), model.decoder.unembedding)
 
 
 @eqx.filter_jit
@@ -83,17 +81,16 @@ def batch_features(
     With `everywhere`, the last block also sees the other tokens, as an activation metric needs.
     """
 
-    def of_row(row: Batch) -> Array:
-        tokens, positions, real, places = map(
-            jnp.asarray, (row.tokens, row.positions, row.real, row.places)
-        )
+    def of_row(tokens: Array, positions: Array, real: Array, places: Array) -> Array:
         wanted = None if everywhere else places
         features, _ = decoder.features(
-            tokens, tap, positions=positions, longest=row.longest, mask=real, places=wanted
+            tokens, tap, positions=positions, longest=batch.longest, mask=real, places=wanted
         )
         return features[places] if everywhere else features
 
-    return jax.vmap(of_row)(batch)
+    with jax.default_matmul_precision("highest"):
+        rows = map(jnp.asarray, (batch.tokens, batch.positions, batch.real, batch.places))
+        return jax.vmap(of_row)(*rows)
 
 
 def _flat_features(decoder: Decoder, batch: Batch, tap: Tap | None) -> Features:
@@ -101,8 +98,7 @@ def _flat_features(decoder: Decoder, batch: Batch, tap: Tap | None) -> Features:
 
 
 def _cross_entropy(model: LanguageModel, batch: Batch, tap: Tap | None, rows: Features) -> Array:
-    with jax.default_matmul_precision("highest"):
-        features = _flat_features(model.decoder, batch, tap)
+    features = _flat_features(model.decoder, batch, tap)
     return _log_partition(features, model.decoder.unembedding) - (features * rows).sum(-1)
 
 
@@ -116,9 +112,7 @@ def _log_partition(features: Features, matrix: Matrix) -> Float[Array, " places"
     return _softmax_moments(features, matrix)[0]
 
 
-def _log_partition_jvp(
-    primals: tuple[Features, Matrix], tangents: tuple[Features, Matrix]
-) -> tuple[Array, Array]:
+def _log_partition_jvp(primals: tuple[Features, Matrix], tangents: tuple) -> tuple[Array, Array]:
     (features, matrix), (feature_step, matrix_step) = primals, tangents
     total, mean_rows = _softmax_moments(features, matrix)
     change = jnp.zeros_like(total)

@@ -21,7 +21,7 @@ from ..text.encoding import encode_prompt
 from ..text.examples import Examples, as_examples
 from ..text.samples import other_text
 from ..text.splits import Progress, silent
-from .generation import Decoding, Generation, Prompt, as_prompt, continue_prompts, keyed
+from .generation import Decoding, Generation, Prompt, as_prompt, open_streams, run_streams
 from .locks import claimed
 
 _KIND, _VERSION = "memory keys", 1
@@ -67,7 +67,8 @@ class Memory:
         """Store a controller under a new name, with up to 256 of the examples that it is for."""
         gates_file, keys_file = self._files(name)
         check_controller(model, controller)
-        self._check_model(model, self.entries() if gates_file.parent.is_dir() else [])
+        if gates_file.parent.is_dir():
+            self._read(model)
         prompts = list(dict.fromkeys(e.prompt or e.completion for e in as_examples(examples)))
         if len(prompts) < 2:
             raise ValueError("A memory needs two or more different prompts to tell what is near.")
@@ -87,7 +88,7 @@ class Memory:
 
     def entries(self) -> list[Entry]:
         """What is stored, by name."""
-        return [entry for entry, _ in self._read()]
+        return list(self._read())
 
     def remove(self, name: str) -> None:
         """Delete a controller and its keys."""
@@ -102,15 +103,13 @@ class Memory:
         """The controller for each prompt. It costs a third of a pass of the base model."""
         if isinstance(prompts, str) or not len(prompts):
             raise ValueError("prompts must be a list of one or more.")
-        stored = self._read()
-        if not stored:
+        if not (stored := self._read(model)):
             raise ValueError(f"The memory {self.folder} holds no controller.")
-        self._check_model(model, [entry for entry, _ in stored])
         activations, matches = _activations(model, prompts), []
-        nearest = [(_unit(activations, own) @ own["keys"].T).max(1) for _, own in stored]
+        nearest = [(_unit(activations, own) @ own["keys"].T).max(1) for own in stored.values()]
         for row in np.transpose(nearest).tolist():
-            similarities = {entry.name: value for (entry, _), value in zip(stored, row)}
-            near = [own.name for own, _ in stored if similarities[own.name] >= own.threshold]
+            similarities = {entry.name: value for entry, value in zip(stored, row)}
+            near = [entry.name for entry, value in zip(stored, row) if value >= entry.threshold]
             best = max(near, key=similarities.__getitem__, default=None)
             matches.append(Match(best, similarities))
         return matches
@@ -125,15 +124,12 @@ class Memory:
         progress: Progress = silent,
     ) -> list[Generation]:
         """`generate_batch`, each prompt with the controller that it matches or with none."""
-        pairs = keyed(prompts, key)
+        streams = open_streams(model, prompts, decoding, key)
         names = [match.name for match in self.match(model, prompts)]
-        results: dict[int, Generation] = {}
         for name in dict.fromkeys(names):
-            chosen = [index for index, own in enumerate(names) if own == name]
-            gates = None if name is None else self.controller(name)
-            texts = continue_prompts(model, [pairs[i] for i in chosen], gates, decoding, progress)
-            results |= {i: dataclasses.replace(t, controller=name) for i, t in zip(chosen, texts)}
-        return [results[index] for index in range(len(prompts))]
+            chosen = [stream for stream, own in zip(streams, names) if own == name]
+            run_streams(model, chosen, self.controller(name) if name else None, progress)
+        return [stream.result(name) for stream, name in zip(streams, names)]
 
     def _files(self, name: str) -> tuple[Path, Path]:
         if not _NAME.fullmatch(name):
@@ -150,23 +146,21 @@ class Memory:
             raise FileNotFoundError(f"The memory {self.folder} has no {name!r}; it holds {held}.")
         return self._files(name)
 
-    def _read(self) -> list[tuple[Entry, dict[str, np.ndarray]]]:
-        folder = Path(self.folder).expanduser()
+    def _read(self, model: LanguageModel | None = None) -> dict[Entry, dict[str, np.ndarray]]:
+        """Each entry's keys and their scale. An entry that is not for `model` is refused."""
+        folder, stored = Path(self.folder).expanduser(), {}
         if not folder.is_dir():
             raise FileNotFoundError(f"There is no memory folder at {folder}.")
-        stored = []
         for file in sorted(folder.glob("[!.]*.keys")):
             tensors, metadata, _ = load_tensors(file, kind=_KIND, newest=_VERSION)
-            stored.append((Entry(**metadata)._replace(name=file.stem), tensors))
-        return stored
-
-    def _check_model(self, model: LanguageModel, entries: list[Entry]) -> None:
-        for entry in entries:
-            if entry.identity != model.fingerprint:
+            entry = Entry(**metadata)._replace(name=file.stem)
+            if model is not None and entry.identity != model.fingerprint:
                 raise ValueError(
                     f"The memory {self.folder} is for another model: {entry.name!r} has "
                     f"fingerprint {entry.identity[:12]}, and this model {model.fingerprint[:12]}."
                 )
+            stored[entry] = tensors
+        return stored
 
 
 def _threshold(keys: np.ndarray, general: np.ndarray) -> float:

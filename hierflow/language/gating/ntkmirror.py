@@ -16,6 +16,7 @@ from ...control import Controller
 from ...control.gates.controller import Origin
 from ..network.hub import import_extra
 from ..network.model import LanguageModel, check_controller
+from ..network.sites import split_site
 from .export import new_path
 
 _SCHEMA = 2
@@ -50,12 +51,9 @@ def import_ntkmirror(path: str | os.PathLike[str]) -> Controller:
         raise ValueError(f"{file} is damaged, or is not an ntkmirror file ({kind}).") from None
     if not isinstance(state, Mapping):
         raise ValueError(f"{file} is not an ntkmirror controller: it holds no dictionary.")
-    plain = {
-        name: item.tolist() if torch.is_tensor(item) and name in _ARRAYS else item
-        for name, item in state.items()
-    }
+    lists = {name: state[name].tolist() for name in _ARRAYS if torch.is_tensor(state.get(name))}
     try:
-        return from_state(plain)
+        return from_state({**state, **lists})
     except (TypeError, ValueError) as error:
         cause = str(error).rstrip(".")
         raise ValueError(f"{file} is not a usable ntkmirror controller: {cause}.") from None
@@ -82,7 +80,7 @@ def to_state(model: LanguageModel, controller: Controller) -> dict[str, Any]:
         "layer_path": "transformer.h" if model.config.family == "gpt2" else "model.layers",
         "n_layers": model.config.blocks,
         "hidden_size": model.config.width,
-        "layer_indices": np.array([int(str(site).partition(".")[0]) for site in sites], np.int64),
+        "layer_indices": np.array([split_site(site)[0] for site in sites], np.int64),
         "channel_indices": np.array(controller.channels, np.int64),
         "raw": np.arctanh(np.clip(values / box, -limit, limit)).astype(np.float32),
         "max_log_gate": box,

@@ -7,13 +7,11 @@ from typing import NamedTuple
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from ..._core.programs import digest_of_program
-from ..._core.stepping import Slope, Stepper
+from ..._core.stepping import Stepper
 from ..._core.trees import fold_into_keys
 from ...control import Controller
 from ...control.gates.fitting import Descent, GateStep, Objective
@@ -54,6 +52,7 @@ class Problem:
 
     Attributes:
         gates: The starting gates, with a box that holds that of every trial.
+        settings: Those of each trial.
         optimizer: The user's optimizer, or `None` for Adam.
         key: Gives the order of the rows, and any noise of the optimizer.
         checked: The validation rows, which `validation` says when to score.
@@ -64,6 +63,7 @@ class Problem:
     model: LanguageModel
     batch: Batch
     gates: Controller
+    settings: list[Setting]
     optimizer: optax.GradientTransformation | None
     steps: int
     key: PRNGKeyArray
@@ -75,13 +75,18 @@ class Problem:
     # The base model never changes, so each row of the other text passes through it once.
     _anchors: dict[int, Anchor] = dataclasses.field(default_factory=dict)
 
-    def start(self, box: float, rate: float | None) -> Trial:
-        """A trial that has taken no step. `rate` is Adam's."""
-        values = jax.device_put(np.asarray(self.gates.clip(box).values))
-        state = Stepper(self.optimizer or _ADAM).init(values)
-        if self.optimizer is None:
-            state = optax.tree.set(state, learning_rate=np.asarray(rate, values.dtype))
-        return Trial(values, state, values, np.zeros(0, values.dtype), np.zeros(0), False)
+    @property
+    def stepper(self) -> Stepper:
+        return Stepper(self.optimizer or _ADAM)
+
+    def start(self) -> Iterator[Trial]:
+        """The trial of each setting, before any step."""
+        for box, rate in self.settings:
+            values = jax.device_put(np.asarray(self.gates.clip(box).values))
+            state = self.stepper.init(values)
+            if self.optimizer is None:
+                state = optax.tree.set(state, learning_rate=np.asarray(rate, values.dtype))
+            yield Trial(values, state, values, np.zeros(0, values.dtype), np.zeros(0), False)
 
     def advance(self, trial: Trial, box: float) -> Iterator[Trial]:
         """The trial after each further step. All of it follows from the trial and the problem."""
@@ -89,32 +94,19 @@ class Problem:
             return
         first, state = len(trial.losses), trial.optimizer_state
         state = state if first else fold_into_keys(state, self.key)
-        descent = Descent(Stepper(self.optimizer or _ADAM), self.steps, box)
-        rows = epochs(self.batch, self.key)
+        descent, rows = Descent(self.stepper, self.steps, box), epochs(self.batch, self.key)
         for step, taken, _ in descent.run(self._objective, rows, trial.values, state, first):
             yield (trial := self._after(trial, step, taken))
             if trial.is_done:
                 return
 
-    def optimizer_digest(self, trial: Trial) -> str:
-        """A hash of the operations of an update, which hold the optimizer's settings."""
-        stepper, values = Stepper(self.optimizer or _ADAM), trial.values
-        step = jax.make_jaxpr(lambda v, state: stepper.update(Slope(v.sum(), v, jnp.sum), v, state))
-        return digest_of_program(step(values, trial.optimizer_state))
-
-    def checks(self, trial: Trial) -> np.ndarray:
-        """The step of each of the trial's validation scores."""
-        every = self.validation.every if self.validation else 0
-        return np.minimum(every * np.arange(len(trial.scores)), self.steps)
-
     def _objective(self, step: int, row: Batch) -> Objective:
-        if self.other is None:
-            return eqx.Partial(_losses, self.model, self.gates, row, None)
-        index = step % len(self.other)
-        if index not in self._anchors:
-            self._anchors[index] = anchor_of(self.model, self.other[index])
-        weight = np.asarray(self.weight, self.gates.values.dtype)
-        penalty = self.other[index], self._anchors[index], weight
+        penalty = None
+        if self.other is not None:
+            index, weight = step % len(self.other), np.asarray(self.weight, self.gates.values.dtype)
+            if index not in self._anchors:
+                self._anchors[index] = anchor_of(self.model, self.other[index])
+            penalty = self.other[index], self._anchors[index], weight
         return eqx.Partial(_losses, self.model, self.gates, row, penalty)
 
     def _after(self, trial: Trial, step: int, taken: GateStep) -> Trial:

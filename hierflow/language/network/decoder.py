@@ -1,6 +1,5 @@
 """GPT-2 and Llama-family decoders, with gate sites around each block and each linear layer."""
 
-import copy
 from collections.abc import Callable, Collection
 from typing import cast
 
@@ -11,20 +10,10 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from ..._core.taps import check_tap
+from ..._core.trees import replaced
 from ...control import Controller
 from .config import DecoderConfig
-from .layers import (
-    INITIAL_SCALE,
-    Block,
-    Geometry,
-    KeysAndValues,
-    Linear,
-    Norm,
-    RunLayer,
-    in_bands,
-    in_wide_bands,
-    rotary_angles,
-)
+from .layers import INITIAL_SCALE, Block, KeysAndValues, Linear, Norm, RunLayer, geometries
 from .sites import HEAD_INPUT, Sites, all_sites, find_sites, stream_sites
 
 Tap = Callable[..., Array]
@@ -103,10 +92,7 @@ class Decoder(eqx.Module):
     def with_sites(self, sites: Sites) -> "Decoder":
         """The same network, which also shows every tap these sites of its linear layers."""
         inner = find_sites(self.config, sites).keys() - stream_sites(self.config).keys()
-        opened = copy.copy(self)
-        # A static field is out of reach of eqx.tree_at.
-        object.__setattr__(opened, "_opened", self._opened | inner)
-        return opened
+        return replaced(self, _opened=self._opened | inner)
 
     def features(
         self,
@@ -133,51 +119,33 @@ class Decoder(eqx.Module):
             cache: Keys and values of the positions before `positions[0]`, one entry a block.
         """
         positions = jnp.arange(len(tokens)) if positions is None else positions
-        windowed = self._geometry(positions, longest, cache, self.config.window)
-        full = self._geometry(positions, longest, cache, None)
         opened = self._opened | set(tap.widths if isinstance(tap, Controller) else ())
         check_tap(tap, list(all_sites(self.config)))
         inner = opened - stream_sites(self.config).keys()
+        if tap is None:
+            tap, inner = (lambda site, h, mask: h), frozenset()
         # An id outside the table gives NaN: plain indexing would take the nearest row in silence.
         h = self.embedding.at[tokens].get(mode="fill", wrap_negative_indices=False)
         h = h.astype(self.dtype)
         if self.position_embedding is not None:
             h = h + self.position_embedding[positions]
-        entries = []
-        for i, block in enumerate(self.blocks):
+        slots, entries = None if cache is None else len(cache[0].keys), []
+        views = geometries(self.config, positions, longest, slots, h.dtype)
+        for i, (block, geometry) in enumerate(zip(self.blocks, views)):
             wanted = places if i == len(self.blocks) - 1 else None
             kept = mask if wanted is None or mask is None else mask[wanted]
-            geometry = full if i in self.config.full_blocks else windowed
             entry = None if cache is None else cache[i]
-            if tap is not None:
-                h = tap(f"{i}.input", h, mask=mask)
-            if tap is not None and inner:
+            h = tap(f"{i}.input", h, mask=mask)
+            if inner:
                 h, entry = block(h, geometry, entry, wanted, _tapping(tap, i, inner, mask, kept))
             else:
                 h, entry = _run_block(block, h, geometry, entry, wanted)
-            if tap is not None:
-                h = tap(i, h, mask=kept)
+            h = tap(i, h, mask=kept)
             entries.append(entry)
         h = self.norm(h)
-        if tap is not None and HEAD_INPUT in inner:
+        if HEAD_INPUT in inner:
             h = tap(HEAD_INPUT, h, mask=kept)
         return h, None if cache is None else cast(Cache, tuple(entries))
-
-    def _geometry(
-        self, positions: Array, longest: int | None, cache: Cache | None, window: int | None
-    ) -> Geometry:
-        config = self.config
-        reach = positions if window is None else jnp.minimum(positions, window - 1)
-        if cache is None:
-            bands = 1 if longest is None else max(len(positions) // longest, 1)
-            order = jnp.arange(len(positions) + -len(positions) % bands)
-            distance = in_bands(order, bands)[:, :, None] - in_wide_bands(order, bands)[:, None]
-        else:
-            bands, distance = 1, positions[None, :, None] - jnp.arange(len(cache[0].keys))
-        visible = (distance >= 0) & (distance <= in_bands(reach, bands)[:, :, None])
-        if config.family == "gpt2":
-            return Geometry(positions, visible, None)
-        return Geometry(positions, visible, rotary_angles(config, positions, self.dtype))
 
 
 def _tapping(

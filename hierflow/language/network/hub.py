@@ -19,13 +19,8 @@ TOKENIZER_FILES = [
     "vocab.json",
     "merges.txt",
 ]
-_MODEL_FILES = [
-    "config.json",
-    "generation_config.json",
-    "model*.safetensors",
-    "model.safetensors.index.json",
-    *TOKENIZER_FILES,
-]
+_SETTINGS = ["config.json", "generation_config.json"]
+_MODEL_FILES = [*_SETTINGS, "model*.safetensors", "model.safetensors.index.json", *TOKENIZER_FILES]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,28 +54,29 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def find_config(source: str | os.PathLike[str], revision: str | None) -> Path:
-    """The model's `config.json`. It comes first, so that no unusable weights are downloaded."""
-    if _is_hub_name(source):
-        return Path(_hub(source).hf_hub_download(source, "config.json", revision=revision))
+def find_source(
+    source: str | os.PathLike[str], revision: str | None, files: list[str] = _MODEL_FILES
+) -> Source:
+    """The model's folder. Of a model on the hub, the `files` are downloaded if need be."""
     folder = Path(source).expanduser()
-    if revision is not None:
+    if _is_hub_name(source):
+        found = Source(str(source), revision, _download(str(source), revision, files))
+    elif revision is not None:
         raise ValueError(f"A revision applies to a hub name, but {folder} is a local path.")
-    if not folder.is_dir():
+    elif folder.is_dir():
+        found = Source(str(folder.resolve()), None, folder.resolve())
+    else:
         raise FileNotFoundError(
             f"There is no model folder at {folder}. Give the folder that holds config.json, or a "
             "hub name such as 'distilbert/distilgpt2'."
         )
-    if not (folder / "config.json").is_file():
+    if not (found.folder / "config.json").is_file():
         raise FileNotFoundError(f"{folder} is not a model folder: it has no config.json.")
-    return folder / "config.json"
+    return found
 
 
-def find_source(source: str | os.PathLike[str], revision: str | None) -> Source:
-    """The model's weights and tokenizer files, downloaded if need be."""
-    if not _is_hub_name(source):
-        folder = Path(source).expanduser().resolve()
-        return Source(str(folder), None, folder)
+def _download(name: str, revision: str | None, files: list[str]) -> Path:
+    hub = import_extra("huggingface_hub", f"There is no folder {name!r}, and downloading a model")
 
     class DelayedBar(importlib.import_module("huggingface_hub.utils").tqdm):  # type: ignore[misc]
         """Stays hidden when every file is in the cache already."""
@@ -88,17 +84,11 @@ def find_source(source: str | os.PathLike[str], revision: str | None) -> Source:
         def __init__(self, *arguments: Any, **keywords: Any):
             super().__init__(*arguments, **{**keywords, "delay": 3})
 
-    snapshot = _hub(source).snapshot_download(
-        source, revision=revision, allow_patterns=_MODEL_FILES, tqdm_class=DelayedBar
-    )
-    return Source(str(source), revision, Path(snapshot))
+    options = {"revision": revision, "allow_patterns": files, "tqdm_class": DelayedBar}
+    return Path(hub.snapshot_download(name, **options))
 
 
 def _is_hub_name(source: str | os.PathLike[str]) -> bool:
     if not isinstance(source, str) or not source or os.path.exists(source):
         return False
     return source.count("/") <= 1 and not source.startswith((".", "/", "~")) and "\\" not in source
-
-
-def _hub(name: object) -> ModuleType:
-    return import_extra("huggingface_hub", f"There is no folder {name!r}, and downloading a model")

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import equinox as eqx
 import jax
@@ -23,7 +23,7 @@ _ACTIVATIONS: dict[str | None, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
 }
 
-
+Stream = Float[Array, "tokens width"]
 # Runs one linear layer of a block, given its name, the layer and its input.
 RunLayer = Callable[[str, "Linear", Array], Array]
 
@@ -41,7 +41,7 @@ class KeysAndValues(NamedTuple):
 
 
 class Geometry(NamedTuple):
-    """Where the tokens stand, and which keys each may see. All blocks share it.
+    """Where the tokens stand, and which keys each may see. Blocks share it.
 
     Short packed sequences are attended to in bands, which keeps the cost linear in the row.
     """
@@ -51,19 +51,37 @@ class Geometry(NamedTuple):
     angles: Float[Array, "tokens half_head"] | None
 
 
-def in_bands(x: Array, bands: int) -> Array:
+def geometries(
+    config: DecoderConfig, positions: Array, longest: int | None, slots: int | None, dtype: Any
+) -> list[Geometry]:
+    """Each block's view of the tokens, or of a cache with this many `slots`."""
+    if slots is None:
+        bands = 1 if longest is None else max(len(positions) // longest, 1)
+        order = jnp.arange(len(positions) + -len(positions) % bands)
+        distance = _in_bands(order, bands)[:, :, None] - _in_wide_bands(order, bands)[:, None]
+    else:
+        bands, distance = 1, positions[None, :, None] - jnp.arange(slots)
+    visible = (distance >= 0) & (distance <= _in_bands(positions, bands)[:, :, None])
+    angles = None if config.family == "gpt2" else _rotary_angles(config, positions, dtype)
+    full = windowed = Geometry(positions, visible, angles)
+    if config.window is not None:
+        windowed = full._replace(visible=visible & (distance < config.window))
+    return [full if block in config.full_blocks else windowed for block in range(config.blocks)]
+
+
+def _in_bands(x: Array, bands: int) -> Array:
     """Axis 0 as `bands` equal runs, padded with zeros."""
     padded = jnp.pad(x, [(0, -len(x) % bands)] + [(0, 0)] * (x.ndim - 1))
     return padded.reshape(bands, -1, *x.shape[1:])
 
 
-def in_wide_bands(x: Array, bands: int) -> Array:
+def _in_wide_bands(x: Array, bands: int) -> Array:
     """Each band after the one before it, which holds all else that its tokens can see."""
-    own = in_bands(x, bands)
+    own = _in_bands(x, bands)
     return own if bands == 1 else jnp.concatenate([jnp.roll(own, 1, axis=0), own], axis=1)
 
 
-def rotary_angles(config: DecoderConfig, positions: Array, dtype: DTypeLike) -> Array:
+def _rotary_angles(config: DecoderConfig, positions: Array, dtype: DTypeLike) -> Array:
     """Position times frequency, with frequencies `base^(-2i / head_size)` before any stretch."""
     size = cast(int, config.head_size)
     frequencies = config.rotary_base ** -(np.arange(0, size, 2) / size)
@@ -196,7 +214,7 @@ class Attention(eqx.Module):
         geometry: Geometry,
         cache: KeysAndValues | None,
         wanted: Array | slice,
-        run: RunLayer = run_plainly,
+        run: RunLayer,
     ) -> tuple[Array, KeysAndValues | None]:
         """The output at the tokens `wanted`, and the cache with all of `x` written into it."""
         queries = self._heads(run("attention.query", self.query, x), self.query_norm)
@@ -204,16 +222,13 @@ class Attention(eqx.Module):
         values = self._heads(run("attention.value", self.value, x), None)
         queries, keys = _rotate(queries, geometry.angles), _rotate(keys, geometry.angles)
         if cache is not None:
-            write = functools.partial(
-                jax.lax.dynamic_update_slice_in_dim, start_index=geometry.positions[0], axis=0
-            )
-            keys, values = cache = KeysAndValues(
-                write(cache.keys, keys), write(cache.values, values)
-            )
+            write, start = jax.lax.dynamic_update_slice_in_dim, geometry.positions[0]
+            keys, values = write(cache.keys, keys, start, 0), write(cache.values, values, start, 0)
+            cache = KeysAndValues(keys, values)
         bands, size = len(geometry.visible), self.head_size
         grouped = queries.reshape(len(x), keys.shape[1], -1, size) / math.sqrt(size)
-        grouped = in_bands(grouped, bands)
-        keys, values = in_wide_bands(keys, bands), in_wide_bands(values, bands)
+        grouped = _in_bands(grouped, bands)
+        keys, values = _in_wide_bands(keys, bands), _in_wide_bands(values, bands)
         scores = jnp.einsum("bqhgc,bkhc->bhgqk", grouped, keys)
         scores = scores.astype(jnp.promote_types(x.dtype, jnp.float32))
         weights = jax.nn.softmax(jnp.where(geometry.visible[:, None, None], scores, -jnp.inf))
@@ -242,9 +257,7 @@ class FeedForward(eqx.Module):
         self.down = Linear(shape[::-1], bias, keys[2], dtype, _residual_scale(config))
         self.activation = config.activation
 
-    def __call__(
-        self, x: Float[Array, "tokens width"], run: RunLayer = run_plainly
-    ) -> Float[Array, "tokens width"]:
+    def __call__(self, x: Stream, run: RunLayer) -> Stream:
         if self.gate is None:
             hidden = _activate(self.activation, run("feed_forward.up", self.up, x))
         else:
@@ -270,7 +283,7 @@ class Block(eqx.Module):
 
     def __call__(
         self,
-        h: Float[Array, "tokens width"],
+        h: Stream,
         geometry: Geometry,
         cache: KeysAndValues | None = None,
         places: Int[Array, " places"] | None = None,

@@ -21,7 +21,7 @@ from .architectures import translate
 from .config import DecoderConfig
 from .decoder import Decoder, Tap
 from .decoding import Penalties
-from .hub import Source, find_config, find_source, read_json
+from .hub import Source, find_source, read_json
 from .sites import Site, Sites, all_sites, find_sites, no_such_site
 from .tokenizer import ByteTokenizer, Tokenizer, read_tokenizer
 from .weights import read_decoder
@@ -118,7 +118,8 @@ def load(
         raise ValueError(f"dtype must be float32, float64 or bfloat16, but it is {kind}.")
     if kind == np.float64 and jnp.result_type(float) != kind:
         raise ValueError("float64 needs `jax.config.update('jax_enable_x64', True)` first.")
-    settings = read_json(find_config(source, revision))
+    # The config comes first, so that no unusable weights are downloaded.
+    settings = read_json(find_source(source, revision, ["config.json"]).folder / "config.json")
     try:
         config = translate(settings, [ignore] if isinstance(ignore, str) else ignore)
     except (ValueError, TypeError) as error:

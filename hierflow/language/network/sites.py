@@ -2,7 +2,7 @@
 
 import fnmatch
 from collections.abc import Iterable
-from typing import NamedTuple, cast
+from typing import cast
 
 from .config import DecoderConfig
 
@@ -17,19 +17,7 @@ PRESETS = {
 }
 
 
-class LayerSite(NamedTuple):
-    """One side of a linear layer in a block."""
-
-    block: int
-    layer: str
-    is_input: bool
-
-    @property
-    def name(self) -> str:
-        return f"{self.block}.{self.layer}{'.input' if self.is_input else ''}"
-
-
-def layer_sites(config: DecoderConfig) -> dict[LayerSite, int]:
+def layer_sites(config: DecoderConfig) -> dict[Site, int]:
     """Both sides of every linear layer in the blocks, with their channel counts."""
     width, hidden, size = config.width, cast(int, config.hidden_size), cast(int, config.head_size)
     queries, shared = config.heads * size, cast(int, config.key_value_heads) * size
@@ -43,11 +31,17 @@ def layer_sites(config: DecoderConfig) -> dict[LayerSite, int]:
         "feed_forward.down": (hidden, width),
     }
     return {
-        LayerSite(block, layer, is_input): channels
+        f"{block}.{layer}{side}": channels
         for block in range(config.blocks)
         for layer, shape in shapes.items()
-        for is_input, channels in zip((True, False), shape)
+        for side, channels in zip((".input", ""), shape)
     }
+
+
+def split_site(site: Site) -> tuple[int, str, bool]:
+    """A site's block, its linear layer, and whether it is that layer's input."""
+    block, _, layer = str(site).removesuffix(".input").partition(".")
+    return int(block), layer, str(site).endswith(".input")
 
 
 def stream_sites(config: DecoderConfig) -> dict[Site, int]:
@@ -57,8 +51,7 @@ def stream_sites(config: DecoderConfig) -> dict[Site, int]:
 
 def all_sites(config: DecoderConfig) -> dict[Site, int]:
     """Every site, with its channel count."""
-    layers: dict[Site, int] = {site.name: count for site, count in layer_sites(config).items()}
-    return {**stream_sites(config), **layers, HEAD_INPUT: config.width}
+    return stream_sites(config) | layer_sites(config) | {HEAD_INPUT: config.width}
 
 
 def find_sites(config: DecoderConfig, wanted: Sites) -> dict[Site, int]:
@@ -76,7 +69,7 @@ def find_sites(config: DecoderConfig, wanted: Sites) -> dict[Site, int]:
 def no_such_site(config: DecoderConfig, site: Site) -> ValueError:
     """The error for a name that is no site, which lists those that are."""
     last = config.blocks - 1
-    layers = ", ".join(dict.fromkeys(own.layer for own in layer_sites(config)))
+    layers = ", ".join(dict.fromkeys(split_site(own)[1] for own in layer_sites(config)))
     return ValueError(
         f"The model has no site {site!r}. Its sites are the block outputs 0 to {last}, the block "
         f"inputs '0.input' to '{last}.input', each block's linear layers ({layers}) as in "

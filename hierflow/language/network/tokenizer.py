@@ -139,15 +139,9 @@ def read_tokenizer(source: Source) -> Tokenizer:
     is_named = any(read_json(folder / name).get("eos_token") for name in files)
     if loaded.eos_token_id is not None and (is_named or loaded.eos_token_id < loaded.vocab_size):
         stops = (loaded.eos_token_id, *stops)
-    return Tokenizer(
-        definition,
-        templates.pop("default", None),
-        tuple(loaded.special_tokens_map.items()),
-        tuple(dict.fromkeys(stops)),
-        loaded,
-        honoured,
-        tuple(templates.items()),
-    )
+    default, special = templates.pop("default", None), tuple(loaded.special_tokens_map.items())
+    stops, named = tuple(dict.fromkeys(stops)), tuple(templates.items())
+    return Tokenizer(definition, default, special, stops, loaded, honoured, named)
 
 
 def _end_tokens(settings: Mapping[str, Any]) -> tuple[int, ...]:

@@ -79,11 +79,11 @@ def read_decoder(folder: Path, config: DecoderConfig, dtype: np.dtype) -> Decode
     rounded: list[str] = []
 
     def fill(path: jax.tree_util.KeyPath, leaf: jax.ShapeDtypeStruct) -> jax.Array:
-        name, block, module = _locate(config, path)
+        name, module, flipped = _locate(config, path)
+        name, fused = _short(name), gpt2 and module in _FUSED
         if name not in stored:
             raise ValueError(f"The checkpoint in {folder} has no tensor {name!r}.")
         # GPT-2 stores a block's matrices (in, out), with queries, keys and values side by side.
-        flipped, fused = gpt2 and block is not None, gpt2 and module in _FUSED
         shape = (leaf.shape[0] * (3 if fused else 1), *leaf.shape[1:])[:: -1 if flipped else 1]
         if stored[name].shape != shape:
             raise ValueError(
@@ -130,36 +130,33 @@ def checkpoint_tensors(decoder: Decoder) -> dict[str, np.ndarray]:
     """The weights under transformers' names and in its layout. It undoes `read_decoder`."""
     parts: dict[str, list[np.ndarray]] = {}
     for path, leaf in jax.tree.leaves_with_path(decoder):
-        name, block, module = _locate(decoder.config, path)
-        flipped = decoder.config.family == "gpt2" and block is not None
-        full = name if module == "head" else _body(decoder.config) + name
-        parts.setdefault(full, []).append(np.asarray(leaf).T if flipped else np.asarray(leaf))
+        name, _, flipped = _locate(decoder.config, path)
+        parts.setdefault(name, []).append(np.asarray(leaf).T if flipped else np.asarray(leaf))
     return {name: np.concatenate(own, -1) if own[1:] else own[0] for name, own in parts.items()}
 
 
-def module_name(config: DecoderConfig, block: int, layer: str) -> str:
-    """The full name that transformers gives to one of a block's layers."""
-    return _body(config) + _short_name(config, block, layer)
-
-
-def _body(config: DecoderConfig) -> str:
-    return "transformer." if config.family == "gpt2" else "model."
-
-
-def _short_name(config: DecoderConfig, block: int | str | None, module: str) -> str:
+def module_name(config: DecoderConfig, block: int | str | None, module: str) -> str:
+    """The full name that transformers gives to one of our modules, in a block or outside."""
     gpt2 = config.family == "gpt2"
-    prefix = "" if block is None else f"{'h' if gpt2 else 'layers'}.{block}."
+    body, blocks = ("transformer.", "h") if gpt2 else ("model.", "layers")
+    prefix = "" if module == "head" else body if block is None else f"{body}{blocks}.{block}."
     return prefix + _NAMES[module][not gpt2]
 
 
-def _locate(config: DecoderConfig, path: jax.tree_util.KeyPath) -> tuple[str, str | None, str]:
-    """A leaf's name in a checkpoint, its block if it has one, and our name for its module."""
+def _locate(config: DecoderConfig, path: jax.tree_util.KeyPath) -> tuple[str, str, bool]:
+    """A leaf's name in a checkpoint, our name for its module, and whether it is transposed."""
     block, module, suffix = _LEAF.fullmatch(path_name(path)).groups()  # type: ignore[union-attr]
-    return _short_name(config, block, module) + suffix, block, module
+    is_flipped = config.family == "gpt2" and block is not None
+    return module_name(config, block, module) + suffix, module, is_flipped
+
+
+def _short(name: str) -> str:
+    """Without the prefix that only some writers add."""
+    return name.removeprefix("transformer.").removeprefix("model.")
 
 
 def _list_tensors(folder: Path) -> dict[str, _Stored]:
-    """Each tensor, by its name without the `transformer.` or `model.` that some writers add."""
+    """Each tensor, by its short name."""
     stored = {}
     for path in _list_files(folder):
         if not path.is_file():
@@ -175,8 +172,7 @@ def _list_tensors(folder: Path) -> dict[str, _Stored]:
         header.pop("__metadata__", None)
         for name, entry in header.items():
             start = 8 + size + entry["data_offsets"][0]
-            short = name.removeprefix("transformer.").removeprefix("model.")
-            stored[short] = _Stored(path, entry["dtype"], tuple(entry["shape"]), start)
+            stored[_short(name)] = _Stored(path, entry["dtype"], tuple(entry["shape"]), start)
     return stored
 
 

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import warnings
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -112,8 +113,8 @@ class Packing:
         has_template = model.tokenizer.chat_template or model.tokenizer.named_templates
         if not has_template and any(example.is_chat(self.chat) for example in given):
             warnings.warn("The model has no chat template; turns read 'User: ...'.", stacklevel=3)
-        sequences, cut, skipped, lost = [], [], [], 0
-        shortened, ends = collections.defaultdict(list), bool(self.end_token)
+        sequences, cut, lost, ends = [], [], 0, bool(self.end_token)
+        remarks = collections.defaultdict(list)  # The examples to which each thing was done.
         for example in given:
             # Callers shuffle, so an index would not lead the user back to the example.
             opening = (example.prompt + example.completion)[:20]
@@ -125,9 +126,9 @@ class Packing:
             except ValueError as error:
                 raise ValueError(f"An example ({where}) cannot be used: {error}.") from None
             for what in dict.fromkeys(left_out):
-                shortened[what].append(where)
+                remarks[f"written by the chat template without {what}"].append(where)
             if not encoded.supervised.any():
-                skipped.append(where)
+                remarks["skipped, having no token to supervise"].append(where)
                 continue
             if len(encoded.ids) > limit:
                 cut.append(where)
@@ -136,35 +137,22 @@ class Packing:
             sequences.append(encoded)
         if not sequences:
             raise ValueError("No example has a token to supervise: a plain text needs two or more.")
-        for what, places in shortened.items():
-            _warn(places, f"written by the chat template without {what}")
-        _warn(skipped, "skipped, having no token to supervise")
-        _warn(cut, f"truncated to {limit} tokens, losing {lost} in all")
+        if cut:
+            remarks[f"truncated to {limit} tokens, losing {lost} in all"] = cut
+        for what, places in remarks.items():
+            listed = ", ".join(places[:5]) + (", ..." if len(places) > 5 else "")
+            warnings.warn(f"{len(places)} example(s) were {what} ({listed}).", stacklevel=3)
         batch = _fill(_assign_rows(sequences, self.batch_tokens))
         return batch, Usage(len(sequences), len(given), batch.count(), limit, len(cut), lost)
 
 
-def pack(
-    model: LanguageModel,
-    examples: Examples,
-    *,
-    batch_tokens: int = 256,
-    max_length: int | None = None,
-    chat: bool = False,
-    end_token: bool = False,
-) -> tuple[Batch, Usage]:
-    """Rows of tokens as NumPy arrays, and what was used and cut, with the options of `Packing`.
+def pack(model: LanguageModel, examples: Examples, **options: Any) -> tuple[Batch, Usage]:
+    """Rows of tokens as NumPy arrays, and what was used and cut, with the `options` of `Packing`.
 
     `examples` is a file's path, a dictionary of columns, or a list of `Example`s, dictionaries,
     `(prompt, completion)` or texts.
     """
-    return Packing(batch_tokens, max_length, chat, end_token).pack(model, examples)
-
-
-def _warn(places: Sequence[str], what: str) -> None:
-    if places:
-        listed = ", ".join(places[:5]) + (", ..." if len(places) > 5 else "")
-        warnings.warn(f"{len(places)} example(s) were {what} ({listed}).", stacklevel=4)
+    return Packing(**options).pack(model, examples)
 
 
 def _assign_rows(sequences: Sequence[Encoded], batch_tokens: int | None) -> list[list[Encoded]]:

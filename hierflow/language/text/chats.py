@@ -5,9 +5,9 @@ The ids are always those of the whole chat, as transformers gives them. A templa
 again with a marker in its place, which assumes nothing about how the text grows from turn to turn.
 """
 
+import itertools
 import re
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -22,16 +22,9 @@ _TAG = r"<[^<>]*>|\[[^][]*\]"
 _UNIT = re.compile(rf"{_TAG}|.", re.DOTALL)
 
 
-class Span(NamedTuple):
-    """A range of characters in the rendered chat."""
-
-    start: int
-    end: int
-
-
 def encode_chat(tokenizer: Tokenizer, example: Example) -> tuple[list[int], list[bool], list[str]]:
     """The ids up to the last reply's end, which are supervised, and what the template omits."""
-    chat = _Chat(tokenizer, *example.as_chat())
+    chat = _Chat(tokenizer, example)
     is_tagged = bool(_GENERATION_TAG.search(chat.template))
     encoded = tokenizer.apply(
         chat.messages,
@@ -44,8 +37,8 @@ def encode_chat(tokenizer: Tokenizer, example: Example) -> tuple[list[int], list
     # Some tokenizers leave a token's spaces out of its offsets.
     starts = np.minimum(starts, np.r_[0, ends[:-1]])
 
-    def overlapping(span: Span) -> np.ndarray:
-        return (starts < span.end) & (ends > span.start)
+    def overlapping(span: range) -> np.ndarray:
+        return (starts < span.stop) & (ends > span.start)
 
     replies = [i for i, message in enumerate(chat.messages) if message["role"] == "assistant"]
     supervised = np.zeros(len(starts), bool)
@@ -64,25 +57,25 @@ def encode_chat(tokenizer: Tokenizer, example: Example) -> tuple[list[int], list
 class _Chat:
     """A rendered chat, and the places of its messages."""
 
-    def __init__(
-        self, tokenizer: Tokenizer, messages: list[dict[str, Any]], variables: dict[str, Any]
-    ):
-        self.tokenizer, self.messages, self.variables = tokenizer, messages, variables
-        self.template = tokenizer.template_for(variables)
-        self.text = tokenizer.render(messages, **variables)
+    def __init__(self, tokenizer: Tokenizer, example: Example):
+        self.tokenizer = tokenizer
+        self.messages, self.variables = example.as_chat()
+        self.template = tokenizer.template_for(self.variables)
+        self.text = tokenizer.render(self.messages, **self.variables)
 
-    def content(self, index: int) -> Span:
-        """The text that depends on a message's content, reasoning and tool calls."""
+    def content(self, index: int) -> range:
+        """The characters that depend on a message's content, reasoning and tool calls."""
         before, after = self._around(index, self.messages[index + 1 :])
         start = _shared_length(before, self.text)
         shared = _shared_length(after[::-1], self.text[start:][::-1])
-        return Span(start, len(self.text) - shared)
+        return range(start, len(self.text) - shared)
 
-    def reply(self, index: int) -> Span:
+    def reply(self, index: int) -> range:
         """What the model writes in its turn: all from its header to its end-of-turn token."""
-        start, end = self.content(index)
-        closing = _shared_units(self._closing(index), self.text[end:])
-        return Span(self._after_header(index, start) if index else start, end + closing)
+        own = self.content(index)
+        closing = _shared_units(self._closing(index), self.text[own.stop :])
+        start = self._after_header(index, own.start) if index else own.start
+        return range(start, own.stop + closing)
 
     def left_out(self) -> Iterator[str]:
         """The parts of the example that never reach the rendered text."""
@@ -101,7 +94,7 @@ class _Chat:
 
     def _after_header(self, index: int, content: int) -> int:
         """Where generation would begin, given the start of the reply's content."""
-        previous = self.content(index - 1).end
+        previous = self.content(index - 1).stop
         asking = self._around(index - 1, [], reply=True)[1]
         if self.text.startswith(asking, previous):
             start = previous + len(asking)
@@ -123,9 +116,7 @@ class _Chat:
         found = to_stop or re.match(rf"\s*({_TAG})", last)
         return found[0] if found else ""
 
-    def _around(
-        self, index: int, following: list[dict[str, Any]], reply: bool = False
-    ) -> tuple[str, str]:
+    def _around(self, index: int, following: list[dict], reply: bool = False) -> tuple[str, str]:
         """The text before and after a message's content, when `following` comes after it."""
         message = self.messages[index]
         marked = {n: v for n, v in message.items() if n not in _SAID} | {"content": _MARKER}
@@ -140,16 +131,12 @@ class _Chat:
         return parts[0], parts[1]
 
 
-def _shared_length(first: str, second: str) -> int:
-    differing = (i for i, (own, other) in enumerate(zip(first, second)) if own != other)
-    return next(differing, min(len(first), len(second)))
+def _shared_length(first: Iterable[str], second: Iterable[str]) -> int:
+    """The number of characters in the pieces with which both begin."""
+    shared = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first, second))
+    return sum(len(piece) for piece, _ in shared)
 
 
 def _shared_units(first: str, second: str) -> int:
     """The length of the common opening, in which a tag such as `<think>` is never split."""
-    length = 0
-    for own, other in zip(_UNIT.finditer(first), _UNIT.finditer(second)):
-        if own[0] != other[0]:
-            break
-        length = own.end()
-    return length
+    return _shared_length(_UNIT.findall(first), _UNIT.findall(second))

@@ -4,7 +4,7 @@ import dataclasses
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -134,9 +134,8 @@ def _rows(text: str, suffix: str, is_row: IsRow, note: Note) -> Rows:
     return iter(lines)
 
 
-def _in_json(value: object) -> Iterator[object]:
+def _in_json(value: object) -> list[object]:
     """The rows in one JSON value. An array in a row's place can only be a chat."""
     if isinstance(value, dict):
-        yield from (list(record.items()) for record in _records(value))
-    else:
-        yield [("messages", value)] if isinstance(value, list) else value
+        return [list(record.items()) for record in _records(value)]
+    return [[("messages", value)] if isinstance(value, list) else value]

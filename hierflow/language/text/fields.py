@@ -156,9 +156,8 @@ def _take_example(fields: dict[str, Any], names: list[str]) -> tuple[Example, li
             turns = _as_context(turns) + _side(_as_answer(fields.pop(answer)), answer, "assistant")
     elif asked and answer and (answered or not fields.get("text")):
         prompt, completion = _take_prompt(fields, asked), _as_answer(fields.pop(answer))
-        if not (
-            history or has_variables or isinstance(prompt, list) or isinstance(completion, list)
-        ):
+        is_chat = history or has_variables or isinstance(completion, list)
+        if isinstance(prompt, str) and not is_chat:
             prompt = _BREAK.join([opening, prompt]) if opening else prompt
             return Example(prompt, _text(completion, answer, empty=False), system=opening), []
         turns = _as_context(_side(prompt, "prompt", "user"))
@@ -187,9 +186,12 @@ def _take_prompt(fields: dict[str, Any], names: list[str]) -> str | list[Any]:
     """The turns in the prompt's field, or all its parts with an empty line between them."""
     filled = [name for name in names if not _is_blank(fields[name])] or names[:1]
     for name in filled:
-        if isinstance(fields[name], list) and isinstance(fields[name][0], Mapping):
+        value = fields[name]
+        if isinstance(value, list) and value and isinstance(value[0], Mapping):
             return fields.pop(name)
-    parts = {name: _text(_joined(fields.pop(name)), name) for name in filled}
+        if isinstance(value, list) and all(isinstance(passage, str) for passage in value):
+            fields[name] = _BREAK.join(value)
+    parts = {name: _text(fields.pop(name), name) for name in filled}
     if "instruction" in parts and parts["instruction"] in parts.get("prompt", ""):
         # Such a prompt is the other parts already laid out for the model.
         parts = {n: t for n, t in parts.items() if n == "prompt" or t not in parts["prompt"]}
@@ -211,20 +213,16 @@ def is_turn(value: object) -> bool:
     return is_spoken or ("role" in fields and bool(fields.keys() & {"content", *_CALLS}))
 
 
-def _json_text(value: object) -> str:
+def _json_text(value: object, default: type[str] | None = None) -> str:
     """As `json.dumps` lays it out, but with numbers as they were spelled, and no escapes."""
     if isinstance(value, Mapping):
-        pairs = (f"{_json_text(str(name))}: {_json_text(item)}" for name, item in value.items())
+        pairs = (f"{_json_text(str(k))}: {_json_text(item, default)}" for k, item in value.items())
         return "{" + ", ".join(pairs) + "}"
     if isinstance(value, list | tuple):
-        return "[" + ", ".join(map(_json_text, value)) + "]"
-    return value if isinstance(value, Number) else json.dumps(value, ensure_ascii=False)
-
-
-def _joined(value: object) -> object:
-    """A list of passages as one text."""
-    is_passages = isinstance(value, list) and all(isinstance(item, str) for item in value)
-    return _BREAK.join(value) if isinstance(value, list) and is_passages else value
+        return "[" + ", ".join(_json_text(item, default) for item in value) + "]"
+    if isinstance(value, Number):
+        return value
+    return json.dumps(value, ensure_ascii=False, default=default)
 
 
 def _pick(fields: Mapping[str, Any], names: tuple[str, ...]) -> str | None:
@@ -257,17 +255,9 @@ def _text(value: object, name: str, empty: bool = True) -> str:
 def _json(value: object, name: str) -> Any:
     """Structured data, which a table holds as JSON in one cell."""
     try:
-        return json.loads(value) if isinstance(value, str) else _with_numbers(value)
+        return json.loads(value) if isinstance(value, str) else value
     except ValueError as error:
         raise ValueError(f"{name!r} is not valid JSON ({error})") from None
-
-
-def _with_numbers(value: object) -> object:
-    if isinstance(value, Mapping):
-        return {name: _with_numbers(item) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_with_numbers, value))
-    return json.loads(value) if isinstance(value, Number) else value
 
 
 def _history(history: object) -> list[_Turn]:
@@ -314,16 +304,14 @@ def _turn(message: dict[str, Any]) -> _Turn:
     if role in ("assistant", "tool") and isinstance(content, Mapping):
         content = _json_text(content)
     if role not in _SPEAKERS:
-        raise ValueError(
-            f"the role {role!r} is not one of 'system', 'user', 'assistant' and 'tool'"
-        )
+        raise ValueError(f"the role {role!r} is not 'system', 'user', 'assistant' or 'tool'")
     is_target = role == "assistant"
     for flag, wanted in _TARGET_FLAGS.items():
         if (value := message.pop(flag, None)) is not None:
             if plain_name(value) not in _FLAG_VALUES:
                 raise ValueError(f"a turn's {flag!r} must be 0 or 1, but it is {value}")
             is_target &= _FLAG_VALUES[plain_name(value)] == wanted
-    more = {key: _with_numbers(value) for key, value in message.items() if not _is_blank(value)}
+    more = {key: value for key, value in message.items() if not _is_blank(value)}
     return _Turn(role, _text(content, "content"), is_target, more | as_given)
 
 
@@ -340,7 +328,7 @@ def _chat(turns: list[_Turn], variables: dict[str, Any]) -> tuple[Example, list[
         kept[-1].content,
         tuple((turn.role, turn.content) for turn in kept),
         context=tuple(i for i, t in enumerate(kept) if t.role == "assistant" and not t.is_target),
-        extras=json.dumps([more, variables], default=str) if any(more) or variables else "",
+        extras=_json_text([more, variables], str) if any(more) or variables else "",
     )
     is_cut = any(turn.content for turn in after)
     return example, ["a turn after the last supervised reply"] if is_cut else []

@@ -25,6 +25,7 @@ from .storage import Outdated, Packed, TemplateNeeded
 from .variables import Variables
 
 _KIND = "checkpoint"
+_SLOT_NAME = "{} (unfinished evolution {})"
 _SLOTS = "slots"
 """Marks a file that holds only the numbers of evolutions, which check their own problem's digest.
 
@@ -51,7 +52,8 @@ class Checkpoints:
         self.running: list[str] = []
         if is_resumed and not keep_stages:
             # Before the recipe writes anything, so that a refusal leaves the run as it was.
-            from_writer(self._refuse_edits)
+            files = {name: folder.path / name for name in folder.checkpoints} if folder else {}
+            self._refuse_edits({name: load_metadata(file) or {} for name, file in files.items()})
 
     def note(self, text: str) -> None:
         """Show a warning. One that is raised within a stage is stored with it."""
@@ -90,7 +92,8 @@ class Checkpoints:
             packed = self._pack(contents, first_note, **{_SLOTS: True})
         self._save(name, packed)
         if self._folder is not None:
-            self._folder.release([_file_name(_slot_name(name, i)) for i in range(len(contents))])
+            names = (_SLOT_NAME.format(name, index) for index in range(len(contents)))
+            self._folder.release(list(map(_file_name, names)))
         return result
 
     def iterate(
@@ -128,7 +131,7 @@ class Checkpoints:
 
     def _slot(self, stage: str, contents: list[Any], first_note: int) -> journal.Slot:
         """A file for the progress of the stage's next evolution, kept until the stage is stored."""
-        index, name = len(contents), _slot_name(stage, len(contents))
+        index, name = len(contents), _SLOT_NAME.format(stage, len(contents))
         stored = self._restore(name)
         if stored is not None:
             self._adopt(stored)
@@ -166,8 +169,8 @@ class Checkpoints:
             raise ValueError(f"Two stages are named {name!r}; a resumed run would confuse them.")
         self._names.add(name)
         stored = self._read(_file_name(name)) if self._is_resumed else None
-        if stored is not None and not self._keep_stages and (edited := self._edited(stored)):
-            raise _refusal(edited, [_file_name(name)])
+        if stored is not None and not self._keep_stages:
+            self._refuse_edits({_file_name(name): stored.extra})
         return stored
 
     def _is_current(self, name: str, stored: Packed, now: Variables) -> bool:
@@ -181,7 +184,8 @@ class Checkpoints:
 
         if (changed := from_writer(changes)) and not self._keep_stages:
             display.say(f"{name}: {changed} changed; computing it again")
-        elif changed and not self._edited(stored):  # An edited file gets a note of its own.
+        elif changed and not from_writer(lambda: self._edited(stored.extra)):
+            # An edited file gets a note of its own.
             self._show(f"The stage {name} is kept by --keep-stages, although {changed} changed.")
         return self._keep_stages or not changed
 
@@ -191,28 +195,30 @@ class Checkpoints:
             display.say(announcement)
         for text in stored.extra.get("notes", ()):
             self.note(text)
-        for file in self._edited(stored):
+        for file in from_writer(lambda: self._edited(stored.extra)):
             self._inputs.inherit(file, stored.extra)
             self._show(
                 f"{file} was edited before this run was resumed with --keep-stages, so the "
                 "restored stages come from its earlier content."
             )
 
-    def _edited(self, stored: Packed) -> list[str]:
-        """The edited inputs of a checkpoint, as the writing process sees them."""
-        if stored.extra.get(_SLOTS):
-            return []
-        return from_writer(lambda: self._inputs.edited_since(stored.extra))
+    def _edited(self, record: dict[str, Any]) -> list[str]:
+        """The inputs of a checkpoint that have been edited since."""
+        is_whole = "sources" in record and not record.get(_SLOTS)
+        return self._inputs.edited_since(record) if is_whole else []
 
-    def _refuse_edits(self) -> None:
-        assert self._folder is not None
-        edited: dict[str, list[str]] = {}
-        for name in self._folder.checkpoints:
-            record = load_metadata(self._folder.path / name) or {}
-            if "sources" in record and not record.get(_SLOTS):
-                edited[name] = self._inputs.edited_since(record)
-        if files := dict.fromkeys(file for own in edited.values() for file in own):
-            raise _refusal(list(files), [name for name in edited if edited[name]])
+    def _refuse_edits(self, records: dict[str, dict[str, Any]]) -> None:
+        """Refuse these checkpoints if the writing process finds one of their inputs edited."""
+        edited = from_writer(lambda: {name: self._edited(own) for name, own in records.items()})
+        if stale := [name for name in edited if edited[name]]:
+            files = ", ".join(dict.fromkeys(file for own in edited.values() for file in own))
+            listed = ", ".join(stale[:5]) + (f" and {len(stale) - 5} more" if stale[5:] else "")
+            raise ValueError(
+                f"Cannot resume: {files} was edited after {listed} had been computed. If the edit "
+                "changes no stored result, as when you redraw a figure, add --keep-stages "
+                "(keep_stages=True in Python). Otherwise delete those checkpoints, or start again "
+                "with --overwrite."
+            )
 
     def _read(self, file: str) -> Packed | None:
         folder = self._folder
@@ -238,25 +244,11 @@ def _unless_unusable(name: str) -> Iterator[None]:
         display.say(f"{name}: stored with code that this run has not imported; computing it again")
 
 
-def _refusal(edited: list[str], stale: list[str]) -> ValueError:
-    listed = ", ".join(stale[:5]) + (f" and {len(stale) - 5} more" if len(stale) > 5 else "")
-    return ValueError(
-        f"Cannot resume: {', '.join(edited)} was edited after {listed} had been computed. If the "
-        "edit changes no stored result, as when you redraw a figure, add --keep-stages "
-        "(keep_stages=True in Python). Otherwise delete those checkpoints, or start again with "
-        "--overwrite."
-    )
-
-
 def _load(path: Path) -> Packed:
     try:
         return Packed.load(path, _KIND)
     except ValueError as error:
         raise ValueError(f"{error} Delete it to compute that stage again.") from None
-
-
-def _slot_name(stage: str, index: int) -> str:
-    return f"{stage} (unfinished evolution {index})"
 
 
 def _file_name(name: str) -> str:

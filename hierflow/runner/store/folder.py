@@ -67,12 +67,8 @@ def _holds_outputs(folder: Path) -> bool:
 
 
 def _stored_trees(folder: Path) -> list[str]:
-    files = [
-        file for part in (CHECKPOINTS, MODELS) for file in folder.glob(f"{part}/*.safetensors")
-    ]
-    return [
-        file.relative_to(folder).as_posix() for file in files if load_metadata(file) is not None
-    ]
+    files = [*folder.glob(f"{CHECKPOINTS}/*.safetensors"), *folder.glob(f"{MODELS}/*.safetensors")]
+    return [f"{file.parent.name}/{file.name}" for file in files if load_metadata(file) is not None]
 
 
 class RunFolder:
@@ -113,14 +109,12 @@ class RunFolder:
 
     def claim(self, name: str) -> Path:
         """List `name` as ours, and give the path to write it to."""
-        first = not self._written
-        if first:
+        if not self._written:
             self._clear()
-        if name not in self.config["files"]:
+        if is_new := name not in self.config["files"]:
             self._refuse_foreign(name)
             self.config["files"].append(name)
-            first = True
-        if first:
+        if is_new or not self._written:
             self.save_config()
         self._written.add(name)
         (self.path / name).parent.mkdir(exist_ok=True)
@@ -159,11 +153,8 @@ class RunFolder:
                 "first run's options, or choose another --out."
             )
         now = {key: self.config[key] for key in ("started", "versions", "device", "source")}
-        changes = [
-            change
-            for attempt in (earlier, *earlier["resumed"])
-            for change in _differences(_platform(attempt), _platform(now))
-        ]
+        attempts = map(_platform, (earlier, *earlier["resumed"]))
+        changes = [change for then in attempts for change in _differences(then, _platform(now))]
         self.platform_changes = "; ".join(dict.fromkeys(changes))
         self.config = {**earlier, "resumed": [*earlier["resumed"], now]}
 

@@ -82,10 +82,8 @@ class Inputs:
                 file = getattr(module, "__dict__", {}).get("__file__")
                 if isinstance(file, str) and not (is_loaded_by_path(name) or is_installed(file)):
                     self.opened(file, writing=False)
-        read = {
-            file: x for file, x in list(self._digests.items()) if x and file not in self._written
-        }
-        return read | SOURCES
+        read = list(self._digests.items())
+        return {file: x for file, x in read if x and file not in self._written} | SOURCES
 
     def edited_since(self, record: Mapping[str, Any]) -> list[str]:
         """The files of an earlier `record` whose content is now another."""

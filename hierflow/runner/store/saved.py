@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from ..._core.files import check_version
-from .folder import ARRAYS, MODELS, SUMMARY, VERSION, read_config
+from .folder import ARRAYS, CONFIG, MODELS, SUMMARY, VERSION, read_config
 from .tables import from_csv
 from .values import from_json
 
@@ -68,9 +68,8 @@ class SavedRun:
         except TemplateNeeded as error:
             raise TypeError(f"{error} Pass like=, a model of the same structure.") from None
         if like is not None:
-            stored, wanted = (
-                {k: v.shape for k, v in named_leaves(t).items()} for t in (model, like)
-            )
+            stored = {path: leaf.shape for path, leaf in named_leaves(model).items()}
+            wanted = {path: leaf.shape for path, leaf in named_leaves(like).items()}
             for path in stored | wanted:
                 if stored.get(path) != wanted.get(path):
                     raise ValueError(
@@ -95,9 +94,7 @@ def load_run(path: str | os.PathLike[str], *, trusted: bool = False) -> SavedRun
     folder = Path(path).expanduser()
     config = read_config(folder)
     if config is None:
-        raise FileNotFoundError(
-            f"{folder} is not a run folder: it has no config.json of hierflow's."
-        )
+        raise FileNotFoundError(f"{folder} is not a run folder: it has no {CONFIG} of hierflow's.")
     if not (folder / SUMMARY).is_file():
         raise FileNotFoundError(
             f"The run in {folder} is unfinished. Repeat its command with --resume to finish it."

@@ -27,7 +27,7 @@ from ..._core.parameters import tied_like
 from ..._core.trees import stored_name
 from ..devices import to_host
 from ..specs import source_digest, spec_of
-from .stored_names import Gone, find
+from .stored_names import find
 
 VERSION = 2  # Version 1 had no checksum.
 _ABSENT: Any = object()
@@ -116,7 +116,9 @@ class _Unpacker:
                 pairs = [(self.node(key, _ABSENT), item) for key, item in node["items"]]
                 return {k: self.node(v, likes.get(k, _ABSENT), as_numpy) for k, v in pairs}
             case "enum":
-                return self._member(node, like)
+                members = getattr(self._class_of(node, like), "__members__", {})
+                name = node["member"]
+                return members[name] if name in members else self._outdated(name)
             case "record":
                 return self._record(node, like)
             case "named":
@@ -126,10 +128,7 @@ class _Unpacker:
 
     def _record(self, node: dict[str, Any], like: PyTree) -> Any:
         cls = self._class_of(node, like)
-        stored = {
-            name: self.node(item, getattr(like, name, _ABSENT))
-            for name, item in node["fields"].items()
-        }
+        stored = {n: self.node(x, getattr(like, n, _ABSENT)) for n, x in node["fields"].items()}
         if cls is None:
             return self._outdated(stored)
         fields = cls._upgrade_stored(dict(stored)) if hasattr(cls, "_upgrade_stored") else stored
@@ -145,23 +144,18 @@ class _Unpacker:
             object.__setattr__(record, name, value)
         return record
 
-    def _member(self, node: dict[str, Any], like: PyTree) -> Any:
-        members = getattr(self._class_of(node, like), "__members__", {})
-        name = node["member"]
-        return members[name] if name in members else self._outdated(name)
-
     def _named(self, node: dict[str, Any], like: PyTree) -> Any:
         same_name = _label(like) == node["class"]
         if same_name and spec_of(like) in (None, node["spec"]):
             return like
         try:
             found = find(node["spec"], self.trusted)
-        except Gone:
-            return like if same_name else self._outdated(node["spec"])
         except (ImportError, OSError, ValueError) as error:
             if same_name:  # The same function, in a file that has moved or may not be run.
                 return like
             raise _needs_template(node, f" ({error})") from error
+        if found is None:
+            return like if same_name else self._outdated(node["spec"])
         if node["source"] not in (None, source_digest(node["spec"])):
             message = f"The file of {node['spec']} has changed since it was stored."
             warnings.warn(message, stacklevel=2)
@@ -187,11 +181,9 @@ class _Unpacker:
             raise _needs_template(node)
         try:
             found = find(node["spec"], self.trusted)
-        except Gone:
-            return None
         except (ImportError, OSError, ValueError) as error:
             raise _needs_template(node, f" ({error})") from error
-        if not isinstance(found, type):
+        if not isinstance(found, type | None):
             raise _needs_template(node, f" ({node['spec']} is no class)")
         return found
 
@@ -203,7 +195,7 @@ class _Unpacker:
 
 def _pack(value: Any, path: str, tensors: dict[str, np.ndarray], static: bool = False) -> Any:
     def child(name: Any, item: Any) -> Any:
-        fixed = static or name in _static_fields(type(value))
+        fixed = static or _is_static(type(value), name)
         return _pack(item, f"{path}.{name}" if path else str(name), tensors, fixed)
 
     cls = type(value)
@@ -298,11 +290,10 @@ def _field_names(cls: type) -> tuple[str, ...] | None:
     return getattr(cls, "_fields", None) if issubclass(cls, tuple) else None
 
 
-def _static_fields(cls: type) -> list[str]:
-    fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
-    return [
-        f.name for f in fields if f.metadata.get("static") or not f.metadata.get("pytree_node", 1)
-    ]
+def _is_static(cls: type, name: Any) -> bool:
+    """Whether the field is static, as Equinox or Flax marks it."""
+    marks = getattr(getattr(cls, "__dataclass_fields__", {}).get(name), "metadata", {})
+    return marks.get("static") or not marks.get("pytree_node", True)
 
 
 def _label(value: Any) -> str:
@@ -311,7 +302,5 @@ def _label(value: Any) -> str:
 
 
 def _needs_template(node: dict[str, Any], cause: str = "") -> TemplateNeeded:
-    return TemplateNeeded(
-        f"{node['class']} at {node['at'] or 'the top'!r} cannot be rebuilt from a file "
-        f"alone{cause}."
-    )
+    part = f"{node['class']} at {node['at'] or 'the top'!r}"
+    return TemplateNeeded(f"{part} cannot be rebuilt from a file alone{cause}.")

@@ -24,12 +24,8 @@ _RENAMED = {
 """Stored names, and where they are now. A move within a package, under one name, needs no entry."""
 
 
-class Gone(LookupError):
-    """An earlier hierflow had this class or function, and this one does not."""
-
-
 def find(spec: str, trusted: bool) -> Any:
-    """The object that a stored spec names.
+    """The object that a stored spec names, or `None` if only an earlier hierflow had it.
 
     Unless the file is `trusted`, only hierflow and its dependencies are imported. A name from
     anywhere else is found only if the program has already imported it.
@@ -43,7 +39,7 @@ def find(spec: str, trusted: bool) -> Any:
         raise ImportError(f"{spec} is no name of a library")
     found = _in_hierflow(spec) if package == "hierflow" else load_object(spec)
     # A library's modules also hold what they imported themselves, such as `os.system`.
-    if not trusted and _package_of(found) not in _LIBRARIES:
+    if found is not None and not trusted and _package_of(found) not in _LIBRARIES:
         raise _untrusted(source)
     return found
 
@@ -59,7 +55,7 @@ def _in_hierflow(spec: str) -> Any:
             found = load_object(f"{module}:{name}")
             if getattr(found, "__module__", None) == module:
                 return found
-    raise Gone(f"this version of hierflow has no {spec}")
+    return None
 
 
 @functools.cache

@@ -40,9 +40,8 @@ class Variables:
     def __init__(self, function: Callable[..., Any], **others: Any) -> None:
         self._known: dict[int, tuple[Any, str]] = {}  # It keeps each value, and so its id, alive.
         self._found: dict[str, list[Any]] = collections.defaultdict(list)
-        self._follow(
-            {f"its function in {getattr(function, '__module__', None)}": function} | others
-        )
+        module = getattr(function, "__module__", None)
+        self._follow({f"its function in {module}": function} | others)
         self.digests = {
             name: digest("".join(map(self._digest, values)).encode())
             for name, values in self._found.items()
@@ -56,9 +55,7 @@ class Variables:
         """The names with other digests. `is_lenient` leaves out whole numbers, text and paths."""
         changed = [name for name, x in self.digests.items() if stored.get(name, x) != x]
         plain = (int, str, os.PathLike) if is_lenient else ()
-        return [
-            name for name in changed if not all(isinstance(x, plain) for x in self._found[name])
-        ]
+        return [own for own in changed if not all(isinstance(x, plain) for x in self._found[own])]
 
     def _follow(self, variables: Mapping[str, Any]) -> None:
         for name, value in variables.items():
