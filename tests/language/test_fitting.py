@@ -190,6 +190,8 @@ def test_validation_leaves_out_what_is_trained_on(gpt2):
     assert str(seen.usage).startswith("4 of 7")
     with pytest.raises(ValueError, match="Every validation example is also trained on"):
         fit(gpt2, validation=Validation(PAIRS))
+    with pytest.raises(TypeError, match=r"must be Validation\(examples\)"):
+        fit(gpt2, validation=NEAR)
 
 
 def test_a_schedule_free_fit_is_validated_at_the_gates_that_it_returns(gpt2, key):

@@ -206,7 +206,8 @@ class _Test:
             size, attached = gates.size, gates
         wanted = (_DIMENSIONS_PER_GATE * size, _MOST_CALIBRATION_EXAMPLES)
         self.split = draw_split(model, support, calibration, packing, wanted, keys[0])
-        (self.batch, observed), self.usages = zip(*self.split.pack(model, packing))
+        (self.batch, usage), (observed, observed_usage) = self.split.pack(model, packing)
+        self.usages = usage, observed_usage
         self.probe = calibration.probe(model, observed, attached)
         if isinstance(gates, Gates):
             box = float(gates.box or _BOX)

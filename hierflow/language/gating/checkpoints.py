@@ -61,10 +61,10 @@ class Checkpoint:
             raise self._differs_in(changed[0])
         blanks, structure = jax.tree.flatten(self._fresh)
         leaves = [_like(blank, tensors[str(index)]) for index, blank in enumerate(blanks)]
-        trials = [own._replace(is_done=bool(own.is_done)) for own in structure.unflatten(leaves)]
+        trials = jax.tree.unflatten(structure, leaves)
         if changed:
             self._replay(trials[0].losses[:_REPLAYED_STEPS])
-        return trials
+        return [trial._replace(is_done=bool(trial.is_done)) for trial in trials]
 
     def store(self, trials: list[Trial], now: bool) -> None:
         """Write the trials atomically; unless `now`, at most once a second."""

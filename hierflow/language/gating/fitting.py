@@ -140,6 +140,8 @@ def fit_controller(
         check_controller(model, gates, chat)
     candidates = _candidates(box, training, model.config.blocks)
     if not isinstance(validation, Validation):
+        if validation not in ("auto", None):
+            raise TypeError("validation must be Validation(examples), 'auto' or None.")
         has_enough = validation == "auto" and len(distinct(given)) >= _FEWEST_TO_VALIDATE
         validation = Validation() if has_enough or box == "auto" else None
     other, measured = _split_other(retention, given, jax.random.fold_in(key, 4))

@@ -9,7 +9,7 @@ from jaxtyping import Float
 from ..._core.trees import path_name
 from ...control import Controller
 from ..network.model import LanguageModel, check_controller
-from ..network.sites import HEAD_INPUT, Site, all_sites, layer_sites, split_site, stream_sites
+from ..network.sites import HEAD_INPUT, Site, all_sites, stream_sites
 
 Scales = dict[Site, Float[np.ndarray, " channels"]]
 
@@ -38,20 +38,16 @@ def fold(model: LanguageModel, controller: Controller) -> LanguageModel:
     and the bias. One on the head's input scales the final norm, so a tied head stays tied. The
     layers that change are in float32 at least, since bfloat16 would round small gates away.
     """
-    scales, layers = foldable_scales(model, controller), layer_sites(model.config)
-    # The factors of the arrays under each path, and the axis along which they multiply.
-    plan = [("norm.", 0, scales[HEAD_INPUT])] if HEAD_INPUT in scales else []
-    for site in filter(scales.__contains__, layers):
-        block, layer, is_input = split_site(site)
-        part, axis = ("weight", -1) if is_input else ("", 0)
-        plan.append((f"blocks.{block}.{layer}.{part}", axis, scales[site]))
+    scales = foldable_scales(model, controller)
 
     def scale(path: jax.tree_util.KeyPath, leaf: jax.Array) -> jax.Array:
-        name = path_name(path)
-        for prefix, axis, factors in plan:
-            if name.startswith(prefix):
-                product = (np.asarray(leaf, float).swapaxes(axis, -1) * factors).swapaxes(axis, -1)
-                leaf = jax.device_put(product.astype(model.decoder.dtype))
-        return leaf
+        layer, _, part = path_name(path).removeprefix("blocks.").rpartition(".")
+        rows = scales.get(HEAD_INPUT if layer == "norm" else layer)
+        columns = scales.get(f"{layer}.input") if part == "weight" else None
+        if rows is None and columns is None:
+            return leaf
+        product = np.asarray(leaf, float) * (1 if columns is None else columns)
+        product = product if rows is None else (product.T * rows).T
+        return jax.device_put(product.astype(model.decoder.dtype))
 
     return dataclasses.replace(model, decoder=jax.tree.map_with_path(scale, model.decoder))

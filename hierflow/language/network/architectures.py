@@ -57,21 +57,15 @@ class _Options(dict[str, Any]):
         return default if value is None else value
 
     def activation(self, name: str, default: str) -> str:
-        value = self.take(name, default)
-        if value not in _ACTIVATIONS:
-            raise _unsupported(name, value, _ACTIVATIONS)
-        return _ACTIVATIONS[value]
+        return _ACTIVATIONS[_supported(name, self.take(name, default), _ACTIVATIONS)]
 
 
 def translate(settings: Mapping[str, Any], ignore: Collection[str] = ()) -> DecoderConfig:
     """The decoder that `settings` describes, leaving out the options named in `ignore`."""
     options = _Options({name: value for name, value in settings.items() if name not in ignore})
-    kind = options.take("model_type")
-    if kind not in _CLASSES:
-        raise _unsupported("model_type", kind, _CLASSES)
+    kind = _supported("model_type", options.take("model_type"), _CLASSES)
     for name in options.take("architectures", ()):
-        if name not in _CLASSES[kind]:
-            raise _unsupported("architectures", name, _CLASSES[kind][:1])
+        _supported("architectures", name, _CLASSES[kind])
     config = _gpt2(options) if kind == "gpt2" else _llama(options, kind)
     for name, value in options.items():
         inert = name.startswith(_INERT_PREFIXES) or name.endswith(_INERT_SUFFIXES)
@@ -82,8 +76,7 @@ def translate(settings: Mapping[str, Any], ignore: Collection[str] = ()) -> Deco
                 f"the option {name!r} is not supported. If it has no effect on the logits, pass "
                 f"ignore=[{name!r}] (on the command line, --ignore {name})"
             )
-        if value != _FIXED[name]:
-            raise _unsupported(name, value, [_FIXED[name]])
+        _supported(name, value, [_FIXED[name]])
     return config
 
 
@@ -135,8 +128,7 @@ def _windows(options: _Options, kind: str, blocks: int) -> tuple[int | None, tup
     known = ["full_attention", "sliding_attention"] if slides else ["full_attention"]
     layers = options.take("layer_types", ())
     for layer in layers:
-        if layer not in known:
-            raise _unsupported("layer_types", layer, known)
+        _supported("layer_types", layer, known)
     if layers and len(layers) != blocks:
         raise ValueError(f"layer_types has {len(layers)} entries for {blocks} layers")
     # Mistral tells a missing window (4,096) from a null one. Qwen's needs `use_sliding_window`.
@@ -149,8 +141,7 @@ def _rotary(options: _Options) -> dict[str, Any]:
     name = "rope_scaling" if options.get("rope_scaling") else "rope_parameters"
     rope = _Options({**options.take("rope_parameters", {}), **options.take("rope_scaling", {})})
     kind = rope.take("rope_type", rope.take("type", "default"))
-    if kind not in ("default", "linear", "llama3"):
-        raise _unsupported(f"{name}.rope_type", kind, ("default", "linear", "llama3"))
+    _supported(f"{name}.rope_type", kind, ("default", "linear", "llama3"))
     base = rope.take("rope_theta", options.take("rope_theta", 10_000))
     fields: dict[str, Any] = {"rotary_base": float(base)}
     if kind != "default":
@@ -166,6 +157,9 @@ def _rotary(options: _Options) -> dict[str, Any]:
     return fields
 
 
-def _unsupported(name: str, value: object, supported: Collection[object]) -> ValueError:
-    listed = ", ".join(map(repr, supported))
-    return ValueError(f"{name} = {value!r} is not supported (supported: {listed})")
+def _supported(name: str, value: Any, choices: Collection[object]) -> Any:
+    """`value`, which must be among the `choices`."""
+    if value not in choices:
+        listed = ", ".join(map(repr, choices))
+        raise ValueError(f"{name} = {value!r} is not supported (supported: {listed})")
+    return value

@@ -1,5 +1,6 @@
 """GPT-2 and Llama-family decoders, with gate sites around each block and each linear layer."""
 
+import functools
 from collections.abc import Callable, Collection
 from typing import cast
 
@@ -10,10 +11,10 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from ..._core.taps import check_tap
-from ..._core.trees import replaced
+from ..._core.trees import path_name, replaced
 from ...control import Controller
 from .config import DecoderConfig
-from .layers import INITIAL_SCALE, Block, KeysAndValues, Linear, Norm, RunLayer, geometries
+from .layers import INITIAL_SCALE, Block, KeysAndValues, Linear, Norm, geometries
 from .sites import HEAD_INPUT, Sites, all_sites, find_sites, stream_sites
 
 Tap = Callable[..., Array]
@@ -137,7 +138,7 @@ class Decoder(eqx.Module):
             entry = None if cache is None else cache[i]
             h = tap(f"{i}.input", h, mask=mask)
             if inner:
-                h, entry = block(h, geometry, entry, wanted, _tapping(tap, i, inner, mask, kept))
+                h, entry = _tapped(block, i, tap, inner, mask, kept)(h, geometry, entry, wanted)
             else:
                 h, entry = _run_block(block, h, geometry, entry, wanted)
             h = tap(i, h, mask=kept)
@@ -148,15 +149,18 @@ class Decoder(eqx.Module):
         return h, None if cache is None else cast(Cache, tuple(entries))
 
 
-def _tapping(
-    tap: Tap, block: int, sites: Collection[int | str], mask: Array | None, kept: Array | None
-) -> RunLayer:
-    """Runs the linear layers of one block, with `tap` on those sides that are among `sites`."""
+def _tapped(
+    block: Block, index: int, tap: Tap, sites: Collection, mask: Array | None, kept: Array | None
+) -> Block:
+    """The block with `tap` on those sides of its linear layers that are among `sites`."""
 
     def run(name: str, layer: Linear, x: Array) -> Array:
-        site, real = f"{block}.{name}", mask if name in _SEE_ALL_TOKENS else kept
+        site, real = f"{index}.{name}", mask if name in _SEE_ALL_TOKENS else kept
         if f"{site}.input" in sites:
             x = tap(f"{site}.input", x, mask=real)
         return tap(site, layer(x), mask=real) if site in sites else layer(x)
 
-    return run
+    def wrap(path: jax.tree_util.KeyPath, node: object) -> object:
+        return functools.partial(run, path_name(path), node) if isinstance(node, Linear) else node
+
+    return jax.tree.map_with_path(wrap, block, is_leaf=lambda node: isinstance(node, Linear))

@@ -23,15 +23,6 @@ _ACTIVATIONS: dict[str | None, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
 }
 
-Stream = Float[Array, "tokens width"]
-# Runs one linear layer of a block, given its name, the layer and its input.
-RunLayer = Callable[[str, "Linear", Array], Array]
-
-
-def run_plainly(name: str, layer: "Linear", x: Array) -> Array:
-    """The layer with no gate on either side."""
-    return layer(x)
-
 
 class KeysAndValues(NamedTuple):
     """One block's cache. Slot `t` belongs to the token at position `t`."""
@@ -209,17 +200,12 @@ class Attention(eqx.Module):
         self.key_norm = Norm(config, size, dtype) if config.head_norm else None
 
     def __call__(
-        self,
-        x: Array,
-        geometry: Geometry,
-        cache: KeysAndValues | None,
-        wanted: Array | slice,
-        run: RunLayer,
+        self, x: Array, geometry: Geometry, cache: KeysAndValues | None, wanted: Array | slice
     ) -> tuple[Array, KeysAndValues | None]:
         """The output at the tokens `wanted`, and the cache with all of `x` written into it."""
-        queries = self._heads(run("attention.query", self.query, x), self.query_norm)
-        keys = self._heads(run("attention.key", self.key, x), self.key_norm)
-        values = self._heads(run("attention.value", self.value, x), None)
+        queries = self._heads(self.query(x), self.query_norm)
+        keys = self._heads(self.key(x), self.key_norm)
+        values = self._heads(self.value(x), None)
         queries, keys = _rotate(queries, geometry.angles), _rotate(keys, geometry.angles)
         if cache is not None:
             write, start = jax.lax.dynamic_update_slice_in_dim, geometry.positions[0]
@@ -234,7 +220,7 @@ class Attention(eqx.Module):
         weights = jax.nn.softmax(jnp.where(geometry.visible[:, None, None], scores, -jnp.inf))
         mixed = jnp.einsum("bhgqk,bkhc->bqhgc", weights.astype(x.dtype), values)
         mixed = mixed.reshape(-1, queries[0].size)[: len(x)][wanted]
-        return run("attention.output", self.output, mixed), cache
+        return self.output(mixed), cache
 
     def _heads(self, x: Array, norm: Norm | None) -> Array:
         heads = x.reshape(len(x), -1, self.head_size)
@@ -257,13 +243,10 @@ class FeedForward(eqx.Module):
         self.down = Linear(shape[::-1], bias, keys[2], dtype, _residual_scale(config))
         self.activation = config.activation
 
-    def __call__(self, x: Stream, run: RunLayer) -> Stream:
+    def __call__(self, x: Float[Array, "tokens width"]) -> Float[Array, "tokens width"]:
         if self.gate is None:
-            hidden = _activate(self.activation, run("feed_forward.up", self.up, x))
-        else:
-            hidden = _activate(self.activation, run("feed_forward.gate", self.gate, x))
-            hidden = hidden * run("feed_forward.up", self.up, x)
-        return run("feed_forward.down", self.down, hidden)
+            return self.down(_activate(self.activation, self.up(x)))
+        return self.down(_activate(self.activation, self.gate(x)) * self.up(x))
 
 
 class Block(eqx.Module):
@@ -282,18 +265,13 @@ class Block(eqx.Module):
         self.feed_forward = FeedForward(config, keys[1], dtype)
 
     def __call__(
-        self,
-        h: Stream,
-        geometry: Geometry,
-        cache: KeysAndValues | None = None,
-        places: Int[Array, " places"] | None = None,
-        run: RunLayer = run_plainly,
+        self, h: Array, geometry: Geometry, cache: KeysAndValues | None, places: Array | None
     ) -> tuple[Array, KeysAndValues | None]:
         """The residual stream after the block, at `places` or everywhere, and the new cache."""
         wanted = slice(None) if places is None else places
-        update, cache = self.attention(self.attention_norm(h), geometry, cache, wanted, run)
+        update, cache = self.attention(self.attention_norm(h), geometry, cache, wanted)
         h = h[wanted] + update
-        return h + self.feed_forward(self.feed_forward_norm(h), run), cache
+        return h + self.feed_forward(self.feed_forward_norm(h)), cache
 
 
 def _residual_scale(config: DecoderConfig) -> float:
