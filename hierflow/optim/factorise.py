@@ -8,7 +8,7 @@ from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, Float
 
 from .._core.jaxlib import in_turn
-from .batching import TINY, batch_last, product
+from .batching import TINY, batch_last, product, symmetric_product
 from .jacobi import jacobi_svd
 
 Matrix = Float[Array, "rows columns"]
@@ -85,7 +85,7 @@ def _svd_by_gram(matrix: Matrix) -> Factors:
 @jax.jit
 def _turned_in_float64(matrix: Matrix) -> tuple[Array, Matrix]:
     wide = matrix.astype(jnp.float64)
-    left = jnp.linalg.eigh(wide @ wide.T)[1]
+    left = jnp.linalg.eigh(symmetric_product(wide, wide))[1]
     return left.astype(matrix.dtype), (left.T @ wide).astype(matrix.dtype)
 
 

@@ -106,8 +106,11 @@ def test_repeated_faint_and_silent_columns_in_float32_fit_no_noise():
     assert_allclose(curve[6:], distance(base, field), rtol=2e-3)
 
 
-def test_a_warmed_up_step_has_the_state_of_an_optimizer_that_saw_those_gradients():
-    optimizer = hf.muon(1.0, momentum=0.9, exclude=["W2"], vector_optimizer=optax.adam(1.0))
+MUON = hf.muon(1.0, momentum=0.9, exclude=["W2"], vector_optimizer=optax.adam(1.0))
+
+
+@pytest.mark.parametrize("optimizer", [MUON, optax.adam(1.0)], ids=["with a status", "without"])
+def test_a_warmed_up_step_has_the_state_of_an_optimizer_that_saw_those_gradients(optimizer):
     batches = [problem(seed, 3)[1] for seed in (1, 2)]
     step = hf.control.WeightStep(loss, SUPPORT, optimizer).warmed_up(PARAMS, iter(batches))
     state, plain = optimizer.init(PARAMS), lambda site, hidden: hidden

@@ -169,15 +169,17 @@ def test_bad_input_is_named(matrix, power, options, message):
 
 
 @pytest.mark.filterwarnings("error")
-def test_the_default_route_in_float32_beats_the_svd_also_in_a_batch_of_runs():
+@pytest.mark.parametrize("rows", [32, 260])  # The larger Gram matrix is formed in strips.
+def test_the_default_route_in_float32_beats_the_svd_also_in_a_batch_of_runs(rows):
     rng = np.random.default_rng(0)
-    left, right = (np.linalg.qr(rng.normal(size=(n, 32)))[0] for n in (32, 96))
-    matrix = (left * np.geomspace(1, 1e-4, 32) @ right.T).astype("f4")
+    left, right = (np.linalg.qr(rng.normal(size=(n, rows)))[0] for n in (rows, 3 * rows))
+    matrix = (left * np.geomspace(1, 1e-4, rows) @ right.T).astype("f4")
     left, _, right = np.linalg.svd(matrix.astype(float), full_matrices=False)
-    polar = 96**0.5 * left @ right
+    polar = (3 * rows) ** 0.5 * left @ right
     with jax.enable_x64(False):
         default, svd = (hf.spectral_power(matrix, 0.0, method=name) for name in ("accurate", "svd"))
-        models, loss = {"W": np.zeros((2, 32, 96), "f4")}, lambda model: (model["W"] * matrix).sum()
+        models = {"W": np.zeros((2, *matrix.shape), "f4")}
+        loss = lambda model: (model["W"] * matrix).sum()
         stepped = hf.train_ensemble(models, loss, hf.muon(1.0), 1).model["W"][1]
         stacked = jax.vmap(lambda stack: hf.spectral_power(stack, 0.0))(
             np.tile(matrix, (2, 2, 1, 1))

@@ -131,9 +131,8 @@ def _optimize(given: tuple, descent: PyTree) -> tuple[PyTree, PyTree]:
     """
     objective, optimizer, state, value = given
     parameters, stepper = widen(objective.weights.parameters), Stepper(optimizer)
-    gradient = eqx.combine(
-        jax.tree.map(jnp.negative, descent), jax.tree.map(jnp.zeros_like, parameters)
-    )
+    zeros = jax.tree.map(jnp.zeros_like, parameters)
+    gradient = eqx.combine(jax.tree.map(jnp.negative, descent), zeros)
     before = stepper.init(parameters) if state is None else as_carry(state)
     slope = Slope(value, gradient, None if objective.batch is None else objective)
     with jax.default_matmul_precision("highest"):
