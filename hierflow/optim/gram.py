@@ -99,14 +99,15 @@ def floored_power(
 @floored_power.defjvp
 def _floored_power_jvp(tolerance: float, eigh: Callable, primals: tuple, tangents: tuple) -> tuple:
     """Divided differences of the gain, which stay finite where `eigh`'s derivative does not."""
-    (gram, exponent, floor), (d_gram, *d_settings) = primals, tangents
+    (gram, exponent, floor), (d_gram, *rest) = primals, tangents
     values, vectors = in_turn(eigh, gram)
     rotated = product(vectors.T, product(d_gram, vectors))
     # A gain moves with its own eigenvalue, the largest one, the exponent and the floor.
-    gains, d_values = functools.partial(_gains, tolerance=tolerance), jnp.diag(rotated)
-    found, changes = jax.jvp(gains, (values, exponent, floor), (d_values, *d_settings))
-    (relative, gain, is_smooth), d_gain = found, changes[1]
-    core = divided_differences(relative, gain, exponent, is_smooth) * rotated / _largest(values)
+    # Scaling comes first, since the derivative of a quotient squares its divisor.
+    gains, largest = functools.partial(_gains, tolerance=tolerance), _largest(values)
+    point, d_values = (values / largest, exponent, floor), jnp.diag(rotated)
+    (relative, gain, is_smooth), (_, d_gain, _) = jax.jvp(gains, point, (d_values / largest, *rest))
+    core = divided_differences(relative, gain, exponent, is_smooth) * (rotated / largest)
     core = jnp.where(jnp.eye(len(gram), dtype=bool), d_gain, core)
     result, change = product(vectors * gain, vectors.T), product(vectors, product(core, vectors.T))
     return (result, values, vectors), (change, d_values, jnp.zeros_like(vectors))

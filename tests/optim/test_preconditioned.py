@@ -165,13 +165,15 @@ def test_a_released_run_opens_whole_and_says_why_it_cannot_go_on(make):
 
 
 def test_shampoos_derivative_follows_the_damping_and_the_largest_eigenvalue():
-    def step(t):
+    def step(t, gradients):
         optimizer = shampoo(1.0, damping=0.2 + t, graft=False, refresh_every=1)
-        return updates(optimizer, GRADIENTS[:2] + t * GRADIENTS[2:4])[1]
+        return updates(optimizer, gradients[:2] + t * gradients[2:4])[1]
 
-    along = jax.jit(lambda t: jax.jvp(step, (t,), (1.0,)))
-    secant = (along(1e-6)[0] - along(-1e-6)[0]) / 2e-6
-    np.testing.assert_allclose(along(0.0)[1], secant, atol=1e-6)
+    along = jax.jit(lambda t, gradients: jax.jvp(lambda t: step(t, gradients), (t,), (1.0,)))
+    secant = (along(1e-6, GRADIENTS)[0] - along(-1e-6, GRADIENTS)[0]) / 2e-6
+    np.testing.assert_allclose(along(0.0, GRADIENTS)[1], secant, atol=1e-6)
+    for scale in (1e-100, 1e100):  # The step ignores the scale, whose fourth power would overflow.
+        np.testing.assert_allclose(along(0.0, scale * GRADIENTS)[1], secant, atol=1e-6)
 
 
 def test_describe_lists_only_what_is_trained(capsys):
