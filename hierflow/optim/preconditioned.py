@@ -12,6 +12,7 @@ import optax
 from jaxtyping import Array, ArrayLike, Int, PyTree
 
 from .._core.checks import check_count, check_positive
+from .._core.trees import nodes_of
 from .descent import AbstractMatrixOptimizer
 from .kronecker import AbstractKroneckerRule, MatrixState, ShampooRule, SoapRule, Step
 from .layout import Layout, check_layout
@@ -24,13 +25,6 @@ from .transform import Transformation
 _MAX_SIDE = 4096
 """A factor of this side holds 64 MiB in float32, and takes seconds to decompose on a CPU."""
 
-# Such a state has no second moments for vectors, and to go on would mix two algorithms in one run.
-_EARLIER_STATE = (
-    "This state is from hierflow 0.2, whose Shampoo and SOAP were other algorithms, so its run "
-    "cannot be continued. Start the optimizer anew from the stored weights, or finish the run "
-    "with hierflow 0.2. To resume a study, first delete the checkpoint of this loop."
-)
-
 
 class PreconditionedState(NamedTuple):
     """The step count, the moving averages, and the state of the vector optimizer if there is one.
@@ -42,6 +36,16 @@ class PreconditionedState(NamedTuple):
     count: Int[Array, ""]  # type: ignore[assignment]  # Optax's name hides `tuple.count`.
     matrices: MatrixState
     vectors: optax.OptState
+
+
+def refuse_earlier_state(state: optax.OptState) -> None:
+    """It has no second moments for vectors, and to go on would mix two algorithms in one run."""
+    if any(isinstance(part.matrices, dict) for part in nodes_of(state, PreconditionedState)):
+        raise ValueError(
+            "This state is from hierflow 0.2, whose Shampoo and SOAP were other algorithms, so its "
+            "run cannot be continued. Start the optimizer anew from the stored weights, or finish "
+            "the run with hierflow 0.2. To resume a study, first delete this loop's checkpoint."
+        )
 
 
 class Preconditioned(AbstractMatrixOptimizer):
@@ -85,8 +89,7 @@ class Preconditioned(AbstractMatrixOptimizer):
         self, updates: PyTree, state: PreconditionedState, params: PyTree = None, **extra: PyTree
     ) -> tuple[PyTree, PreconditionedState]:
         """One step. The result has the structure and the dtypes of `updates`."""
-        if not isinstance(state.matrices, MatrixState):
-            raise ValueError(_EARLIER_STATE)
+        refuse_earlier_state(state)
         plan, structure = self.plan(updates), flatten(updates)[2]
         check_shapes(plan, state.matrices.momentum, params)
         momenta, squares = map(structure.flatten_up_to, state.matrices[:2])
