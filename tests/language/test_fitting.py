@@ -102,11 +102,18 @@ def test_a_fit_that_diverges_says_so_and_keeps_finite_gates(gpt2):
     assert not np.any(result.controller.values)
 
 
-@pytest.mark.parametrize("stop_after", [3, 20])
-def test_an_interrupted_fit_resumes_to_the_same_bits(stop_after, gpt2, tmp_path, monkeypatch):
-    monkeypatch.setattr("hierflow.language.gating.checkpoints._SECONDS_BETWEEN_WRITES", 0)
+@pytest.fixture(scope="module")
+def uninterrupted(gpt2):
     options = dict(box="auto", rate=None, validation=Validation(NEAR), retention=Retention(OTHER))
-    whole, path, calls = fit(gpt2, **options), tmp_path / "state", []
+    return options, fit(gpt2, **options)
+
+
+@pytest.mark.parametrize("stop_after", [3, 20])
+def test_an_interrupted_fit_resumes_to_the_same_bits(
+    stop_after, uninterrupted, gpt2, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("hierflow.language.gating.checkpoints._SECONDS_BETWEEN_WRITES", 0)
+    (options, whole), path, calls = uninterrupted, tmp_path / "state", []
 
     def count(label, done, total):
         calls.extend([label] * (done > 0 and label.startswith("Training")))
