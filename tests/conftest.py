@@ -17,10 +17,12 @@ if int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)) == len(CORES) > 1:
 
 import jax
 import pytest
+import threadpoolctl
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_traceback_in_locations_limit", 0)
+threadpoolctl.threadpool_limits(1, "blas")  # A plugin may have loaded NumPy before this file.
 gc.set_threshold(200_000, 20, 50)  # Tracing makes millions of objects.
 
 

@@ -77,20 +77,13 @@ def as_array(name: str, value: Any) -> Array:
         ) from None
     if np.ma.is_masked(masked):
         raise ValueError(f"{name} has masked entries. Fill them in, or leave their examples out.")
-    if (
-        array.dtype.kind in "iu"
-        and converted.dtype != array.dtype
-        and _does_not_fit(array, converted.dtype)
-    ):
+    is_narrowed = array.dtype.kind in "iu" and converted.dtype != array.dtype
+    if is_narrowed and not np.array_equal(array.astype(converted.dtype), array):
         raise ValueError(
             f"{name} holds integers up to {np.abs(array).max():,} in size, which do not fit into "
             f"{converted.dtype}. Shift or rescale them, or turn on jax_enable_x64."
         )
     return converted
-
-
-def _does_not_fit(integers: np.ndarray, dtype: np.dtype) -> bool:
-    return not np.array_equal(integers.astype(dtype), integers)
 
 
 def check_finite(name: str, tree: PyTree) -> None:

@@ -1,15 +1,15 @@
 """Sums and maps over examples in bounded memory, on one device or a mesh."""
 
-import operator
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.sharding import Mesh
 from jaxtyping import Array, PyTree
 
 from .checks import check_count, leading_size
-from .sharding import AXIS, device_count, map_shards, per_device
+from .sharding import AXIS, device_count, gather, map_shards, on_each_device
 from .trees import select
 
 OnChunk = Callable[[PyTree], PyTree]
@@ -39,10 +39,10 @@ def chunked_sum(
         if even < rows:
             # Summed outside the map, these rows would be sharded by XLA, which aborts on a scatter.
             rest = _sum_on_one_device(function, _rows(data, slice(even, None)), chunk_size)
-            total = select(jax.lax.axis_index(AXIS) == 0, _add(total, rest), total)
+            total = select(jax.lax.axis_index(AXIS) == 0, optax.tree.add(total, rest), total)
         return jax.tree.map(lambda leaf: leaf[None], total)
 
-    partial_sums = per_device(partial_sum, _rows(data, slice(even)), mesh)
+    partial_sums = gather(on_each_device(partial_sum, mesh)(_rows(data, slice(even))), mesh)
     return jax.tree.map(lambda leaf: leaf.sum(0), partial_sums)
 
 
@@ -81,14 +81,14 @@ def _sum_on_one_device(
         return function(rest)
 
     def add_chunk(total: PyTree, start: Array) -> tuple[PyTree, None]:
-        return _add(total, function(_chunk(data, start, chunk_size))), None
+        return optax.tree.add(total, function(_chunk(data, start, chunk_size))), None
 
     if rest is None:
-        first = jax.eval_shape(lambda: function(_chunk(data, starts[0], chunk_size)))
-        return jax.lax.scan(
-            add_chunk, jax.tree.map(jnp.zeros_like, first), starts, unroll=_unrolled(starts, unroll)
-        )[0]
-    return jax.lax.scan(add_chunk, function(rest), starts, unroll=_unrolled(starts, unroll))[0]
+        shapes = jax.eval_shape(lambda: function(_chunk(data, starts[0], chunk_size)))
+        first = jax.tree.map(jnp.zeros_like, shapes)
+    else:
+        first = function(rest)
+    return jax.lax.scan(add_chunk, first, starts, unroll=_unrolled(starts, unroll))[0]
 
 
 def _unrolled(starts: Array, wanted: bool) -> bool:
@@ -113,7 +113,3 @@ def _chunk(data: PyTree, start: Array, size: int | None) -> PyTree:
 
 def _rows(data: PyTree, index: slice | int) -> PyTree:
     return jax.tree.map(lambda leaf: leaf[index], data)
-
-
-def _add(left: PyTree, right: PyTree) -> PyTree:
-    return jax.tree.map(operator.add, left, right)

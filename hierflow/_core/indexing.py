@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +11,7 @@ from jax.extend.core import Jaxpr, subjaxprs
 from jaxtyping import Array, PyTree
 
 from .checks import is_traced
+from .tracing import arrays_of, with_arrays
 
 
 def check_indices(function: Callable[..., PyTree], *example_args: PyTree, name: str) -> None:
@@ -27,19 +27,15 @@ def check_indices(function: Callable[..., PyTree], *example_args: PyTree, name: 
         name: Opens the message, as in "The teacher, whose z has 2 entries,".
     """
 
-    def is_input(leaf: object) -> bool:
-        return eqx.is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)
+    def on_inputs(inputs: list[Array]) -> list[Array]:
+        return arrays_of(function(*with_arrays(example_args, inputs)))
 
-    inputs, rest = eqx.partition(example_args, is_input)
-
-    def on_inputs(inputs: PyTree) -> PyTree:
-        return eqx.filter(function(*eqx.combine(inputs, rest)), eqx.is_array)
-
+    inputs = arrays_of(example_args)
     program = jax.make_jaxpr(on_inputs)(inputs)
     if not _has_unchecked_index(program.jaxpr):
         return
     with jax.core.eval_context():
-        constants, values = jax.tree.map(_concrete, (program.consts, jax.tree.leaves(inputs)))
+        constants, values = jax.tree.map(_concrete, (program.consts, inputs))
         run = functools.partial(jax.core.eval_jaxpr, program.jaxpr)
         checked = checkify.checkify(run, checkify.index_checks)
         found = jax.jit(lambda *arguments: checked(*arguments)[0])(constants, *values).get()
@@ -60,13 +56,11 @@ def check_integers(
     if is_traced(examples) or not any(jnp.issubdtype(x.dtype, jnp.integer) for x in leaves):
         return
 
-    def extreme(pick: Callable, given: Array) -> np.ndarray:
-        array = np.asarray(given)
-        return pick(array, 0, keepdims=True) if array.dtype.kind in "iu" else array[:1]
+    def extreme(pick: Callable) -> PyTree:
+        arrays = jax.tree.map(np.asarray, examples)
+        return jax.tree.map(lambda x: pick(x, 0)[None] if x.dtype.kind in "iu" else x[:1], arrays)
 
-    greatest, least = (
-        jax.tree.map(functools.partial(extreme, f), examples) for f in (np.max, np.min)
-    )
+    greatest, least = extreme(np.max), extreme(np.min)
     name = "On the largest label or token, the model or the loss"
     check_indices(loss, parameters, greatest, name=name)
     if any(x.dtype.kind == "i" and x.min() < 0 for x in jax.tree.leaves(least)):
@@ -78,15 +72,14 @@ def _check_wrapping(loss: Callable, parameters: PyTree, least: PyTree) -> None:
     generator = np.random.default_rng(0)
 
     def shifted(by: int) -> PyTree:
-        wide = jax.tree.map(lambda x: x.astype(np.int32) if x.dtype.kind == "i" else x, least)
-        return jax.tree.map(
-            lambda x: x + by * (x < 0).astype(x.dtype) if x.dtype.kind == "i" else x, wide
-        )
+        def shift(x: np.ndarray) -> np.ndarray:
+            return np.where(x < 0, x.astype(np.int32) + by, x) if x.dtype.kind == "i" else x
+
+        return jax.tree.map(shift, least)
 
     # A readout that starts at zero would give every class the same loss.
-    parameters = jax.tree.map(
-        lambda x: generator.uniform(-0.1, 0.1, x.shape).astype(x.dtype), parameters
-    )
+    draw = functools.partial(generator.uniform, -0.1, 0.1)
+    parameters = jax.tree.map(lambda x: np.asarray(draw(x.shape), x.dtype), parameters)
     program = jax.make_jaxpr(loss)(parameters, least).jaxpr
     if not _has_unchecked_index(program):
         return

@@ -81,9 +81,7 @@ class Rebuild(eqx.Module):
         # Flax NNX adds what a call sows to the model itself, and that is not state.
         strays = set(before) - set(after) if returned is model else set(before) ^ set(after)
         changes = {name: x for name, x in after.items() if x is not before.get(name, x)}
-        strays |= {
-            n for n in changes if not eqx.is_array(before[n]) and _differ(before[n], after[n])
-        }
+        strays |= {name for name in changes if _is_other_setting(before[name], after[name])}
         if strays:
             raise ValueError(
                 f"The model that comes back differs in {min(strays)!r}, but only arrays can change "
@@ -162,9 +160,9 @@ def changed(tree: PyTree, changes: Changes) -> PyTree:
     return structure.unflatten(map(renewed, names, leaves))
 
 
-def _differ(setting: object, returned: object) -> bool:
+def _is_other_setting(setting: object, returned: object) -> bool:
     """A transformation hands a Python number back as an array, whose value cannot be compared."""
-    return not eqx.is_array(returned) and setting != returned
+    return not eqx.is_array(setting) and not eqx.is_array(returned) and setting != returned
 
 
 def tied_like(model: PyTree, template: PyTree) -> PyTree:

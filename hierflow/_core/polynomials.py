@@ -6,34 +6,12 @@ from collections.abc import Callable, Collection, Sequence
 import jax
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 _LINEAR = frozenset(
-    [
-        "add",
-        "add_any",
-        "sub",
-        "neg",
-        "reduce_sum",
-        "cumsum",
-        "concatenate",
-        "stack",
-        "unstack",
-        "split",
-        "pad",
-        "slice",
-        "squeeze",
-        "rev",
-        "reshape",
-        "transpose",
-        "broadcast_in_dim",
-        "tile",
-        "copy",
-        "copy_p",
-        "real",
-        "imag",
-        "conj",
-    ]
+    {"add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "real", "imag", "conj"}
+    | {"concatenate", "stack", "unstack", "split", "pad", "slice", "squeeze", "rev", "reshape"}
+    | {"transpose", "broadcast_in_dim", "tile", "copy", "copy_p"}
 )
 # These are linear as long as the argument at this position, or from it on, is a constant.
 _LINEAR_BEFORE = {"div": 1, "dynamic_slice": 1, "gather": 1}
@@ -53,7 +31,7 @@ _NO_LARGER = frozenset(
 Rule = Callable[[JaxprEqn, list[float]], float]
 
 
-def polynomial_degree(function: Callable[..., Array], *inputs: jax.ShapeDtypeStruct) -> int | None:
+def polynomial_degree(function: Callable[..., Array], *inputs: PyTree) -> int | None:
     """A bound on the total degree of `function` in `inputs`, or `None` if none shows."""
     program = jax.make_jaxpr(function)(*inputs).jaxpr
     degree = max(_degrees(program, [1.0] * len(program.invars), _degree_after))

@@ -3,6 +3,8 @@
 import hashlib
 import re
 import weakref
+from collections.abc import Iterable, Iterator
+from itertools import compress, repeat
 from typing import Any
 
 import equinox as eqx
@@ -25,26 +27,33 @@ def is_being_traced() -> bool:
         return here != get_opaque_trace_state()
 
 
-def draws_depend_on_inputs(program: Jaxpr, varying: list[bool] | None = None) -> bool:
-    """Whether the program makes a random key from its inputs, or from those marked `varying`."""
-    marked = {var for var, mark in zip(program.invars, varying or _all(program)) if mark}
-    for equation in program.eqns:
-        marks = [not isinstance(atom, Literal) and atom in marked for atom in equation.invars]
-        if not any(marks):
-            continue
-        if equation.primitive.name in _KEY_MAKERS:
+def depends_on_inputs(program: Jaxpr) -> bool:
+    """Whether any result of the program is computed from an input."""
+    reached = set(program.invars)
+    for equation, _ in _reached(program, repeat(True)):
+        reached.update(equation.outvars)
+    return any(not isinstance(atom, Literal) and atom in reached for atom in program.outvars)
+
+
+def draws_depend_on_inputs(program: Jaxpr, varying: Iterable[bool]) -> bool:
+    """Whether the program makes a random key from the inputs that are marked as `varying`."""
+    for equation, marks in _reached(program, varying):
+        # A call passes its arguments on in order. Otherwise any of them may vary.
+        passed = marks if equation.primitive.name == "jit" else repeat(True)
+        inner = (draws_depend_on_inputs(x, passed) for x in jaxprs_in_params(equation.params))
+        if equation.primitive.name in _KEY_MAKERS or any(inner):
             return True
-        for inner in jaxprs_in_params(equation.params):
-            # A call passes its arguments on in order. Otherwise any of them may vary.
-            passed = marks if equation.primitive.name == "jit" else None
-            if draws_depend_on_inputs(inner, passed):
-                return True
-        marked.update(equation.outvars)
     return False
 
 
-def _all(program: Jaxpr) -> list[bool]:
-    return [True] * len(program.invars)
+def _reached(program: Jaxpr, varying: Iterable[bool]) -> Iterator[tuple[Any, list[bool]]]:
+    """Each operation that depends on the `varying` inputs, and which of its own inputs do."""
+    marked = set(compress(program.invars, varying))
+    for equation in program.eqns:
+        marks = [not isinstance(atom, Literal) and atom in marked for atom in equation.invars]
+        if any(marks):
+            marked.update(equation.outvars)
+            yield equation, marks
 
 
 def digest_of_arrays(tree: PyTree) -> str:
@@ -84,14 +93,11 @@ def digest_of_equations(program: Jaxpr) -> bytes:
     """Of the operations alone."""
     numbers = {var: index for index, var in enumerate([*program.constvars, *program.invars])}
 
-    def name(atom: object) -> bytes:
-        if isinstance(atom, Literal):
-            return (
-                digest_of_arrays(atom.val).encode()
-                if is_key(atom.val)
-                else np.asarray(atom.val).tobytes()
-            )
-        return b"%d" % numbers.setdefault(atom, len(numbers))  # type: ignore[arg-type]
+    def name(atom: Any) -> bytes:
+        if not isinstance(atom, Literal):
+            return b"%d" % numbers.setdefault(atom, len(numbers))
+        value = atom.val
+        return digest_of_arrays(value).encode() if is_key(value) else np.asarray(value).tobytes()
 
     digest = hashlib.sha256()
     for equation in program.eqns:

@@ -32,6 +32,7 @@ def as_threefry(key: PRNGKeyArray) -> PRNGKeyArray:
     Under `vmap`, an `rbg` key draws the whole batch from its first entry. A run would then depend
     on the runs beside it, and could be neither replayed nor paired.
     """
+    check_key(key)
     words = jax.random.key_data(key)
     key = jax.random.wrap_key_data(words[:2], impl="threefry2x32")
     for word in words[2:]:
@@ -50,11 +51,9 @@ def step_rows(
     """The examples of the step whose key is `key`, or `None` for all."""
     if count is None:
         return None
-    return (
-        epoch_rows(run_key, step, size, count)
-        if order == "epochs"
-        else minibatch_rows(key, size, count)
-    )
+    if order == "epochs":
+        return epoch_rows(run_key, step, size, count)
+    return minibatch_rows(key, size, count)
 
 
 @functools.partial(jax.jit, static_argnames=("size", "count"))

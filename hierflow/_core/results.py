@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import functools
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -12,6 +13,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int, PyTree
 
 from .checks import Numbers, is_traced, numpy_for
+from .trees import nodes_of
 
 
 class Evidence(enum.StrEnum):
@@ -77,6 +79,11 @@ class Status(eqx.Module):
         code = xp.where(where, _NAMES.index(name), 0).astype(np.int32)
         return cls(code, xp.where(code > 0, step, -1).astype(np.int32))
 
+    @classmethod
+    def first(cls, statuses: Iterable["Status"]) -> "Status":
+        """The first failure among any number."""
+        return functools.reduce(cls.then, statuses, cls.of())
+
     def then(self, later: "Status") -> "Status":
         """The first failure of the two."""
         return jax.tree.map(functools.partial(numpy_for(self, later).where, self.ok), later, self)
@@ -136,11 +143,7 @@ def earliest(*statuses: Status) -> Status:
 
 def status_within(tree: PyTree) -> Status:
     """The first failure among the single statuses in a pytree, such as an optimizer's state."""
-    status = Status.of()
-    for node in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Status)):
-        if isinstance(node, Status) and node.code.ndim == 0:
-            status = status.then(node)
-    return status
+    return Status.first(node for node in nodes_of(tree, Status) if node.code.ndim == 0)
 
 
 class Estimate(NamedTuple):
@@ -172,9 +175,13 @@ class AbstractResult(eqx.Module):
 
     def __repr__(self) -> str:
         shown = [field.name for field in dataclasses.fields(self) if field.repr]
-        lines = [f"{name}={_describe(getattr(self, name))}," for name in shown]
-        body = "\n".join(lines).replace("\n", "\n  ")
-        return f"{type(self).__name__}(\n  {body}\n)"
+        return listing(self, [f"{name}={_describe(getattr(self, name))}" for name in shown])
+
+
+def listing(module: object, lines: Iterable[str]) -> str:
+    """A `repr` with one entry on each line."""
+    body = "".join(f"\n{line}," for line in lines).replace("\n", "\n  ")
+    return f"{type(module).__name__}({body}\n)"
 
 
 def _describe(value: object) -> str:

@@ -64,28 +64,22 @@ def map_shards(function: Callable[[PyTree], PyTree], batch: PyTree, mesh: Mesh |
     if rows % devices:
         index = np.minimum(np.arange(rows + -rows % devices), rows - 1)
         batch = jax.tree.map(lambda leaf: jnp.asarray(leaf)[index], batch)
-    return jax.tree.map(lambda leaf: leaf[:rows], per_device(function, batch, mesh))
+    results = gather(on_each_device(function, mesh)(batch), mesh)
+    return jax.tree.map(lambda leaf: leaf[:rows], results)
 
 
-def per_device(function: Callable[[PyTree], PyTree], batch: PyTree, mesh: Mesh | None) -> PyTree:
-    """Concatenate `function` of each device's equal share of the rows.
-
-    Every device gets the whole result, so that each process can read it with `np.asarray`.
-    """
+def on_each_device(function: Callable, mesh: Mesh | None) -> Callable:
+    """`function` of each device's equal share of the rows. The results stay where they are made."""
     if mesh is None or mesh.size == 1:
-        return function(batch)
+        return function
     flat, split = device_mesh(list(mesh.devices.flat)), PartitionSpec(AXIS)
-    mapped = jax.shard_map(function, mesh=flat, in_specs=(split,), out_specs=split, check_vma=False)
-    return jax.lax.with_sharding_constraint(mapped(batch), NamedSharding(flat, PartitionSpec()))
+    return jax.shard_map(function, mesh=flat, in_specs=split, out_specs=split, check_vma=False)
 
 
 def gather(tree: PyTree, mesh: Mesh | None) -> PyTree:
     """Give every device the whole of each array, so that every process can read it."""
-    if mesh is None or device_count(mesh) == 1:
+    if mesh is None or mesh.size == 1:
         return tree
-    return eqx.filter_shard(tree, NamedSharding(_automatic(mesh), PartitionSpec()))
-
-
-def _automatic(mesh: Mesh) -> Mesh:
-    """The same devices with automatic axes: `jax.make_mesh` gives explicit ones."""
-    return Mesh(mesh.devices, mesh.axis_names)
+    # A mesh from `jax.make_mesh` has explicit axes, which take no constraint.
+    flat = device_mesh(list(mesh.devices.flat))
+    return eqx.filter_shard(tree, NamedSharding(flat, PartitionSpec()))

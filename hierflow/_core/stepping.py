@@ -182,7 +182,7 @@ class Stepper(eqx.Module):
     def _ready_for_a_loop(self, parameters: PyTree, state: PyTree) -> PyTree:
         """A loop needs one structure and one type throughout, so the first state gets the later."""
         if nodes_of(state, optax.MonitorState):  # It starts with no measurements. Zeros stand in.
-            later = iter(nodes_of(_rehearse(self, parameters, state).after, optax.MonitorState))
+            later = iter(nodes_of(_rehearsed(self, parameters, state), optax.MonitorState))
 
             def fill(node: Any) -> Any:
                 if not isinstance(node, optax.MonitorState):
@@ -193,7 +193,7 @@ class Stepper(eqx.Module):
         # A sum that starts as the integer 0 becomes a float, and may then pass that on to another.
         while True:
             leaves, structure = jax.tree.flatten(state)
-            after = jax.tree.leaves(_rehearse(self, parameters, state).after)
+            after = jax.tree.leaves(_rehearsed(self, parameters, state))
             widened = list(map(_widened, leaves, after))
             if len(after) != len(leaves) or all(map(operator.is_, widened, leaves)):
                 return state
@@ -262,7 +262,9 @@ def relies_on_its_steps(state: PyTree) -> str | None:
 
 def follows_schedule(state: PyTree) -> bool:
     """Whether one of Optax's schedules sets its rate."""
-    return bool(nodes_of(state, optax.ScaleByScheduleState))
+    injected = nodes_of(state, optax.InjectStatefulHyperparamsState)
+    is_injected = any("learning_rate" in part.hyperparams_states for part in injected)
+    return is_injected or bool(nodes_of(state, optax.ScaleByScheduleState))
 
 
 def has_lookahead(state: PyTree) -> bool:
@@ -336,10 +338,6 @@ def _check_update(update: PyTree, parameters: PyTree) -> None:
             )
 
 
-def _made_up_loss(parameters: PyTree) -> Array:
-    return optax.tree.norm(parameters, squared=True)
-
-
 def _widened(first: Array, later: jax.ShapeDtypeStruct) -> Array:
     if first.dtype == later.dtype:
         return first
@@ -347,27 +345,18 @@ def _widened(first: Array, later: jax.ShapeDtypeStruct) -> Array:
     return first if wide == first.dtype else first.astype(wide)
 
 
-class _Rehearsal(NamedTuple):
-    """What one update on a made-up loss does. It is only traced."""
-
-    after: PyTree
-    needs_loss: bool
-    draws: bool
-
-
-def _rehearse(stepper: Stepper, parameters: PyTree, state: PyTree) -> _Rehearsal:
-    program, (after, needs_loss) = trace(_one_update, stepper, parameters, state)
-    own = len(program.code.jaxpr.invars) - len(jax.tree.leaves(state))
-    of_state = [index >= own for index in range(len(program.code.jaxpr.invars))]
-    return _Rehearsal(after, needs_loss, draws_depend_on_inputs(program.code.jaxpr, of_state))
+def _rehearsed(stepper: Stepper, parameters: PyTree, state: PyTree) -> PyTree:
+    """The shapes of the state after one update."""
+    return trace(_one_update, stepper, parameters, state)[1][0]
 
 
 def _one_update(stepper: Stepper, parameters: PyTree, state: PyTree) -> tuple[PyTree, bool]:
+    """The next state on a made-up loss, and whether the optimizer evaluated that loss."""
     calls: list[None] = []
 
     def loss(parameters: PyTree) -> Array:
         calls.append(None)
-        return _made_up_loss(parameters)
+        return optax.tree.norm(parameters, squared=True)
 
     value = jnp.zeros((), jnp.finfo(jnp.result_type(*jax.tree.leaves(parameters))).dtype)
     return stepper._propose(Slope(value, parameters, loss), parameters, state)[1], bool(calls)
@@ -376,12 +365,14 @@ def _one_update(stepper: Stepper, parameters: PyTree, state: PyTree) -> tuple[Py
 @jit_anew
 def _traits(stepper: Stepper, parameters: PyTree) -> Traits:
     state = stepper.init(parameters)
-    rehearsal = _rehearse(stepper, parameters, state)
+    program, (_, needs_loss) = trace(_one_update, stepper, parameters, state)
+    update, of_state = program.code.jaxpr, [True] * len(jax.tree.leaves(state))
+    varying = [False] * (len(update.invars) - len(of_state)) + of_state
     return Traits(
         state_bytes=size_in_bytes(state),
-        needs_loss=rehearsal.needs_loss,
+        needs_loss=needs_loss,
         averages=averages(state),
         skips_bad_batches=skips_bad_batches(state),
         is_noisy=is_noisy(state),
-        hides_its_key=not is_noisy(state) and rehearsal.draws,
+        hides_its_key=not is_noisy(state) and draws_depend_on_inputs(update, varying),
     )

@@ -115,6 +115,11 @@ def size_in_bytes(tree: PyTree) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in arrays)
 
 
+def describe(tree: PyTree) -> str:
+    """The types and shapes of some arrays."""
+    return ", ".join(f"{leaf.dtype}{list(leaf.shape)}" for leaf in jax.tree.leaves(tree))
+
+
 def select(condition: ArrayLike, if_true: PyTree, if_false: PyTree) -> PyTree:
     """`jnp.where` on every leaf, with one scalar condition."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)

@@ -4,7 +4,6 @@
 of `Q - M M^T`. A factor keeps the short rows and the small singular values that `Q` rounds away.
 """
 
-import functools
 from typing import ClassVar, NamedTuple
 
 import equinox as eqx
@@ -19,16 +18,7 @@ from .._core.trees import as_floats
 from ..dynamics.calling import Observables, observe
 from ..dynamics.engine.process import AbstractProcess, Cost, Records
 from ..optim import spectral_power
-from ..task.gaussian.batches import (
-    Batch,
-    Gradients,
-    effective_samples,
-    gradients,
-    model_of,
-    sample_loss,
-    sample_means,
-    snapshot,
-)
+from ..task.gaussian.batches import Batch, Gradients, Readout, effective_samples, snapshot
 from ..task.gaussian.population import Nodes
 from ..task.method import FinalState
 from ..task.observables import means_over, of_model
@@ -139,15 +129,9 @@ class AbstractClosure(AbstractProcess):
             return self.problem.stepper.scored(state.iterate)
         return state.iterate.rows[: self.sizes[0]], state.iterate.head
 
-    def batch(self, state: SolveState, h: Float[Array, "m n"], points: Array) -> Batch:
-        """The samples at the first `n` of `points`, with the fields `h`."""
-        (m, k), points = self.sizes, points[:, : h.shape[1]]
-        return Batch(h, state.instance.frame.to_teacher(points[:k]), points[k + m :])
-
-    def gradients(self, state: SolveState, head: PyTree, batch: Batch, shares: Array) -> Gradients:
-        """Each sample's loss, and its weighted `g = dloss/dh` and gradient in the head."""
-        loss = functools.partial(sample_loss, self.problem.task, state.instance.fixed)
-        return gradients(loss, head, batch, shares)
+    def readout(self, state: SolveState, head: PyTree) -> Readout:
+        """The solve's model behind its first layer."""
+        return Readout(self.problem.task, state.instance.fixed, head)
 
     def kicked(self, state: SolveState, after: Iterate, step: Array) -> Iterate:
         """The iterate after `step`, with the kick added if it is due."""
@@ -169,11 +153,8 @@ class AbstractClosure(AbstractProcess):
         if rest.shape[1] > len(rest):  # A record must not grow with the length of the run.
             rest = row_basis(rest)[0]
         observed = self._observe(state, step, scored) if self.problem.observables else {}
-        return (
-            snapshot(overlap, rest, scored.head, scored.loss)
-            | {"effective_samples": effective}
-            | observed
-        )
+        records = snapshot(overlap, rest, scored.head, scored.loss)
+        return records | {"effective_samples": effective} | observed
 
     def _on_frame(self, state: SolveState, weights: Array) -> Float[Array, "m d"]:
         """A matrix with the same `M` and `Q`, in the span of the teacher and of the start."""
@@ -182,17 +163,13 @@ class AbstractClosure(AbstractProcess):
         return dot(coordinates, state.frame) / self.problem.stepper.scale
 
     def _observe(self, state: SolveState, step: Array, scored: Evaluation) -> dict[str, PyTree]:
-        task, observables, fixed = self.problem.task, self.problem.observables, state.instance.fixed
-        model = model_of(task, fixed, self._on_frame(state, scored.weights), scored.head)
-        teacher, key = (
-            task.data.in_frame(state.instance.frame).teacher,
-            jax.random.fold_in(state.key, step),
-        )
+        task, observables = self.problem.task, self.problem.observables
+        readout, key = self.readout(state, scored.head), jax.random.fold_in(state.key, step)
+        model = readout.model(self._on_frame(state, scored.weights))
+        teacher = task.data.in_frame(state.instance.frame).teacher
         values = observe(of_model(observables), model, step=step, key=key, teacher=teacher)
-        means = means_over(observables, "training")
-        return as_floats(values, task.dtype) | sample_means(
-            means, task, fixed, scored.head, scored.batch, scored.shares
-        )
+        means = readout.means(means_over(observables, "training"), scored.batch, scored.shares)
+        return as_floats(values, task.dtype) | means
 
 
 def occupied_directions(weights: Float[Array, "m k+r"], k: int) -> Float[Array, "m r"]:
@@ -208,8 +185,3 @@ def occupied_directions(weights: Float[Array, "m k+r"], k: int) -> Float[Array, 
     tolerance = _ROUNDINGS_IN_A_ROW * float(jnp.finfo(weights.dtype).eps)
     polar = spectral_power(padded, 0.0, method="svd", tolerance=tolerance)
     return polar[:-1, :-1] / polar[-1, -1]
-
-
-def widen(iterate: Iterate, count: int) -> Iterate:
-    """The same rows, with `count` more coordinates that are zero."""
-    return iterate._replace(rows=jnp.pad(iterate.rows, ((0, 0), (0, count))))

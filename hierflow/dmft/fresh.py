@@ -18,16 +18,10 @@ from .._core.linalg import dot, inner
 from .._core.matrices import gram_factor, row_basis
 from .._core.trees import select
 from ..dynamics.engine.process import Records
-from ..task.gaussian.population import MOST_NODES, Nodes, sample_tails
+from ..task.gaussian.batches import batch_at, in_tails
+from ..task.gaussian.population import MOST_NODES, Nodes
 from ..task.task import Instance
-from .closure import (
-    AbstractClosure,
-    Evaluation,
-    LimitProblem,
-    SolveState,
-    occupied_directions,
-    widen,
-)
+from .closure import AbstractClosure, Evaluation, LimitProblem, SolveState, occupied_directions
 from .stepper import Gradient
 
 DEFAULT_POINTS = 2**14
@@ -54,16 +48,17 @@ class AbstractFreshClosure(AbstractClosure):
         self, state: SolveState, weights: Float[Array, "m coordinates"], head: PyTree
     ) -> tuple[Gradient, Evaluation]:
         """The gradient of a batch, on the coordinates of `weights` and then `m` new ones."""
-        (m, k), points, shares = self.sizes, state.points, state.shares
-        directions = occupied_directions(weights, k)
+        k, directions = self.sizes[1], occupied_directions(weights, self.sizes[1])
         rows = jnp.hstack([weights[:, :k], inner(weights[:, k:], directions)])
+        frame, points, shares = state.instance.frame, state.points, state.shares
         if self.heavy_tails:
-            points, shares = sample_tails(state.instance, rows, points)
-        batch = self.batch(state, dot(rows, points[: k + m]), points)
-        now = Evaluation(weights, head, batch, shares, self.gradients(state, head, batch, shares))
+            points, shares = in_tails(frame, rows, points)
+        batch = batch_at(frame, rows, points)
+        found = self.readout(state, head).gradients(batch, shares)
+        now = Evaluation(weights, head, batch, shares, found)
 
         # By Stein's lemma E[g x^T] equals T W + T_z W*. This form needs no derivative of g.
-        mean = inner(now.found.g, points[: k + m]) / len(shares)
+        mean = inner(now.found.g, points[: rows.shape[1]]) / len(shares)
         second_moment = inner(now.root_weighted_g, now.root_weighted_g) / len(shares)
         noise = gram_factor(second_moment) / jnp.sqrt(self.problem.ratio)
         of_weights = jnp.hstack([mean[:, :k], dot(mean[:, k:], directions), noise])
@@ -82,14 +77,14 @@ class FreshClosure(AbstractFreshClosure):
 
     def begin(self, parameters: PyTree, instance: Instance, key: PRNGKeyArray) -> SolveState:
         state = self.start(parameters, instance, key)
-        return state._replace(iterate=widen(state.iterate, self.problem.stepper.layout.rows))
+        return state._replace(iterate=state.iterate.widened(self.problem.stepper.layout.rows))
 
     def step(
         self, state: SolveState, step: Array, until: Array
     ) -> tuple[SolveState, Callable[[], Records]]:
         (m, k), now = self.sizes, state.iterate
         gradient, evaluation = self.average(state, now.rows[:m], now.head)
-        after = self.kicked(state, self.problem.stepper.step(widen(now, m), gradient), step)
+        after = self.kicked(state, self.problem.stepper.step(now.widened(m), gradient), step)
         rows = jnp.hstack([after.rows[:, :k], row_basis(after.rows[:, k:])[0]])
         following = state._replace(iterate=select(step < until, after._replace(rows=rows), now))
 

@@ -9,17 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from .._core.checks import (
-    MAX_BYTES,
-    as_float,
-    check_count,
-    check_key,
-    check_memory,
-    check_positive,
-    is_traced,
-)
+from .._core.checks import as_float, check_count, check_key, check_memory, check_positive, is_traced
 from .._core.linalg import dot, inner
 from .._core.results import AbstractResult, Evidence, Status
+from .._core.sharding import memory_budget
 from .._core.trees import blank
 from .results import with_errors
 from .spectrum import Spectrum
@@ -64,7 +57,7 @@ def frozen_features(
     steps: int,
     noise: ArrayLike = 0.0,
     modes: ArrayLike | None = None,
-    max_bytes: float = MAX_BYTES,
+    max_bytes: float | None = None,
 ) -> FrozenCurves:
     """Predict gradient descent from zero on `samples` examples of Gaussian frozen features.
 
@@ -83,12 +76,14 @@ def frozen_features(
         steps: The number of updates.
         noise: The standard deviation of the label noise.
         modes: Indices into the spectrum to follow. By default up to eight, evenly spaced in log.
-        max_bytes: A request that would need more memory is refused.
+        max_bytes: As in `hf.evolve`.
     """
     setting = _checked(spectrum, samples, learning_rate, steps, noise, modes)
     entries, times = setting.spectrum.variances.size, setting.steps + 1
     needed = setting.rate.dtype.itemsize * times * (4 * entries + 24 * times)
-    check_memory(needed, max_bytes, "use fewer steps, or a spectrum with a resolution")
+    check_memory(
+        needed, memory_budget(max_bytes), "use fewer steps, or a spectrum with a resolution"
+    )
     # As an array, the sample count can change without a new compilation.
     return _predict(setting._replace(samples=jnp.asarray(float(samples), setting.rate.dtype)))
 
@@ -103,7 +98,7 @@ def simulate_frozen(
     noise: ArrayLike = 0.0,
     modes: ArrayLike | None = None,
     seeds: int = 64,
-    max_bytes: float = MAX_BYTES,
+    max_bytes: float | None = None,
 ) -> FrozenCurves:
     """The direct solution that `frozen_features` predicts, averaged over `seeds` data sets.
 
@@ -116,7 +111,7 @@ def simulate_frozen(
     if not is_traced(counts) and np.any(np.asarray(counts) != 1):
         raise ValueError("A direct solution needs every mode: use a spectrum without counts.")
     numbers = 4 * samples * counts.size + 3 * seeds * (steps + 1) * (setting.modes.size + 1)
-    check_memory(counts.dtype.itemsize * numbers, max_bytes, "use fewer samples or modes")
+    check_memory(counts.itemsize * numbers, memory_budget(max_bytes), "use fewer samples or modes")
     return _simulate(setting, jax.random.split(key, seeds))
 
 

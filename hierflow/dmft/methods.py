@@ -14,7 +14,7 @@ from .._core.gaussian import sobol_grid
 from .._core.programs import is_being_traced
 from .._core.results import Evidence, Status, earliest
 from .._core.signatures import required
-from .._core.trees import flatten_named
+from .._core.trees import flatten_named, replaced
 from ..dynamics.engine.process import AbstractProcess, Cost, Records
 from ..task import Gaussian
 from ..task.gaussian import verdicts
@@ -92,14 +92,14 @@ class _AbstractClosureMethod(AbstractMethod):
         """Solves with their own starts differ anyway, so each is repeated on other points."""
         if not task.draws_its_start:
             return parted(runs["overlap"], runs["gram"])
-        again = rerun(eqx.tree_at(lambda method: method._scramble, self, 1))
+        again = rerun(replaced(self, _scramble=1))
         pairs = (jnp.stack([runs[name], again[name]], axis=1) for name in ("overlap", "gram"))
         return jnp.any(jax.vmap(parted)(*pairs), axis=0)
 
     def _exact_nodes(self, task: Task) -> Nodes | None:
         if self.samples is not None or task.data.reuse:
             return None
-        return exact_nodes(loss_degree(task), _axes(task))
+        return exact_nodes(loss_degree(task), sum(task.data.axes))
 
     def _problem(self, request: Request, *, may_skip_steps: bool = False) -> LimitProblem:
         """The task at large `d`. Refuses one that does not close."""
@@ -114,19 +114,15 @@ class _AbstractClosureMethod(AbstractMethod):
                 "same in every direction. Use hf.Limit."
             ),
         )
-        head = task.data.reader.split(task.parameters)[1]
-        stepper = CoordinateStepper.of(
-            request.optimizer, task.data.reader, head, scale, task.dimension
-        )
-        if task.dimension <= (rows := task.data.k + stepper.height + task.data.reader.width):
+        head = data.reader.split(task.parameters)[1]
+        stepper = CoordinateStepper.of(request.optimizer, data.reader, head, scale, task.dimension)
+        if task.dimension <= (rows := data.k + stepper.height + data.reader.width):
             raise ValueError(
                 f"The closures are limits of large d, and need it above {rows}, the rows of the "
                 f"teacher, W, its gradient and its optimizer. It is {task.dimension}; use "
                 "hf.Simulate."
             )
-        nodes = self._exact_nodes(task) or Nodes(
-            sobol_grid(_axes(task), self._points(request), self._scramble), None
-        )
+        nodes = self._exact_nodes(task) or self._sobol_nodes(request)
         schedule = Schedule.of(request.steps, may_skip_steps and stepper.layout.only_counts)
         closes &= _require(
             commutes(stepper, head, schedule),
@@ -145,12 +141,13 @@ class _AbstractClosureMethod(AbstractMethod):
             closes=closes,
         )
 
-    def _points(self, request: Request) -> int:
-        """The number of Sobol points. Too many are refused before they are made."""
-        task = request.task
-        count = self.samples or (DEFAULT_PATHS if task.data.reuse else DEFAULT_POINTS)
-        check_memory(_BYTES_PER_POINT * _axes(task) * count, request.max_bytes, "use fewer samples")
-        return check_count("samples", count, 2 * _axes(task))
+    def _sobol_nodes(self, request: Request) -> Nodes:
+        """Too many are refused before they are made."""
+        data, axes = request.task.data, sum(request.task.data.axes)
+        count = self.samples or (DEFAULT_PATHS if data.reuse else DEFAULT_POINTS)
+        check_memory(_BYTES_PER_POINT * axes * count, request.max_bytes, "use fewer samples")
+        check_count("samples", count, 2 * axes)
+        return Nodes(sobol_grid(axes, count, self._scramble), None)
 
 
 class Closure(_AbstractClosureMethod):
@@ -207,18 +204,12 @@ class Closure(_AbstractClosureMethod):
         history = m * (plan.blocks * samples + plan.steps * plan.shaken)
         step = cost.step + _HISTORY_PASSES * max(1, m / 8) * history
         cost = Cost(step, cost.held + plan.numbers(m, self.solves))
-        return ReusedClosure(
-            problem, plan, self.two_time and has_kinks(unsampled(task)), estimate=cost
-        )
+        kinked = self.two_time and has_kinks(unsampled(task))
+        return ReusedClosure(problem, plan, kinked, estimate=cost)
 
     def kicked(self, kick: Kick) -> "Closure":
         """The same method with `kick` added to one update, and without kernels."""
-        return eqx.tree_at(
-            lambda method: (method._kick, method.two_time, method.probes),
-            self,
-            (kick, False, 0),
-            is_leaf=lambda node: node is None,
-        )
+        return replaced(self, _kick=kick, two_time=False, probes=0)
 
     def kernels(self, request: Request, extras: dict[str, PyTree] | None) -> Kernels | None:
         reader = request.task.data.reader
@@ -329,11 +320,6 @@ def _affordable_probes(request: Request) -> int:
     assert cost is not None
     is_cheap = cost.step * request.steps < _MOST_PROBE_WORK and 4 * cost.held < request.max_bytes
     return 4 if is_cheap else 0
-
-
-def _axes(task: Task) -> int:
-    """The Gaussian coordinates on which the loss of one sample depends."""
-    return task.data.k + task.data.reader.width + task.data.noisy
 
 
 def _ratio(task: Task) -> float:

@@ -67,9 +67,8 @@ def commutes(stepper: CoordinateStepper, head: PyTree, schedule: Schedule) -> Bo
     def one_run(sizes: Array) -> Array:
         def compare(index: Array, carry: tuple) -> tuple:
             (iterates, same), size = carry, sizes[index % len(sizes)]
-            iterates, steps = jax.vmap(trials.take, (0, 0, None, None))(
-                iterates, frames, index, size
-            )
+            take = jax.vmap(trials.take, (0, 0, None, None))
+            iterates, steps = take(iterates, frames, index, size)
             return iterates, same & trials.agree(*_unstack(steps))
 
         start = jax.vmap(trials.start)(frames), jnp.asarray(True)
@@ -101,23 +100,14 @@ def has_flow(stepper: CoordinateStepper, head: PyTree, schedule: Schedule) -> Bo
             both = jax.vmap(from_start, (None, 0))(index, jnp.array([0, 1], dtype))
             now, later = _unstack(both._replace(rows=both.rows[:, :m]))
             forgets &= trials.agree(real._replace(rows=real.rows[:m]), now)
-            length = _lengths(now)
-            change = _lengths(jax.tree.map(jnp.subtract, later, now))
-            return (
-                iterate,
-                forgets,
-                total + length,
-                jnp.maximum(largest, length),
-                variation + change,
-            )
+            length, change = _lengths(now), _lengths(jax.tree.map(jnp.subtract, later, now))
+            largest = jnp.maximum(largest, length)
+            return iterate, forgets, total + length, largest, variation + change
 
-        zeros = jnp.zeros(m + 1, dtype)
-        start = first, jnp.asarray(True), zeros, zeros, zeros
-        _, forgets, total, largest, variation = jax.lax.fori_loop(
-            0, schedule.trials, compare, start
-        )
+        start = first, jnp.asarray(True), *[jnp.zeros(m + 1, dtype)] * 3
+        forgets, total, largest, varied = jax.lax.fori_loop(0, schedule.trials, compare, start)[1:]
         # A warm-up and a decay each change the update by its largest size, at any length of run.
-        return jnp.stack([forgets, ~jnp.any(variation > _MOST_VARIATION * total + 3 * largest)])
+        return jnp.stack([forgets, ~jnp.any(varied > _MOST_VARIATION * total + 3 * largest)])
 
     sizes = (1.0,) if stepper.layout.only_counts else _GRADIENT_SIZES
     return jax.lax.map(at_size, jnp.asarray(sizes, dtype)).all(0)

@@ -1,7 +1,5 @@
 """How the learning curves respond to a kick to all weights."""
 
-from collections.abc import Callable
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -9,10 +7,10 @@ import optax
 from jax.sharding import Mesh
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from .._core.checks import MAX_BYTES, check_positive
+from .._core.checks import check_positive
 from .._core.results import AbstractResult, Estimate, Evidence, Status
 from .._core.stepping import Stepper
-from ..task import Evolution, Gaussian, Task, evolve
+from ..task import Gaussian, Task, evolve
 from ..task.gaussian.batches import unsampled
 from ..task.gaussian.kinks import has_kinks
 from ..task.method import AbstractMethod
@@ -49,7 +47,7 @@ def macroscopic_response(
     method: AbstractMethod | None = None,
     size: float | None = None,
     mesh: Mesh | None = None,
-    max_bytes: float = MAX_BYTES,
+    max_bytes: float | None = None,
 ) -> Response:
     """The derivative of the curves of `hf.evolve` in the amplitude of `kick`, at zero.
 
@@ -71,14 +69,16 @@ def macroscopic_response(
             "a kick to its update has no single meaning."
         )
 
-    def kicked(amplitude: Array) -> Evolution:
+    def curves(amplitude: Array) -> tuple[dict[str, Array], Status]:
         matrices, step = eqx.partition(kick, eqx.is_inexact_array)
-        scaled = eqx.combine(jax.tree.map(lambda matrix: amplitude * matrix, matrices), step)
+        scaled = eqx.combine(optax.tree.scale(amplitude, matrices), step)
         options: dict = {"key": key, "mesh": mesh, "max_bytes": max_bytes}
         if isinstance(method, Closure):
-            return evolve(task, optimizer, steps, method=method.kicked(scaled), **options)
-        chained = optax.chain(optimizer, _kick_as_optimizer(task, scaled))
-        return evolve(task, chained, steps, method=method, **options)
+            found = evolve(task, optimizer, steps, method=method.kicked(scaled), **options)
+        else:
+            chained = optax.chain(optimizer, _kick_as_optimizer(task, scaled))
+            found = evolve(task, chained, steps, method=method, **options)
+        return {name: found.runs[name] for name in _CURVES}, found.status
 
     if size is None:
         if has_kinks(unsampled(task)):
@@ -86,34 +86,16 @@ def macroscopic_response(
                 "The gradient of this loss jumps, as it does for a ReLU, and a derivative would "
                 "miss the jumps. Pass size=, such as 0.05, for a central difference."
             )
-        slopes, status = _derivative(kicked, jnp.zeros((), task.dtype))
+        zero = jnp.zeros((), task.dtype)
+        _, slopes, status = jax.jvp(curves, (zero,), (zero + 1,), has_aux=True)
     else:
+        # The two runs of equal index share their samples, whose noise cancels.
         check_positive("size", size)
-        slopes, status = _central_difference(kicked, jnp.asarray(size, task.dtype))
+        (plus, status), (minus, other) = (curves(jnp.array(x, task.dtype)) for x in (size, -size))
+        slopes = {name: (plus[name] - minus[name]) / (2 * size) for name in _CURVES}
+        status = status.then(other)
     estimates = {name: Estimate.of(slopes[name]) for name in _CURVES}
     return Response(**estimates, status=status, evidence=method.evidence)
-
-
-def _derivative(
-    kicked: Callable[[Array], Evolution], zero: Array
-) -> tuple[dict[str, Array], Status]:
-    """Each run's slopes, by forward differentiation."""
-
-    def curves(amplitude: Array) -> tuple[dict[str, Array], Status]:
-        evolution = kicked(amplitude)
-        return {name: evolution.runs[name] for name in _CURVES}, evolution.status
-
-    _, slopes, status = jax.jvp(curves, (zero,), (jnp.ones_like(zero),), has_aux=True)
-    return slopes, status
-
-
-def _central_difference(
-    kicked: Callable[[Array], Evolution], size: Array
-) -> tuple[dict[str, Array], Status]:
-    """Each run's slopes. The two runs of equal index share their samples, whose noise cancels."""
-    plus, minus = kicked(size), kicked(-size)
-    slopes = {name: (plus.runs[name] - minus.runs[name]) / (2 * size) for name in _CURVES}
-    return slopes, plus.status.then(minus.status)
 
 
 def _kick_as_optimizer(task: Task, kick: Kick) -> optax.GradientTransformation:

@@ -34,16 +34,10 @@ from .._core.linalg import dot, inner
 from .._core.paged_rows import PagedRows
 from .._core.trees import select
 from ..dynamics.engine.process import Records
+from ..task.gaussian.batches import Batch
 from ..task.method import FinalState
 from ..task.task import Instance
-from .closure import (
-    AbstractClosure,
-    Evaluation,
-    LimitProblem,
-    SolveState,
-    occupied_directions,
-    widen,
-)
+from .closure import AbstractClosure, Evaluation, LimitProblem, SolveState, occupied_directions
 from .kernels import Responses, Shake, shake_strength
 from .stepper import Gradient
 
@@ -133,12 +127,10 @@ class ReusedClosure(AbstractClosure):
         occupied = dot(directions.T, directions)
         initial = jnp.concatenate([state.points[:k], dot(occupied, state.points[k : k + m])])
         empty = PagedRows.empty(plan.blocks, m, plan.samples, initial.dtype)
-        iterate = widen(state.iterate, empty.rows)
-        responses = (
-            Responses.empty(iterate.rows, m, plan.steps, plan.shaken) if plan.shaken else None
-        )
+        iterate = state.iterate.widened(empty.rows)
+        kernels = Responses.empty(iterate.rows, m, plan.steps, plan.shaken) if plan.shaken else None
         keys = jnp.stack([keys[1], keys[2], jax.random.fold_in(key, _SHAKE_STREAM)])
-        paths = _Paths(initial, empty, empty, responses, keys)
+        paths = _Paths(initial, empty, empty, kernels, keys)
         return state._replace(iterate=iterate, own=paths)
 
     def step(
@@ -156,9 +148,7 @@ class ReusedClosure(AbstractClosure):
         else:
             after, gain = self.problem.stepper.step_with_gain(now, gradient)
             shake = self._shake(state, at_step, shake_key)
-            responses = paths.responses.extend(
-                step, at_step.weights, gain, self._memory_strength, shake
-            )
+            responses = paths.responses.extend(step, at_step.weights, gain, self._memory, shake)
             paths = paths._replace(responses=responses)
         after = select(step < until, self.kicked(state, after, step), now)
 
@@ -180,8 +170,9 @@ class ReusedClosure(AbstractClosure):
         if not self.plan.memory:
             owed = self._variance_owed(jnp.arange(paths.forces.rows) // m)
             h -= paths.forces.combine(of_steps * jnp.sqrt(owed))
-        batch = self.batch(state, h, state.points)
-        return Evaluation(weights, head, batch, shares, self.gradients(state, head, batch, shares))
+        batch = Batch(h, state.instance.frame.to_teacher(state.points[:k]), state.points[k + m :])
+        found = self.readout(state, head).gradients(batch, shares)
+        return Evaluation(weights, head, batch, shares, found)
 
     def _extend(
         self, paths: _Paths, g: Float[Array, "m samples"], step: Array, key: PRNGKeyArray
@@ -200,27 +191,22 @@ class ReusedClosure(AbstractClosure):
 
     def _shake(self, state: SolveState, now: Evaluation, key: PRNGKeyArray) -> Shake:
         """The first few paths, on which the kernels are measured."""
-        few = slice(self.plan.shaken)
+        batch, shares = jax.tree.map(lambda x: x[..., : self.plan.shaken], (now.batch, now.shares))
 
         def g_at(h: Array) -> Array:
-            batch = self.batch(state, h, state.points)
-            return self.gradients(state, now.head, batch, now.shares[few]).g
+            return self.readout(state, now.head).gradients(batch._replace(h=h), shares).g
 
-        h, strength = now.batch.h[:, few], shake_strength(self.plan.samples, self.kinked)
-        return Shake(g_at, h, strength.astype(h.dtype), key)
+        strength = shake_strength(self.plan.samples, self.kinked).astype(batch.h.dtype)
+        return Shake(g_at, batch.h, strength, key)
 
     def end(self, state: SolveState) -> FinalState:
-        return super().end(state)._replace(extras=self.kernels(state))
-
-    def kernels(self, state: SolveState) -> dict[str, Array]:
-        """The fields of `Kernels` for a finished solve, if they were measured."""
         responses = state.own.responses
-        if responses is None:
-            return {}
-        return responses.kernels(self.problem.ratio, self._memory_strength)
+        kernels = responses.kernels(self.problem.ratio, self._memory) if responses else {}
+        return super().end(state)._replace(extras=kernels)
 
     @property
-    def _memory_strength(self) -> Array:
+    def _memory(self) -> Array:
+        """The factor on the memory term."""
         return self.plan.memory / self.problem.ratio
 
     def _variance_owed(self, step: Array) -> Array:

@@ -5,7 +5,6 @@ directions that training has visited. An optimizer that commutes with rotations 
 tell the two apart, once the coordinates are padded with zeros to `d` columns.
 """
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -39,6 +38,10 @@ class Iterate(NamedTuple):
     rows: Float[Array, "m+s coordinates"]
     head: PyTree
     others: list[Array]
+
+    def widened(self, count: int) -> "Iterate":
+        """The same rows, with `count` more coordinates that are zero."""
+        return self._replace(rows=jnp.pad(self.rows, ((0, 0), (0, count))))
 
 
 class Gradient(NamedTuple):
@@ -123,9 +126,7 @@ class CoordinateStepper(eqx.Module):
         def first_state(count: int) -> PyTree:
             return stepper.init(reader.join(jnp.zeros((reader.width, count), scale.dtype), head))
 
-        state, wider = (
-            jax.eval_shape(functools.partial(first_state, n)) for n in (columns, columns + 1)
-        )
+        state, wider = (eqx.filter_eval_shape(first_state, n) for n in (columns, columns + 1))
         return cls(stepper, reader, scale, columns, StateLayout.of(state, wider, columns))
 
     @property

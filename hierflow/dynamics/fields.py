@@ -73,9 +73,7 @@ class MuonFlow(eqx.Module):
             if leaf is None or leaf.ndim < 2:
                 return leaf
             if leaf.ndim > 2:
-                raise ValueError(
-                    f"MuonFlow takes matrices and vectors, but {name} is {leaf.shape}."
-                )
+                raise ValueError(f"MuonFlow takes matrices and vectors, not {name} {leaf.shape}.")
             power = _setting("powers", self.powers, self.power, name, leaf, moment)
             return _smoothed(leaf, power, self.smoothing)
 

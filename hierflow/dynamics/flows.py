@@ -11,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, Int, PyTree
 
 from .._core.checks import Numbers, as_float, check_choice, check_count, check_positive, is_traced
-from .._core.parameters import Rebuild, as_real, from_real, split_parameters, value_and_gradient
+from .._core.parameters import as_real, from_real, split_parameters, value_and_gradient
 from .._core.patterns import Selection
 from .._core.results import AbstractResult, Evidence, Status
 from .._core.tracing import jit_anew
@@ -107,21 +107,13 @@ def flow(
         check_positive("step_size", step_size)
     elif not isinstance(solver, diffrax.AbstractAdaptiveSolver):
         raise ValueError(f"{type(solver).__name__} cannot adapt its steps, so pass a step_size.")
-    system = _System(rebuild, objective, GradientFlow() if field is None else field, events)
+    system = rebuild, objective, GradientFlow() if field is None else field, events
     adjoint = diffrax.RecursiveCheckpointAdjoint() if adjoint is None else adjoint
     method = _Method(solver, tolerance, step_size, check_count("max_steps", max_steps), adjoint)
     times = _times(times).astype(dtype)
     params, end, records = _flow(params, system, times, method, check_observables(observables))
-    return Trajectory(
-        rebuild(params), end.time, times, records, end.crossings, end.steps, end.status
-    )
-
-
-class _System(NamedTuple):
-    rebuild: Rebuild
-    objective: Objective
-    field: Field
-    events: Events | None
+    model = rebuild(params)
+    return Trajectory(model, end.time, times, records, end.crossings, end.steps, end.status)
 
 
 class _Method(NamedTuple):
@@ -160,32 +152,32 @@ def _times(times: Numbers) -> Array:
 
 @jit_anew
 def _flow(
-    params: PyTree, system: _System, times: Array, method: _Method, observables: Observables
+    params: PyTree, system: tuple, times: Array, method: _Method, observables: Observables
 ) -> tuple[PyTree, _Progress, dict[str, PyTree]]:
-    start, unravel = ravel_pytree(as_real(params))
+    (rebuild, objective, field, events), (start, unravel) = system, ravel_pytree(as_real(params))
 
     def params_at(point: Array) -> PyTree:
         return from_real(unravel(point), params)
 
     def model_at(point: Array) -> PyTree:
-        return system.rebuild(params_at(point))
+        return rebuild(params_at(point))
 
     def loss(params: PyTree) -> Array:
-        return evaluate(system.objective, system.rebuild(params))[0]
+        return evaluate(objective, rebuild(params))[0]
 
     def velocity(time: Array, point: Array, _: None) -> Array:
         params = params_at(point)
         gradient = value_and_gradient(loss, params)[1]
-        return ravel_pytree(as_real(system.field(gradient, params, time)))[0]
+        return ravel_pytree(as_real(field(gradient, params, time)))[0]
 
     def levels(point: Array) -> Array:
-        return jnp.ravel(system.events(model_at(point)) if system.events else point[:0])
+        return jnp.ravel(events(model_at(point)) if events else point[:0])
 
     def record(time: Array, point: Array, reached: Array) -> dict[str, PyTree]:
         params = params_at(point)
         value, gradient = value_and_gradient(loss, params)
-        offered = {"time": time, "gradient": gradient, "objective": system.objective}
-        offered["update"] = system.field(gradient, params, time)
+        offered = {"time": time, "gradient": gradient, "objective": objective}
+        offered["update"] = field(gradient, params, time)
         return blank({"loss": value, **observe(observables, model_at(point), **offered)}, ~reached)
 
     end = _integrate(velocity, levels, start, times, method)

@@ -1,13 +1,11 @@
 """The process behind `train` and `train_ensemble`: an optimizer on any objective."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float, PyTree
 
@@ -17,7 +15,7 @@ from .._core.stepping import Slope, Stepper, TrainingPoint, as_carry, averages, 
 from .._core.trees import all_finite, blank, select
 from .calling import Observables, asked_for, evaluate, observe
 from .descent import Position
-from .engine.process import AbstractProcess, Records, Schedule
+from .engine.process import AbstractProcess, Records
 
 _NOISE = 2**31 + 1
 """Folded into a run's key for its optimizer. No step has this number."""
@@ -81,19 +79,9 @@ class Minimising(AbstractProcess):
     optimizer: Any
     observables: Observables
     is_ensemble: bool
-    settings: Any = None
-    first: Any = None
-    steps: int = 0
-
-    def over(self, start: Start, schedule: Schedule) -> "Minimising":
-        """The process from this start and along this schedule."""
-        settings, steps = (
-            eqx.filter(start, eqx.is_array, inverse=True),
-            schedule.last - schedule.first,
-        )
-        return dataclasses.replace(
-            self, settings=settings, first=np.int32(schedule.first), steps=steps
-        )
+    settings: Start
+    first: Any
+    steps: int
 
     def begin(self, start: Start, run: Array) -> State:
         """A fresh run's noise follows its key, or else its place in the ensemble."""
@@ -109,9 +97,8 @@ class Minimising(AbstractProcess):
             resumed = _resumed(start.optimizer_state, now.optimizer_state)
             now = Position(start.parameters, fixed, resumed)
         scored = stepper.evaluation_weights(now.parameters, now.optimizer_state)
-        loss = jax.eval_shape(
-            lambda: evaluate(objective, start.rebuild(scored), start.key, self.first)[0]
-        )
+        rebuild, key = start.rebuild, start.key
+        loss = jax.eval_shape(lambda: evaluate(objective, rebuild(scored), key, self.first)[0])
         losses = jnp.zeros(self.steps + 1, loss.dtype)
         return State(now, (now.parameters, scored), start.alive, losses, own)
 
@@ -126,9 +113,8 @@ class Minimising(AbstractProcess):
         def loss_at(parameters: PyTree) -> Array:
             return evaluate(objective, rebuild(parameters), key, step)[0]
 
-        (loss, changes), gradient = jax.value_and_grad(loss_and_changes, has_aux=True)(
-            now.parameters
-        )
+        differentiated = jax.value_and_grad(loss_and_changes, has_aux=True)
+        (loss, changes), gradient = differentiated(now.parameters)
         slope = Slope(loss, ascent(gradient), loss_at)
         scored = stepper.evaluation_weights(now.parameters, now.optimizer_state)
         if averages(now.optimizer_state):
@@ -140,9 +126,7 @@ class Minimising(AbstractProcess):
         update, following = now.descend(stepper, slope, changes, alive & (until > step))
         # A diverged run stays at its last finite point. At NaN a line search uses all its steps.
         last_finite = select(alive, (now.parameters, scored), state.last_finite)
-        following = following._replace(
-            parameters=select(alive, following.parameters, last_finite[0])
-        )
+        kept = select(alive, following.parameters, last_finite[0])
         losses = state.losses.at[step - self.first].set(blank(loss, ~(alive & jnp.isfinite(loss))))
 
         def look() -> Records:
@@ -164,7 +148,9 @@ class Minimising(AbstractProcess):
             )
             return blank(values, ~alive)
 
-        return State(following, last_finite, alive, losses, state.own), look
+        return State(
+            following._replace(parameters=kept), last_finite, alive, losses, state.own
+        ), look
 
     def end(self, state: State) -> End:
         _, fixed, own = state.now

@@ -137,9 +137,7 @@ class FixedData(eqx.Module):
         batch = self.data
         if self.batch_size is not None:
             if key is None:
-                raise ValueError(
-                    "Minibatches are random: pass key=jax.random.key(0) to the driver."
-                )
+                raise ValueError("Minibatches are random: give the driver key=jax.random.key(0).")
             size = leading_size("data", batch)
             if self.replace:
                 batch = take_rows(batch, jax.random.choice(key, size, (self.batch_size,)))

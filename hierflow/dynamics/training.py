@@ -97,14 +97,12 @@ def train(
             optimizer state and its key. The result equals the uninterrupted run's.
         max_bytes: As in `evolve`.
     """
-    if key is not None:
-        check_key(key)
-        key = as_threefry(key)
+    key = None if key is None else as_threefry(key)
     start = _start(model, trainable, key, resume, shape=())
     if isinstance(objective, FixedData):
         objective.check(start.parameters, start.rebuild)
-    process = Minimising(objective, optimizer, check_observables(observables), False)
-    return _run(process, start, _schedule(steps, stride, resume), resume, None, max_bytes)
+    parts = objective, optimizer, check_observables(observables)
+    return _run(parts, start, _schedule(steps, stride, resume), resume, None, max_bytes)
 
 
 def train_ensemble(
@@ -142,13 +140,13 @@ def train_ensemble(
         objective_args=_sweep("objective", objective, objective_args, runs),
         optimizer_args=_sweep("optimizer", optimizer, optimizer_args, runs),
     )
-    process = Minimising(objective, optimizer, check_observables(observables), True)
-    return _run(process, start, _schedule(steps, stride, resume), resume, mesh, max_bytes)
+    parts = objective, optimizer, check_observables(observables)
+    return _run(parts, start, _schedule(steps, stride, resume), resume, mesh, max_bytes)
 
 
 @one_trace()
 def _run(
-    process: Minimising,
+    parts: tuple[Any, Any, Observables],
     start: Start,
     schedule: Schedule,
     resume: Run | None,
@@ -156,12 +154,15 @@ def _run(
     max_bytes: float | None,
 ) -> Run:
     """Train, and join the records to the earlier ones, whose last entry is computed again."""
+    settings, first = eqx.filter(start, eqx.is_array, inverse=True), np.int32(schedule.first)
+    length = schedule.last - schedule.first
+    process = Minimising(*parts, bool(start.alive.ndim), settings, first, length)
     if resume is not None and set(resume.records) != {"loss", *process.observables}:
         raise ValueError(
             f"The run recorded {sorted(resume.records)}, so pass the same observables to "
             "continue it, or start a new run from run.model."
         )
-    runs = Runs(process.over(start, schedule), eqx.Partial(Start.of_run, start), start.alive.size)
+    runs = Runs(process, eqx.Partial(Start.of_run, start), start.alive.size)
     job = Job(runs, schedule, mesh, memory_budget(max_bytes, mesh))
     records, end = job("Training", start)
     records, steps, axis = {"loss": end.losses, **records}, schedule.record_steps, start.alive.ndim

@@ -260,7 +260,7 @@ def _names(quantities: Sequence[str] | None, first: Records, second: Records) ->
 
 def _share_their_starts(first: Evolution, second: Evolution) -> bool:
     # An exact mean is over all starts, and pairs with none.
-    drawn = all(x.task.draws_its_start and x.evidence != Evidence.EXACT for x in (first, second))
+    drawn = all(x.task.draws_its_start and not x.method.is_mean for x in (first, second))
     return drawn and np.array_equal(jax.random.key_data(first.key), jax.random.key_data(second.key))
 
 

@@ -50,10 +50,9 @@ class KernelAlignment(eqx.Module):
             by_output = matrix.reshape(len(y), len(matrix) // len(y), len(y), -1)
             return alignment(_centred(jnp.trace(by_output, axis1=1, axis2=3)), labels)
 
-        matrices = (
-            kernel.matrix if self.layers is None else kernel.blocks | {"total": kernel.matrix}
-        )
-        return jax.tree.map(aligned, matrices)
+        if self.layers is None:
+            return aligned(kernel.matrix)
+        return jax.tree.map(aligned, kernel.blocks | {"total": kernel.matrix})
 
 
 def _centred(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:

@@ -145,10 +145,6 @@ def _on_one_axis(network: PyTree) -> tuple[PyTree, Any]:
             return layer
         return replaced(layer, axis_name=(axis, *names[1:]))
 
-    names = [
-        name
-        for layer in nodes_of(network, eqx.nn.BatchNorm)
-        for name in jax.tree.leaves(layer.axis_name)
-    ]
+    names = jax.tree.leaves([layer.axis_name for layer in nodes_of(network, eqx.nn.BatchNorm)])
     axis = "batch" if "batch" in names or not names else names[0]
     return jax.tree.map(lambda x: renamed(x) if is_norm(x) else x, network, is_leaf=is_norm), axis

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from .._core.indexing import check_integers
+from .._core.trees import describe
 from .calling import Learner
 from .data.base import Examples
 
@@ -54,11 +55,6 @@ def check_loss(learner: Learner, example: Examples, known: list[Examples]) -> No
     for x, y in known:
         check_integers(loss, outputs, y)
         check_integers(total, learner.parameters, x)
-
-
-def describe(tree: PyTree) -> str:
-    """The types and shapes of some arrays."""
-    return ", ".join(f"{leaf.dtype}{list(leaf.shape)}" for leaf in jax.tree.leaves(tree))
 
 
 def _outputs(learner: Learner, x: PyTree) -> PyTree:

@@ -11,7 +11,7 @@ import optax
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree
 
-from .._core.checks import check_count, check_key, is_traced, numpy_for
+from .._core.checks import check_count, is_traced, numpy_for
 from .._core.random import as_threefry
 from .._core.results import AbstractResult, Estimate, Evidence, Status, earliest
 from .._core.sharding import memory_budget
@@ -46,7 +46,7 @@ class Evolving:
         extra: Extra = None,
     ) -> None:
         self.request, self.method, self.key, self.mesh = request, method, key, mesh
-        process, key = method.prepare(request), as_threefry(key)
+        key, process = as_threefry(key), method.prepare(request)
         task, self.measure = request.task, None
         if getattr(process, "reports_moments", False):
             self.measure = Measure.of(request, method, key, extra)
@@ -172,10 +172,8 @@ class Evolution(AbstractResult):
         From `Limit` it is the first copy. From a closure it is a model with the solve's overlap,
         Gram matrix and head. A run that has diverged by then is refused.
         """
-        if self.evidence == Evidence.EXACT:
-            raise ValueError(
-                f"{type(self.method).__name__} gives a mean over all runs, and no model."
-            )
+        if self.method.is_mean:
+            raise ValueError(f"{type(self.method).__name__} gives a mean over runs, and no model.")
         run, step = self._checked(run, step)
         job = self._call.job
         ending = with_arrays(job.ending_shapes, [jnp.asarray(leaf[run]) for leaf in self._final])
@@ -267,11 +265,8 @@ def evolve(
         raise TypeError(f"task must be a hf.Task, but it is a {type(task).__name__}.")
     if not isinstance(method, AbstractMethod):
         raise TypeError(f"method must be like hf.Simulate() or hf.Limit(), but it is {method!r}.")
-    check_key(key)
-    observables, schedule = (
-        check_observables(observables, _BUILT_IN),
-        Schedule(check_count("steps", steps, 0), stride),
-    )
+    observables = check_observables(observables, _BUILT_IN)
+    schedule = Schedule(check_count("steps", steps, 0), stride)
     request = Request(task, optimizer, observables, schedule, memory_budget(max_bytes, mesh))
     call = Evolving(request, method, key, mesh)
     for name in sorted({"train_loss", *observables} - set(call.job.record_shapes)):
@@ -282,9 +277,8 @@ def evolve(
         raise ValueError(f"{type(method).__name__} does not record {name!r}.")
     runs, ending = call(progress)
     if call.measure is not None:
-        runs = call.measure.mend_small_losses(
-            runs, task, lambda: call.again(method, "sampled loss")
-        )
+        sampled = functools.partial(call.again, method, "sampled loss")
+        runs = call.measure.mend_small_losses(runs, task, sampled)
     if is_traced(runs) and (method.evidence is Evidence.CONJECTURE or task.data.is_population):
         runs = without_derivative_at_kinks(task, runs)
 
@@ -300,7 +294,7 @@ def evolve(
         runs=runs,
         kernels=method.kernels(request, ending.extras),
         status=status,
-        evidence=method.evidence,
+        evidence=method.evidence_on(task),
         _final=arrays_of(ending),
         _call=call,
     )

@@ -8,8 +8,8 @@ import numpy as np
 from jaxtyping import Float
 
 from .._core.checks import check_positive
-from .._core.results import AbstractResult, Evidence, Status, earliest
-from ..dynamics.comparison.resampling import Interval, picks
+from .._core.results import AbstractResult, Status, earliest
+from ..dynamics.comparison.resampling import Interval, mean_draws
 from .evolution import Evolution
 
 _POINTS = 400  # Curves are compared at this many computes, evenly spaced in the logarithm.
@@ -60,10 +60,8 @@ class Frontier(AbstractResult):
         compute, loss = np.reshape(found, (-1, 2, len(curves[0])))[kept].swapaxes(0, 1)
         between = (np.log(sizes)[kept] + np.log(sizes)[kept + 1]) / 2
 
-        status, exponents = (
-            earliest(*(run.status for run in runs)),
-            [Interval._make([np.nan] * 3)] * 2,
-        )
+        status = earliest(*(run.status for run in runs))
+        exponents = [Interval._make([np.nan] * 3)] * 2
         if not status:
             summary = f"There is no exponent, since an evolution failed ({status.message})."
         elif len(kept) < 3:  # Two give a slope, and the third shows its drift.
@@ -71,18 +69,15 @@ class Frontier(AbstractResult):
         elif np.any(np.diff(compute[:, 0]) <= 0) or np.any(np.diff(kept) > 1):
             summary = "There is no exponent, since the sizes do not take over in their order."
         else:
-            seeds = min((x.method.runs for x in runs if x.evidence != Evidence.EXACT), default=0)
+            seeds = min((run.method.runs for run in runs if not run.method.is_mean), default=0)
             exponents = [_exponent(compute, y, between, seeds) for y in (-loss, between[:, None])]
-            summary = "The loss exponent is {:.3f}, and the size exponent {:.3f}.".format(
-                *exponents
-            )
+            of_loss, of_size = exponents
+            summary = f"The loss exponent is {of_loss:.3f}, and the size exponent {of_size:.3f}."
         means = np.exp([draws[0] for draws in curves])
         best = np.fmin.reduce(means), np.take(sizes, np.nan_to_num(means, nan=np.inf).argmin(0))
         points = np.exp([compute[:, 0], loss[:, 0], between])
-        by_size = dict(zip(sizes, means))
-        return cls(
-            exponents[0], exponents[1], summary, np.exp(grid), by_size, *best, points, status
-        )
+        by_size, (of_loss, of_size) = dict(zip(sizes, means)), exponents
+        return cls(of_loss, of_size, summary, np.exp(grid), by_size, *best, points, status)
 
 
 def _compute(size: float, run: Evolution, cost: Callable | None) -> np.ndarray:
@@ -96,10 +91,9 @@ def _compute(size: float, run: Evolution, cost: Callable | None) -> np.ndarray:
 def _draws(run: Evolution, compute: np.ndarray, grid: np.ndarray) -> np.ndarray:
     """Draws of the logarithm of the mean loss, at the logarithms of compute in `grid`."""
     losses = np.asarray(run.runs["test_loss"], float)[:, 1:]
-    shares = np.eye(len(losses))[picks(len(losses))].mean(1)
-    shares = shares[:1] if run.evidence == Evidence.EXACT else shares
+    means = losses.mean(0, keepdims=True) if run.method.is_mean else mean_draws(losses)
     place = np.interp(grid, compute, np.arange(len(compute)))
-    before, after = (np.log(shares @ losses[:, f(place).astype(int)]) for f in (np.floor, np.ceil))
+    before, after = (np.log(means[:, f(place).astype(int)]) for f in (np.floor, np.ceil))
     is_inside = (compute[0] <= grid) & (grid <= compute[-1])
     return np.where(is_inside, before + place % 1 * (after - before), np.nan)
 

@@ -64,6 +64,7 @@ class AbstractMethod(eqx.Module):
     """
 
     evidence: ClassVar[Evidence] = Evidence.MEASUREMENT
+    is_mean: ClassVar[bool] = False  # Whether it computes the mean over all runs, and samples none.
 
     @property
     @abc.abstractmethod
@@ -73,6 +74,10 @@ class AbstractMethod(eqx.Module):
     @abc.abstractmethod
     def prepare(self, request: Request) -> AbstractProcess:
         """The process of one run. Refuses by name a request that the method cannot meet."""
+
+    def evidence_on(self, task: Task) -> Evidence:
+        """How far its curves can be trusted on this task."""
+        return self.evidence
 
     def records_moments(self, task: Task) -> bool:
         """Whether `overlap` and `gram` are recorded, if the process knows them."""

@@ -68,9 +68,8 @@ class Simulate(AbstractMethod):
         moments = self.records_moments(task)
         if not task.data.has_first_layer:
             return training(request, WholeModel.of(task, self.test_samples))
-        route = routes.cheapest(
-            request, routes.simulation_routes(request, self.test_samples, moments), matrix
-        )
+        options = routes.simulation_routes(request, self.test_samples, moments)
+        route = routes.cheapest(request, options, matrix)
         return training(request, route.source(), route.cost)
 
     def judge(

@@ -16,7 +16,7 @@ from .._core.stepping import Loss
 from ..dynamics.calling import Observables
 from ..dynamics.engine.process import Records
 from .data.base import Examples
-from .gaussian.batches import sample_loss
+from .gaussian.batches import Readout
 from .task import Instance, Task
 
 _DROPOUT = 2**31 + 1
@@ -61,9 +61,9 @@ class RunProblem(NamedTuple):
         """Those of the step's minibatch among them, or `None` for all."""
         return self.task.data.rows(self.run_key, self.step, key, self.copies)
 
-    def loss(self, head: PyTree, h: Array, z: Array, noise: Array) -> Array:
-        """The loss of one sample."""
-        return sample_loss(self.task, self.instance.fixed, head, h, z, noise)
+    def readout(self, head: PyTree) -> Readout:
+        """The run's model behind its first layer."""
+        return Readout(self.task, self.instance.fixed, head)
 
     @property
     def basis(self) -> Float[Array, "k copies*d"]:

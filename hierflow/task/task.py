@@ -11,11 +11,11 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 from .._core.checks import check_finite
 from .._core.parameters import Changes, Rebuild, split_parameters
 from .._core.patterns import Selection
-from .._core.trees import replaced
+from .._core.trees import describe, replaced
 from ..models.losses import half_squared_error
 from ..models.teachers import Target
 from .calling import Apply, Call, Learner, Loss
-from .checks import check_loss, describe
+from .checks import check_loss
 from .data.base import AbstractData, Examples
 from .gaussian.mixture import twin_of
 from .gaussian.reader import FirstLayer
@@ -95,11 +95,8 @@ class Task(eqx.Module):
         self.parameters, self.rebuild = split_parameters(model, trainable)
         self.is_linearised = False
         check_finite("model", self.parameters)
-        given = {
-            "teacher": teacher,
-            "random_frame": random_frame or None,
-            "sector_weights": sector_weights,
-        }
+        given: dict[str, Any] = {"teacher": teacher, "sector_weights": sector_weights}
+        given["random_frame"] = random_frame or None
         self.data = self._taking(data, {name: x for name, x in given.items() if x is not None})
 
     def __check_init__(self) -> None:
@@ -112,13 +109,9 @@ class Task(eqx.Module):
                     f"but their parameters are {describe(drawn)} and {describe(self.parameters)}."
                 )
         if self.penalty is not None:
-            value = jax.eval_shape(
-                self.penalty_of, self._fixed(self.parameters, self.rebuild), self.parameters
-            )
-            if value.shape != ():
-                raise ValueError(
-                    f"penalty(model) must be a scalar, but it has shape {value.shape}."
-                )
+            fixed = self._fixed(self.parameters, self.rebuild)
+            if shape := jax.eval_shape(self.penalty_of, fixed, self.parameters).shape:
+                raise ValueError(f"penalty(model) must be a scalar, but it has shape {shape}.")
 
     @property
     def model(self) -> PyTree:
@@ -186,17 +179,15 @@ class Task(eqx.Module):
         parameters, rebuild = self.parameters, self.rebuild
         if self.init is not None:
             parameters, rebuild = split_parameters(self.init(start_key), self.trainable)
-        return parameters, Instance(
-            self._fixed(parameters, rebuild), self.data.draw_frame(frame_key)
-        )
+        fixed = self._fixed(parameters, rebuild)
+        return parameters, Instance(fixed, self.data.draw_frame(frame_key))
 
     def rebuild_of(self, fixed: PyTree) -> Callable[[PyTree], PyTree]:
         """The map from parameters to a model, for the run whose `Instance.fixed` this is."""
         if not self.is_linearised:
             return self.rebuild.with_arrays(fixed)
-        return eqx.Partial(
-            Linearised, self.rebuild.with_arrays(fixed["now"]), fixed["start"], self.call
-        )
+        rebuild = self.rebuild.with_arrays(fixed["now"])
+        return eqx.Partial(Linearised, rebuild, fixed["start"], self.call)
 
     def split(self, model: PyTree) -> tuple[PyTree, PyTree]:
         """The parameters and the fixed arrays of a model of this task."""

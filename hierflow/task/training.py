@@ -103,9 +103,8 @@ class Training(AbstractProcess):
             return blank(records, ~(alive & all_finite(scored)))
 
         instance = state.instance._replace(fixed=after.fixed)
-        return RunState(
-            after.parameters, after.optimizer_state, held, instance, state.key, alive
-        ), look
+        moved = after.parameters, after.optimizer_state, held, instance
+        return RunState(*moved, state.key, alive), look
 
     def end(self, state: RunState) -> FinalState:
         parameters, own = self.scored(state), state.optimizer_state
@@ -136,16 +135,12 @@ class Training(AbstractProcess):
         def outputs(parameters: PyTree, x: PyTree) -> PyTree:
             # Flax NNX keeps the keys of its dropout in the state, so those are the given model's.
             first = named_leaves(task.split(task.model)[1])
-            still = changed(
-                fixed, {name: x for name, x in first.items() if not eqx.is_inexact_array(x)}
-            )
-            return task.outputs(parameters, still, x, jax.random.key(0))[0]
+            keys = {name: leaf for name, leaf in first.items() if not eqx.is_inexact_array(leaf)}
+            return task.outputs(parameters, changed(fixed, keys), x, jax.random.key(0))[0]
 
         loss = self._objective(problem, state.held, key, whole=True)
-        stepper, rebuild = Stepper(self.optimizer), task.rebuild_of(fixed)
-        return TrainingPoint(
-            state.parameters, rebuild, loss, stepper, state.optimizer_state, outputs
-        )
+        stepper, own = Stepper(self.optimizer), state.optimizer_state
+        return TrainingPoint(state.parameters, task.rebuild_of(fixed), loss, stepper, own, outputs)
 
     @property
     def _stepper(self) -> Any:
@@ -182,10 +177,8 @@ class Training(AbstractProcess):
 
         def of_one(own: PyTree, scored: PyTree, gradient: PyTree, update: PyTree) -> dict:
             model = task.rebuild_of(state.instance.fixed)(scored)
-            values = observe(
-                observables, model, gradient=gradient, update=update, optimizer_state=own, **offered
-            )
-            return as_floats(values, task.dtype)
+            of_step = {"gradient": gradient, "update": update, "optimizer_state": own}
+            return as_floats(observe(observables, model, **of_step, **offered), task.dtype)
 
         if self.copies == 1:
             return of_one(state.optimizer_state, *trees)

@@ -1,7 +1,6 @@
 """Gradients of any model on any data, by calling it on the samples as a plain loop would."""
 
-from collections.abc import Callable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -72,12 +71,7 @@ class WholeModel(AbstractSource):
 
         (loss, changes), gradient = chunked_sum(on_chunk, batch, training_chunk, unroll=self.unroll)
 
-        def means(
-            functions: dict[str, Callable],
-            examples: Examples,
-            weights: Array | None,
-            training: bool,
-        ) -> Records:
+        def means(functions: dict, examples: Examples, weights: Any, training: bool) -> Records:
             def each(output: PyTree, label: PyTree) -> Records:
                 return {name: function(output, label) for name, function in functions.items()}
 
@@ -86,9 +80,8 @@ class WholeModel(AbstractSource):
 
             chunk_size = training_chunk if training else self.chunk_size
             values = chunked_map(on_chunk, examples, chunk_size, unroll=self.unroll)
-            return weighted_mean(
-                jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1).astype(loss.dtype), values), weights
-            )
+            values = jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1).astype(loss.dtype), values)
+            return weighted_mean(values, weights)
 
         def describe(observables: Observables) -> Records:
             found, scored, own = {"train_loss": loss}, batch, means_over(observables, "training")

@@ -106,6 +106,15 @@ def test_there_is_no_verdict_from_one_run_or_after_a_blow_up():
     assert Panel({"A": good}).tuning()[0]["rate"] == 1
 
 
+def test_a_parting_and_a_sample_threshold_say_when_all_seeds_are_one_run():
+    curves = np.linspace([1.0] * 6, [0.5] * 6, 4).T, np.linspace([1.0] * 6, [0.1] * 6, 4).T
+    parting = hf.dynamics.Parting.of(*curves, range(4))
+    assert parting.status.name == "one_run" and parting.gap == (pytest.approx(0.4), -np.inf, np.inf)
+    errors = np.full((1, 6, 2, 1), 1.0), np.full((1, 6, 2, 1), 0.01)
+    sweeps = tuple(hf.dynamics.Sweep.of([1], each, [0.1], [0, 9]) for each in errors)
+    assert hf.dynamics.SampleThreshold(np.array([10, 1000]), sweeps).status.name == "one_run"
+
+
 def test_aids_give_optax_s_adamw_and_decay_only_the_rate():
     start, loss = {"W": jnp.ones((2, 2)), "b": jnp.ones(2)}, lambda p: optax.tree.norm(p) ** 2
     end = lambda optimizer: jax.tree.leaves(hf.train(start, loss, optimizer, 6).model)
@@ -144,6 +153,7 @@ def test_each_budget_completes_its_schedule_and_a_fixed_one_is_refused():
     for fixed in (
         Aids(decay_steps=9).sgd,
         lambda rate: optax.sgd(optax.linear_schedule(rate, 0, 9)),
+        lambda rate: optax.inject_hyperparams(optax.sgd)(optax.linear_schedule(rate, 0, 9)),
     ):
         with pytest.raises(ValueError, match="same schedule at every budget"):
             tune.over_budgets(task, fixed, [2, 4])

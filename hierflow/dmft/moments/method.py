@@ -12,7 +12,7 @@ from ..._core.results import Evidence, Status
 from ..._core.stepping import Stepper
 from ..._core.tracing import jit_anew
 from ...dynamics.engine.process import AbstractProcess, Cost
-from ...task import Task
+from ...task import RandomFeatures, Task
 from ...task.method import AbstractMethod, FinalState, Request
 from .problem import Regression
 from .recursion import Recursion
@@ -28,8 +28,12 @@ class Moments(AbstractMethod):
     `stride="log"`. The error is zero unless the task draws its start.
     """
 
-    evidence: ClassVar[Evidence] = Evidence.EXACT
+    is_mean: ClassVar[bool] = True
     runs: ClassVar[int] = 2  # Each averages half of the drawn starts, and their gap is the error.
+
+    def evidence_on(self, task: Task) -> Evidence:
+        # The spectrum of random features is that of random matrix theory at a large size.
+        return Evidence.THEOREM if isinstance(task.data, RandomFeatures) else Evidence.EXACT
 
     def prepare(self, request: Request) -> AbstractProcess:
         if request.observables:

@@ -46,9 +46,7 @@ class Regression(NamedTuple):
             scale, (variances, counts, targets, floor) = _scale(task, data.size), spectrum_of(data)
         elif isinstance(data, Gaussian) and not data.reuse:
             scale, z = _scale(task, data.inputs), jnp.zeros(data.k, task.dtype)
-            if polynomial_degree(
-                data.teacher.target, jax.ShapeDtypeStruct(z.shape, z.dtype)
-            ) not in {0, 1}:
+            if polynomial_degree(data.teacher.target, z) not in (0, 1):
                 raise _refusal("a teacher that is linear in z")
             given = np.ones(data.inputs) if data.variances is None else np.asarray(data.variances)
             merged = np.round(np.log(given.clip(1e-37)) / _WIDTH)

@@ -93,7 +93,7 @@ class LinearRule:
             after = self._step(eqx.combine(memory, clock), gradient, loss)
             return [0.0, eqx.partition(after, is_memory)[index]]
 
-        degrees = [polynomial_degree(eqx.Partial(part, i), memory, memory[0], 0.0) for i in (0, 1)]  # type: ignore[arg-type]
+        degrees = [polynomial_degree(eqx.Partial(part, i), memory, memory[0], 0.0) for i in (0, 1)]
         if degrees != [1, 0]:
             raise refusal("is not linear, as with Adam, Muon or clipping, or has a lax.cond")
 

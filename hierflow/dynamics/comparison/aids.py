@@ -16,15 +16,9 @@ from ..._core.signatures import named
 from ...optim.layout import Layout, MatrixView
 from ...optim.leaves import flatten, is_absent
 from ...optim.plan import plan_leaves
+from . import wrappers
 from .factories import Factory, built, names_steps
-from .wrappers import (
-    Optimizer,
-    clipped,
-    with_decaying_rate,
-    with_decaying_steps,
-    with_own_vectors,
-    with_weight_decay,
-)
+from .wrappers import Optimizer
 
 
 class Aided(optax.GradientTransformationExtraArgs):
@@ -84,12 +78,11 @@ class Aids(eqx.Module):
 
     def adamw(self, rate: ArrayLike, weight_decay: ArrayLike | None = None) -> Optimizer:
         """`optax.adamw`."""
-        adam = optax.adam(rate, self.momentum, nesterov=self._looks_ahead)
-        return self._aided(adam, rate, weight_decay, per_row=False)
+        return self._aided(self._adam(rate), rate, weight_decay, per_row=False)
 
     def adam(self, rate: ArrayLike, *, weight_decay: ArrayLike | None = None) -> Optimizer:
         """Adam."""
-        return self._aided(self._adam(rate), rate, weight_decay)
+        return self._aided(self._per_row(self._adam(rate)), rate, weight_decay)
 
     def muon(
         self, rate: ArrayLike, power: ArrayLike = 0.0, *, weight_decay: ArrayLike | None = None
@@ -129,7 +122,7 @@ class Aids(eqx.Module):
     def around(self, optimizer: Optimizer) -> Optimizer:
         """As `own`, for an optimizer that is already built. The decay then scales its steps."""
         if self._is_scheduled:
-            optimizer = with_decaying_steps(optimizer, self._share)
+            optimizer = wrappers.with_decaying_steps(optimizer, self._share)
         return self._with_vectors_and_clipping(optimizer)
 
     def _aided(
@@ -146,10 +139,8 @@ class Aids(eqx.Module):
         if isinstance(weight_decay, int | float) and not weight_decay:
             return optimizer
         if callable(rate):
-            raise TypeError(
-                "With weight decay, give Aids a number as the rate, and its decay_steps."
-            )
-        return with_weight_decay(optimizer, jnp.ravel(jnp.asarray(rate))[0] * weight_decay)
+            raise TypeError("With weight decay, give Aids a number as the rate, and decay_steps.")
+        return wrappers.with_weight_decay(optimizer, jnp.ravel(jnp.asarray(rate))[0] * weight_decay)
 
     def _own_with_steps(
         self, factory: Factory, rate: ArrayLike, *, steps: int, **settings: Any
@@ -163,20 +154,19 @@ class Aids(eqx.Module):
         weight_decay = 0 if has_own_decay else settings.pop("weight_decay", None)
 
         def at(rate: ArrayLike) -> Optimizer:
-            optimizer = (
-                built(factory, {"learning_rate": rate, **settings}) if settings else factory(rate)
-            )
+            optimizer = built(factory, {"learning_rate": rate, **settings} if settings else rate)
             return self._shrinking(optimizer, rate, weight_decay)
 
-        optimizer = with_decaying_rate(at, rate, self._share) if self._is_scheduled else at(rate)
-        return self._with_vectors_and_clipping(optimizer)
+        if not self._is_scheduled:
+            return self._with_vectors_and_clipping(at(rate))
+        return self._with_vectors_and_clipping(wrappers.with_decaying_rate(at, rate, self._share))
 
     def _with_vectors_and_clipping(self, optimizer: Optimizer) -> Optimizer:
         if (vectors := self.vectors) is not None:
             if self._is_scheduled:
-                vectors = with_decaying_steps(vectors, self._share)
-            optimizer = with_own_vectors(optimizer, vectors, self._is_matrix)
-        optimizer = optimizer if self.clip is None else clipped(optimizer, self.clip)
+                vectors = wrappers.with_decaying_steps(vectors, self._share)
+            optimizer = wrappers.with_own_vectors(optimizer, vectors, self._is_matrix)
+        optimizer = optimizer if self.clip is None else wrappers.clipped(optimizer, self.clip)
         aided = Aided(optimizer.init, optimizer.update)  # type: ignore[arg-type]
         aided.decay_steps = self.decay_steps
         return aided
@@ -189,9 +179,8 @@ class Aids(eqx.Module):
         """Of the full rate, after `count` steps."""
         share: ArrayLike = 1.0
         if self.decay_steps is not None:
-            share = optax.cosine_decay_schedule(1, self.decay_steps)(
-                jnp.maximum(count - self.hold_steps, 0)
-            )
+            cosine = optax.cosine_decay_schedule(1, self.decay_steps)
+            share = cosine(jnp.maximum(count - self.hold_steps, 0))
         if self.warmup_steps is not None:
             share *= jnp.minimum(1, (count + 1) / self.warmup_steps)
         return share
@@ -204,7 +193,7 @@ class Aids(eqx.Module):
         return optax.sgd(rate, self.momentum or None, self._looks_ahead)
 
     def _adam(self, rate: ArrayLike) -> Optimizer:
-        return self._per_row(optax.adam(rate, self.momentum, nesterov=self._looks_ahead))
+        return optax.adam(rate, self.momentum, nesterov=self._looks_ahead)
 
     def _muon(self, rate: ArrayLike, power: ArrayLike) -> Optimizer:
         # The rows of a tall polar factor are shorter than one, and "width" makes up for that.
@@ -241,7 +230,7 @@ class Aids(eqx.Module):
         self, index: Array, power: Array, rate: ArrayLike, *, weight_decay: ArrayLike | None = None
     ) -> Optimizer:
         """One of three rules, picked by an array. The state has room for all of them."""
-        rules = [self._sgd(rate), self._adam(rate), self._muon(rate, power)]
+        rules = [self._sgd(rate), self._per_row(self._adam(rate)), self._muon(rate, power)]
 
         def init(params: PyTree) -> list:
             return [rule.init(params) for rule in rules]

@@ -1,14 +1,12 @@
 """How a tuned optimizer's risk falls with its number of steps, and how it compares there."""
 
-import functools
-
 import equinox as eqx
 import numpy as np
 from jaxtyping import Float, Int
 
-from ..._core.results import AbstractResult, Evidence, Status
+from ..._core.results import AbstractResult, Evidence, Status, listing
 from .resampling import Interval, fit_exponent
-from .sweeps import Sweep
+from .sweeps import Sweep, interval_of
 
 
 class ScalingLaw(AbstractResult):
@@ -43,7 +41,7 @@ class ScalingLaw(AbstractResult):
     @property
     def status(self) -> Status:
         """The first reason at any budget to give no verdict."""
-        return functools.reduce(Status.then, [sweep.objection for sweep in self.sweeps])
+        return Status.first(sweep.objection for sweep in self.sweeps)
 
     def speedup(self, baseline: "ScalingLaw") -> tuple[Interval, ...]:
         """At each budget, the steps that the baseline needs for the same risk, over the budget.
@@ -64,20 +62,15 @@ class ScalingLaw(AbstractResult):
         return self._interval(fit_exponent(self.budgets[known], draws[known]), baseline)
 
     def __repr__(self) -> str:
-        lines = [
-            f"budgets={self.budgets.tolist()}",
-            f"risks=({', '.join(map(format, self.risks))})",
-        ]
-        lines += [f"{self.exponent_name}={self.exponent:.2f}", f"status={self.status!r}"]
-        return "ScalingLaw(\n" + "".join(f"  {line},\n" for line in lines) + ")"
+        risks, exponent = ", ".join(map(format, self.risks)), f"{self.exponent:.2f}"
+        lines = [f"budgets={self.budgets.tolist()}", f"risks=({risks})"]
+        return listing(self, [*lines, f"{self.exponent_name}={exponent}", f"status={self.status}"])
 
     def _interval(self, draws: np.ndarray, other: "ScalingLaw | None" = None) -> Interval:
-        sweeps = [*self.sweeps, *(other or self).sweeps]
-        return Interval.of(draws, min(sweep.independent for sweep in sweeps))
+        return interval_of(draws, [*self.sweeps, *(other or self).sweeps])
 
     def _excess(self, floor: float | None) -> Float[np.ndarray, "budgets draws"]:
-        risks = [np.median(sweep.resample(sweep.risks), axis=1) for sweep in self.sweeps]
-        return np.stack(risks) - (floor or 0)
+        return np.stack([sweep.medians(sweep.risks) for sweep in self.sweeps]) - (floor or 0)
 
     def _speedups(self, baseline: "ScalingLaw") -> Float[np.ndarray, "budgets draws"]:
         if self.sweeps[0].seeds != baseline.sweeps[0].seeds:

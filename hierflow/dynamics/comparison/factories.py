@@ -47,9 +47,7 @@ def at_rate(factory: Factory, setting: Any) -> optax.GradientTransformation:
     """
     traced: PyTree
     if isinstance(setting, Mapping):
-        traced = {
-            name: jnp.asarray(x) if isinstance(x, float) else x for name, x in setting.items()
-        }
+        traced = {key: jnp.asarray(x) if isinstance(x, float) else x for key, x in setting.items()}
     else:
         traced, setting = _like_python_numbers(setting), np.asarray(setting, float).tolist()
     with contextlib.suppress(jax.errors.JAXTypeError, jax.errors.JAXIndexError):
@@ -73,8 +71,6 @@ class _AtRate(eqx.Module):
     def init(self, params: PyTree) -> PyTree:
         return built(self.factory, self.setting).init(params)
 
-    def update(
-        self, gradient: PyTree, state: PyTree, params: PyTree = None, **extras: object
-    ) -> tuple:
+    def update(self, gradient: PyTree, state: PyTree, params: Any = None, **extras: Any) -> tuple:
         update = built(self.factory, self.setting).update
         return update(gradient, state, params, **accepted(update, extras, 3))

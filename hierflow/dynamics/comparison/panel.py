@@ -75,8 +75,8 @@ class Panel(eqx.Module):
 
     def contrast(self, name: str, baseline: str) -> str:
         """One optimizer against another, in each learning time and in the final risk."""
-        ours, theirs = self._sweep(name), self._sweep(baseline)
-        found, parts = ours.against(theirs), []
+        found, parts = self._against(name, baseline), []
+        ours, theirs = self.sweeps[name], self.sweeps[baseline]
         for r in self.orders:
             if found.verdicts[r] == "no verdict":
                 reason = f"{ours.learned[r]} and {theirs.learned[r]} of {ours.seeds} runs learn it"
@@ -97,7 +97,7 @@ class Panel(eqx.Module):
 
         Without thresholds, it says whether the optimizer ends at another risk.
         """
-        found = self._sweep(name).against(self._sweep(baseline))
+        found = self._against(name, baseline)
         if not found.status:
             reasons = self._warnings(name, baseline) or [f"The status is {found.status.message}."]
             return " ".join([f"No verdict on {name} against {baseline}.", *reasons])
@@ -116,7 +116,7 @@ class Panel(eqx.Module):
         """A row for each learning time, and each pair of a name and its baseline."""
         rows: list[Row] = []
         for name, baseline in pairs:
-            found = self._sweep(name).against(self._sweep(baseline))
+            found = self._against(name, baseline)
             for r in self.orders:
                 row = {"optimizer": name, "against": baseline, **self._sector_column(r)}
                 delay = dict(zip(("mean", "low", "high"), found.delay.at(r)))
@@ -127,7 +127,7 @@ class Panel(eqx.Module):
         """A row on the final risks for each pair of a name and its baseline."""
         rows: list[Row] = []
         for name, baseline in pairs:
-            found = self._sweep(name).against(self._sweep(baseline))
+            found = self._against(name, baseline)
             assert found.risk_difference is not None
             rows.append(
                 {"optimizer": name, "against": baseline}
@@ -159,24 +159,14 @@ class Panel(eqx.Module):
         """`table` for a paper, with booktabs and a caption that says what the intervals cover."""
         rows = []
         for name, sweep in self.sweeps.items():
-            settings = {
-                k: f"{x:.3g}" if isinstance(x, float) else str(x) for k, x in sweep.settings.items()
-            }
+            settings = {key: _setting_text(value) for key, value in sweep.settings.items()}
             if sweep.per_row:
                 settings[next(iter({"learning_rate"} & set(settings) or settings))] += " per row"
-            cost = {"steps": sweep.record_steps[-1], "ms / step": f"{1e3 * sweep.step_seconds:.3g}"}
             results = ({title: format(interval)} for title, interval in _results(sweep))
-            status = {} if not self.warnings else {"status": sweep.objection.name}
-            rows.append(
-                _row(
-                    {"optimizer": name},
-                    settings,
-                    *results,
-                    cost,
-                    {"tried": len(sweep.tried)},
-                    status,
-                )
-            )
+            cost = {"steps": sweep.record_steps[-1], "ms / step": f"{1e3 * sweep.step_seconds:.3g}"}
+            cost["tried"] = len(sweep.tried)
+            status = {"status": sweep.objection.name} if self.warnings else {}
+            rows.append(_row({"optimizer": name}, settings, *results, cost, status))
         text = [{key.replace("_", " "): value for key, value in row.items()} for row in rows]
         body = tabulate(text, "keys", "latex_booktabs", disable_numparse=True, missingval="--")
         # After a line break, LaTeX would take a name's opening bracket for an argument.
@@ -209,20 +199,18 @@ class Panel(eqx.Module):
         for name, sweep in self.sweeps.items():
             for seed, index in enumerate(sweep.held_out(np.indices(sweep.scores.shape)[0])):
                 times, risk = sweep.times[index, seed], sweep.risks[index, seed]
-                rows.append(
-                    _row(
-                        {"optimizer": name, "seed": seed},
-                        _rate_columns(sweep, index),
-                        {self._target(r): times[r] for r in self.orders},
-                        {"diverged": np.isinf(risk)},
-                        {sweep.risk_name: risk},
-                    )
-                )
+                which = {"optimizer": name, "seed": seed}, _rate_columns(sweep, index)
+                learned = {self._target(r): times[r] for r in self.orders}
+                end = {"diverged": np.isinf(risk)}, {sweep.risk_name: risk}
+                rows.append(_row(*which, learned, *end))
         return rows
 
     def _sweep(self, name: str) -> Sweep:
         check_choice("The optimizer", name, self.sweeps)
         return self.sweeps[name]
+
+    def _against(self, name: str, baseline: str) -> Contrast:
+        return self._sweep(name).against(self._sweep(baseline))
 
     def _warnings(self, *names: str) -> list[str]:
         sentences = []
@@ -250,10 +238,8 @@ class Panel(eqx.Module):
             return f"Yes: {name} {self._verb} {', and '.join(moved)} than tuned {baseline}."
         noun = "order" if self._of_orders else "threshold"
         if "unresolved" in found.verdicts:
-            return (
-                f"These runs show no {noun} that {name} {self._verb} earlier or later than "
-                f"{baseline}."
-            )
+            subject = f"{noun} that {name} {self._verb}"
+            return f"These runs show no {subject} earlier or later than {baseline}."
         return f"No verdict: most runs of {name} or of {baseline} fall short at every {noun}."
 
     def _risk_text(self, risk: Interval) -> str:
@@ -297,6 +283,10 @@ def _risk_gap(found: Contrast) -> str:
 def _results(sweep: Sweep) -> list[tuple[str, Interval]]:
     reported = jax.tree.leaves_with_path(sweep.reported, lambda x: isinstance(x, Interval))
     return [(sweep.risk_name, sweep.risk), *((path_name(path), each) for path, each in reported)]
+
+
+def _setting_text(value: object) -> str:
+    return f"{value:.3g}" if isinstance(value, float) else str(value)
 
 
 def _rate_columns(sweep: Sweep, index: int) -> Row:

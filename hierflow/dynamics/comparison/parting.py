@@ -5,7 +5,7 @@ from jaxtyping import Float, Int
 
 from ..._core.checks import ArrayOrList, check_positive
 from ..._core.results import AbstractResult, Evidence, Status
-from .resampling import Interval, picks
+from .resampling import Interval, independent_runs, mean_draws
 
 
 class Parting(AbstractResult):
@@ -18,6 +18,7 @@ class Parting(AbstractResult):
         losses: The lower curve's value there, which compares optimizers of different speeds. If
             they do not part it is the last value, and so only an upper bound.
         gaps: The difference of the two at the last record.
+        seeds: Their number, or one if they all gave the same curves.
     """
 
     steps: Float[np.ndarray, " draws"]
@@ -43,23 +44,21 @@ class Parting(AbstractResult):
                 f"Both sets of curves must be (seeds, {len(steps)}), but they are "
                 f"{np.shape(upper)} and {np.shape(lower)}."
             )
-        # A resample's mean is a weighted sum of the runs, which needs no copies of them.
-        seeds = np.shape(lower)[0]
-        shares = np.stack([np.bincount(drawn, minlength=seeds) for drawn in picks(seeds)]) / seeds
-        loss = shares @ np.asarray(lower, float)
-        gap = shares @ np.subtract(upper, lower, dtype=float)
+        loss, gap = mean_draws(lower), mean_draws(np.subtract(upper, lower, dtype=float))
         places = [_last_crossing(each) for each in gap - margin * np.abs(loss)]
         records = np.arange(len(steps))
         at_step = np.interp(places, records, steps, right=np.inf)
         at_loss = [np.interp(place, records, each) for place, each in zip(places, loss)]
         status = Status.of("diverged", where=not np.isfinite(gap[0]).all())
-        return cls(at_step, np.array(at_loss), gap[:, -1], np.shape(lower)[0], status)
+        seeds = independent_runs(np.hstack([upper, lower]))
+        status = status.then(Status.of("one_run", where=seeds < np.shape(lower)[0]))
+        return cls(at_step, np.array(at_loss), gap[:, -1], seeds, status)
 
     def against(self, other: "Parting") -> int:
         """1 if these curves clearly part at a higher loss than the other two, -1 if lower, or 0."""
         for side, high, low in ((1, self, other), (-1, other, self)):
             at_least = np.where(np.isfinite(high.steps), high.losses, -np.inf)
-            if Interval.of(at_least - low.losses, self.seeds).side() > 0:
+            if Interval.of(at_least - low.losses, min(self.seeds, other.seeds)).side() > 0:
                 return side
         return 0
 

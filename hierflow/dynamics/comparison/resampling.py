@@ -64,6 +64,19 @@ class Interval(NamedTuple):
         return f"{self.value:{spec}} [{self.low:{spec}}, {self.high:{spec}}]"
 
 
+def independent_runs(values: Float[ArrayOrList, " seeds *shape"]) -> int:
+    """The number of seeds, or one if all gave the same values, so that no spread was measured."""
+    values = np.asarray(values)
+    return 1 if np.allclose(values, values[0], rtol=1e-7, atol=0) else len(values)
+
+
+def mean_draws(values: Float[ArrayOrList, "seeds time"]) -> Float[np.ndarray, "draws time"]:
+    """Draws of the mean over seeds. As weighted sums, they need no copies of the curves."""
+    seeds = np.shape(values)[0]
+    shares = np.stack([np.bincount(drawn, minlength=seeds) for drawn in picks(seeds)]) / seeds
+    return shares @ np.asarray(values, float)
+
+
 def telling_format(numbers: ArrayOrList) -> str:
     """The format with the fewest digits, from three to eight, that keeps unequal numbers apart."""
     distinct = np.unique(numbers)

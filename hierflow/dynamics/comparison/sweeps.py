@@ -1,7 +1,7 @@
 """One optimizer's runs at several rates, and a comparison of two that allows for their tuning."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 import equinox as eqx
@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float, Int, PyTree
 from ..._core.checks import ArrayOrList, check_choice
 from ..._core.results import AbstractResult, Evidence, Status
 from ..crossings import learning_times
-from .resampling import Interval, picks
+from .resampling import Interval, independent_runs, picks
 
 Goal = Literal["time", "risk"]
 
@@ -51,7 +51,8 @@ class Sweep(AbstractResult):
         validation_risks: As `risks`, on the validation set if the choice was made on one.
         reports: The last value of each observable of `report=`, by rate and seed.
         edges: The settings in which the search ended at an edge.
-        step_seconds: The time of one step of one run at the best setting, as in `Evolution`.
+        step_seconds: The time of one step of one run at the best setting, as in `Evolution`. On
+            Gaussian data through a first layer it is a run's share of the time of its batch.
         per_row: Whether the rate is the length of a row's step, as with `Aids`.
     """
 
@@ -155,8 +156,7 @@ class Sweep(AbstractResult):
     @property
     def independent(self) -> int:
         """The number of seeds, or one if they all gave the same run."""
-        is_one_run = np.allclose(self.errors, self.errors[0], rtol=1e-7, atol=0)
-        return 1 if is_one_run else self.seeds
+        return independent_runs(self.errors)
 
     @property
     def objection(self) -> Status:
@@ -189,8 +189,7 @@ class Sweep(AbstractResult):
     def trouble(self) -> Status:
         """The first of `statuses` among the rates at which a result is read."""
         read = np.union1d(self.held_out(np.indices(self.scores.shape)[0]), self.best)
-        statuses = [self.statuses[index] for index in read] if self.statuses else []
-        return functools.reduce(Status.then, statuses, Status.of())
+        return Status.first(self.statuses[index] for index in read if self.statuses)
 
     @property
     def status(self) -> Status:
@@ -230,6 +229,10 @@ class Sweep(AbstractResult):
         """As `dynamics.resample` of `held_out`, with the rates chosen again for each draw."""
         return np.asarray(values)[self.choices(), picks(self.seeds)]
 
+    def medians(self, values: np.ndarray) -> Float[np.ndarray, " draws *shape"]:
+        """Draws of the median over the seeds."""
+        return np.median(self.resample(values), axis=1)
+
     def choices(self) -> Int[np.ndarray, "draws seeds"]:
         """The index of the rate at which `resample` reads each entry."""
         # One resample of the seeds chooses, and an independent one is read.
@@ -243,14 +246,14 @@ class Sweep(AbstractResult):
         are_cut_alike = last == baseline.record_steps[-1] or np.isinf(self.thresholds).all()
         if self.times.shape[1:] != baseline.times.shape[1:] or not are_cut_alike:
             raise ValueError("A comparison needs equal numbers of seeds, sectors and steps.")
-        both, seeds = (self, baseline), min(self.independent, baseline.independent)
+        both = self, baseline
         our_times, their_times = (each.resample(each.times).clip(max=last).mean(1) for each in both)
-        delay = Interval.of(our_times - their_times, seeds)
+        delay = interval_of(our_times - their_times, both)
 
-        ours, theirs = (np.median(each.resample(each.risks), axis=1) for each in both)
+        ours, theirs = (each.medians(each.risks) for each in both)
         with np.errstate(all="ignore"):
-            difference = Interval.of(ours - theirs, seeds)
-            ratios = np.where((ours >= 0) & (theirs >= 0), ours / theirs, np.nan)
+            difference = interval_of(ours - theirs, both)
+            ratio = interval_of(np.where((ours >= 0) & (theirs >= 0), ours / theirs, np.nan), both)
 
         status = self.objection.then(baseline.objection)
         mostly_learned = 2 * np.minimum(self.learned, baseline.learned) > self.seeds
@@ -258,17 +261,11 @@ class Sweep(AbstractResult):
             _verdict(delay.at(r), "earlier", "later") if status and learned else "no verdict"
             for r, learned in enumerate(mostly_learned)
         )
-        return Contrast(
-            delay,
-            verdicts,
-            Interval.of(ratios, seeds),
-            _verdict(difference, "lower", "higher") if status else "no verdict",
-            risk_difference=difference,
-            status=status,
-        )
+        verdict = _verdict(difference, "lower", "higher") if status else "no verdict"
+        return Contrast(delay, verdicts, ratio, verdict, risk_difference=difference, status=status)
 
     def _median(self, values: np.ndarray) -> Interval:
-        return Interval.of(np.median(self.resample(values), axis=1), self.independent)
+        return interval_of(self.medians(values), [self])
 
     def _best_without_each(
         self, counts: Float[np.ndarray, "draws seeds"]
@@ -301,6 +298,11 @@ class Contrast(AbstractResult):
     evidence: Evidence = eqx.field(static=True, default=Evidence.MEASUREMENT)
     risk_difference: Interval | None = None
     status: Status = Status.of()
+
+
+def interval_of(draws: np.ndarray, sweeps: Iterable[Sweep]) -> Interval:
+    """From draws that rest on these sweeps. It is unbounded if the seeds of one are all one run."""
+    return Interval.of(draws, min(sweep.independent for sweep in sweeps))
 
 
 @functools.lru_cache(maxsize=4)

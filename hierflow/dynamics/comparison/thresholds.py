@@ -1,7 +1,5 @@
 """How many samples a tuned optimizer needs to learn each sector."""
 
-import functools
-
 import equinox as eqx
 import numpy as np
 from jaxtyping import Float, Int
@@ -31,7 +29,7 @@ class SampleThreshold(AbstractResult):
     def draws(self) -> Float[np.ndarray, "draws sectors"]:
         """The thresholds on the data and on resamples, for `Interval.of` and `fit_exponent`."""
         levels = self.sweeps[0].thresholds
-        medians = [np.median(each.resample(each.final_errors), axis=1) for each in self.sweeps]
+        medians = [each.medians(each.final_errors) for each in self.sweeps]
         relative = np.where(np.isfinite(levels), np.stack(medians, axis=1) / levels, np.inf)
         logs = np.log(relative.clip(1 / _WORST_ERROR, _WORST_ERROR))
         # With sizes in the role of steps, this is the first size from which the error stays low.
@@ -52,4 +50,5 @@ class SampleThreshold(AbstractResult):
     @property
     def status(self) -> Status:
         """The first `Sweep.trouble` at any size. Runs that diverge only count as not learning."""
-        return functools.reduce(Status.then, [sweep.trouble for sweep in self.sweeps])
+        one_run = Status.of("one_run", where=all(x.independent < x.seeds for x in self.sweeps))
+        return Status.first(sweep.trouble for sweep in self.sweeps).then(one_run)

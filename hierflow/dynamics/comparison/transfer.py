@@ -1,12 +1,10 @@
 """How the best rate moves with the size of a problem, and what it costs not to follow it."""
 
-import functools
-
 import equinox as eqx
 import numpy as np
 from jaxtyping import Float, Int
 
-from ..._core.results import AbstractResult, Evidence, Status
+from ..._core.results import AbstractResult, Evidence, Status, listing
 from .resampling import Interval, fit_exponent, picks
 from .sweeps import Sweep
 
@@ -45,23 +43,23 @@ class Transfer(AbstractResult):
 
         On a flat optimum the best rate is poorly defined, and this is the number that matters.
         """
-        tuned = [np.median(sweep.resample(sweep.risks), axis=1) for sweep in self.sweeps]
+        tuned = [sweep.medians(sweep.risks) for sweep in self.sweeps]
         with np.errstate(invalid="ignore"):
             return tuple(map(self._interval, self._carried_draws() - tuned))
 
     @property
     def status(self) -> Status:
         """The first trouble at any size. It is "not_converged" if a best rate is at an edge."""
-        statuses = []
-        for sweep in self.sweeps:
-            statuses.append(Status.of("diverged", where=sweep.diverged.any()).then(sweep.trouble))
-            statuses.append(Status.of("not_converged", where=sweep.at_edge))
-        return functools.reduce(Status.then, statuses)
+        return Status.first(
+            Status.of("diverged", where=sweep.diverged.any())
+            .then(sweep.trouble)
+            .then(Status.of("not_converged", where=sweep.at_edge))
+            for sweep in self.sweeps
+        )
 
     def __repr__(self) -> str:
         lines = [f"sizes={self.sizes.tolist()}", f"rates=({', '.join(map(format, self.rates))})"]
-        lines += [f"exponent={self.exponent:.2f}", f"status={self.status!r}"]
-        return "Transfer(\n" + "".join(f"  {line},\n" for line in lines) + ")"
+        return listing(self, [*lines, f"exponent={self.exponent:.2f}", f"status={self.status!r}"])
 
     def _interval(self, draws: np.ndarray) -> Interval:
         return Interval.of(draws, self.sweeps[0].seeds)

@@ -12,18 +12,12 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
-from jax.extend.core import Literal
 from jaxtyping import Array, ArrayLike, PyTree
 
+from ..._core import stepping
+from ..._core.programs import depends_on_inputs
 from ..._core.signatures import accepted
-from ..._core.stepping import (
-    Stepper,
-    fast_weights,
-    has_lookahead,
-    on_fast_and_slow,
-    relies_on_its_steps,
-    skips_bad_batches,
-)
+from ..._core.stepping import Stepper, fast_weights, on_fast_and_slow, relies_on_its_steps
 from ..._core.trees import all_finite, select
 from .factories import Factory
 
@@ -112,7 +106,7 @@ def with_own_vectors(
         params = fast_weights(params)
         matrices, others = eqx.partition(params, is_matrix(params))
         state, vector_state = optimizer.init(params), vectors.init(others)
-        if has_lookahead(vector_state):
+        if stepping.has_lookahead(vector_state):
             raise ValueError("lookahead must step all leaves, and cannot be the rule for vectors.")
         return optimizer.init(matrices) if relies_on_its_steps(state) else state, vector_state
 
@@ -125,7 +119,7 @@ def with_own_vectors(
         else:
             steps, state = _update(optimizer, gradient, state, params, extras)
         moved = _update_part(vectors, others, gradient, vector_state, fast_weights(params), extras)
-        if skips_bad_batches(state):
+        if stepping.skips_bad_batches(state):
             held = optax.tree.zeros_like(moved[0]), vector_state
             moved = select(all_finite(gradient), moved, held)
         vector_steps, vector_state = moved
@@ -173,9 +167,8 @@ def _update_part(
     own = {name: restricted(name) for name in ("value_fn", "obj_fn", "grad_fn") if name in extras}
     if "grad" in extras:
         own["grad"] = only_part(extras["grad"])
-    return _update(
-        optimizer, only_part(gradient), state, on_fast_and_slow(only_part, params), extras | own
-    )
+    own_params = on_fast_and_slow(only_part, params)
+    return _update(optimizer, only_part(gradient), state, own_params, extras | own)
 
 
 def _reads_rate_at_each_step(factory: Factory, rate: ArrayLike, params: PyTree) -> bool:
@@ -194,12 +187,4 @@ def _reads_rate_at_each_step(factory: Factory, rate: ArrayLike, params: PyTree) 
         program = jax.make_jaxpr(first_state)(jnp.asarray(rate)).jaxpr
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
         return False
-    from_rate = set(program.invars)
-
-    def any_from_rate(atoms: list) -> bool:
-        return any(not isinstance(atom, Literal) and atom in from_rate for atom in atoms)
-
-    for equation in program.eqns:
-        if any_from_rate(equation.invars):
-            from_rate.update(equation.outvars)
-    return not any_from_rate(program.outvars)
+    return not depends_on_inputs(program)

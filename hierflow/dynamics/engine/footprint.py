@@ -7,6 +7,7 @@ from typing import NamedTuple
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 from ..._core.tracing import Code
+from ..._core.trees import size_in_bytes
 
 PRODUCTS_PER_READ = 8
 """A CPU core multiplies about this many numbers in the time that it takes to read one."""
@@ -49,14 +50,13 @@ def _footprint(program: Jaxpr) -> Footprint:
         inner = [_footprint(each) for each in jaxprs_in_params(equation.params)]
         repeats = equation.params["length"] if equation.primitive.name == "scan" else 1
         own = 0 if inner else sum(getattr(var.aval, "size", 0) for var in equation.outvars)
-        work += repeats * sum(x.work for x in inner) + own * (
-            1 + _terms(equation) / PRODUCTS_PER_READ
-        )
+        reads = own * _terms(equation) / PRODUCTS_PER_READ
+        work += repeats * sum(x.work for x in inner) + own + reads
         written += repeats * sum(x.written for x in inner) + own
         convolves |= _is_convolution(equation) or any(each.convolves for each in inner)
         peak = max([peak, *(held + each.peak_bytes for each in inner)])
         # A result may take the place of an operand that nothing needs any more.
-        made = {var: _bytes(var.aval) for var in equation.outvars if last_use[var] > index}
+        made = {var: size_in_bytes(var.aval) for var in equation.outvars if last_use[var] > index}
         ended = [var for var in _variables(equation.invars) if last_use[var] == index]
         held += sum(made.values()) - sum(alive.pop(var, 0) for var in ended)
         alive |= made
@@ -80,7 +80,3 @@ def _is_convolution(equation: JaxprEqn) -> bool:
 
 def _variables(atoms: list) -> list:
     return [atom for atom in atoms if not isinstance(atom, Literal)]
-
-
-def _bytes(shape: object) -> int:
-    return shape.size * shape.dtype.itemsize if hasattr(shape, "dtype") else 0  # type: ignore[attr-defined]

@@ -141,32 +141,27 @@ class Job:
         Unless the run is timed `alone`, it shares the program and the time of its batch.
         """
         layout = self._plan.layout
+        if self._step.jumps:
+            return np.nan
         if alone and (layout.batch > 1 or (layout.every_step and not layout.on_host)):
             layout = Layout(1, 0, False, layout.on_host, None)
         first, last, step = self._schedule.first, self._schedule.last, jax.device_put(self._step)
         # A twentieth of a chunk is long beside the clock's resolution and the cost of a call.
         count = min(max(_FEWEST_TIMED_STEPS, self._plan.length // 20), max(last - first, 1))
-        if step.jumps:
-            return np.nan
 
         def seconds(length: int) -> float:
             states = jax.block_until_ready(self._first_states(0, layout)[1])
-            span, start = (
-                Span.of(first, length, last, np.full(layout.slots + 1, -1, np.int32)),
-                time.perf_counter(),
-            )
+            span = Span.of(first, length, last, np.full(layout.slots + 1, -1))
+            start = time.perf_counter()
             jax.block_until_ready(advance(step, states, span, layout))
             return (time.perf_counter() - start) / length / layout.batch
 
         with one_lapack_thread():
             seconds(1)  # This compiles. Other work can only slow a timing, so the least is best.
             least = min(seconds(count) for _ in range(_TIMINGS))
-        # Processes that went on from different timings would fall out of step.
-        return (
-            least
-            if jax.process_count() == 1
-            else float(multihost_utils.broadcast_one_to_all(least))
-        )
+        if jax.process_count() > 1:  # If they went on from different timings, they would part.
+            return float(multihost_utils.broadcast_one_to_all(least))
+        return least
 
     def _indices(self, group: int, layout: Layout | None = None) -> np.ndarray:
         """The last group is filled up with runs that are dropped again."""

@@ -14,13 +14,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh
 from jaxtyping import Array, PyTree
 
 from ..._core.jaxlib import calls_lapack, in_turn
-from ..._core.sharding import AXIS, device_mesh, gather
+from ..._core.sharding import gather, on_each_device
 from ..._core.stepping import Constant
 from ..._core.tracing import Code, Program, exact_products, trace
+from ..._core.trees import describe
 from .process import AbstractProcess
 
 INDEX = jax.ShapeDtypeStruct((), np.int32)
@@ -97,10 +98,9 @@ class Step:
 
     def look(self, seen: list[Array]) -> list[Array]:
         """The record of the step that gave `seen`."""
-        own, constants = iter(seen), self.program.constants
-        return _safely(
-            self.looking, *(next(own) if i is None else constants[i] for i in self.shared)
-        )
+        own = iter(seen)
+        inputs = (next(own) if i is None else self.program.constants[i] for i in self.shared)
+        return _safely(self.looking, *inputs)
 
 
 @functools.partial(jax.jit, static_argnames=("layout", "whole"))
@@ -118,9 +118,8 @@ def advance(step: Step, states: list[Array], span: Span, layout: Layout) -> tupl
         return _compiled_loop(step, states, span, layout)
     records: list[list[Array]] = []
     for now in range(span.first, span.first + span.length):
-        states, seen = _move(
-            step, states, np.array([now, min(now + 1, span.last)], np.int32), layout
-        )
+        times = np.array([now, min(now + 1, span.last)], np.int32)
+        states, seen = _move(step, states, times, layout)
         if layout.slots and now == span.marks[len(records)]:
             records.append(_look(step, seen, states[0], layout))
     if not records:
@@ -141,15 +140,10 @@ def _loop(step: Step, states: list[Array], span: Span, layout: Layout) -> tuple[
         if not layout.slots:
             return state, until, slot, buffers
         due = now == span.marks[slot]
-        record = (
-            step.look(seen)
-            if layout.every_step
-            else jax.lax.cond(due, lambda: step.look(seen), blanks)
-        )
+        look = functools.partial(step.look, seen)
+        record = look() if layout.every_step else jax.lax.cond(due, look, blanks)
         # A step that is not due writes to the next slot, which a later step overwrites.
-        buffers = [
-            jax.lax.dynamic_update_index_in_dim(*pair, slot, 0) for pair in zip(buffers, record)
-        ]
+        buffers = [jax.lax.dynamic_update_index_in_dim(*x, slot, 0) for x in zip(buffers, record)]
         return state, until, slot + due, buffers
 
     def one(state: list[Array]) -> tuple[list, list]:
@@ -160,9 +154,7 @@ def _loop(step: Step, states: list[Array], span: Span, layout: Layout) -> tuple[
     return _over_runs(one, layout)(states)
 
 
-@functools.partial(jax.jit, static_argnames="layout", donate_argnames="states")
-def _compiled_loop(step: Step, states: list, span: Span, layout: Layout) -> tuple[list, list]:
-    return _loop(step, states, span, layout)
+_compiled_loop = jax.jit(_loop, static_argnames="layout", donate_argnames="states")
 
 
 @functools.partial(jax.jit, static_argnames="layout", donate_argnames="states")
@@ -192,10 +184,7 @@ def _over_runs(function: Callable[[PyTree], PyTree], layout: Layout) -> Callable
             result = function(jax.tree.map(lambda leaf: leaf[0], rows))
             return jax.tree.map(lambda leaf: jnp.expand_dims(leaf, 0), result)
 
-    if layout.mesh is None:
-        return on_one_device
-    flat, split = device_mesh(list(layout.mesh.devices.flat)), PartitionSpec(AXIS)
-    return jax.shard_map(on_one_device, mesh=flat, in_specs=split, out_specs=split, check_vma=False)
+    return on_each_device(on_one_device, layout.mesh)
 
 
 def _safely(code: Code, *arrays: Array) -> list[Array]:
@@ -204,10 +193,7 @@ def _safely(code: Code, *arrays: Array) -> list[Array]:
 
 def _step(process: AbstractProcess, state: PyTree, step: Array, until: Array) -> tuple:
     following, look = process.step(state, step, until)
-    before, after = (
-        [f"{x.dtype}{list(x.shape)}" for x in jax.tree.leaves(each)] for each in (state, following)
-    )
-    if before != after:
+    if (before := describe(state)) != (after := describe(following)):
         raise TypeError(
             f"A step must keep the shapes and types of its state, {before}, but it gave {after}."
         )

@@ -99,9 +99,8 @@ class Dataset(AbstractData):
         (x, y), validation = _split(Examples(self.x, self.y), _TUNING_SHARE, generator_of(key))
         samples = leading_size("x", x)
         batch_size = self.batch_size if (self.batch_size or samples) < samples else None
-        return replaced(
-            self, x=x, y=y, validation=validation, samples=samples, batch_size=batch_size
-        )
+        sizes = {"samples": samples, "batch_size": batch_size}
+        return replaced(self, x=x, y=y, validation=validation, **sizes)
 
 
 def _split(

@@ -36,6 +36,11 @@ class AbstractGaussianData(AbstractDrawnData):
         """How many standard normals make up the label noise of a sample."""
         return 0
 
+    @property
+    def axes(self) -> tuple[int, int, int]:
+        """The lengths of `h`, `z` and the label noise."""
+        return self.reader.width, self.k, self.noisy
+
     @abc.abstractmethod
     def label(self, z: Array, noise: Float[Array, " noisy"]) -> Array:
         """The label of a sample."""

@@ -237,9 +237,8 @@ class Gaussian(AbstractGaussianData):
         sizes = input_sizes(learner.parameters, learner.rebuild, places)
 
         def is_taken(size: int) -> bool:
-            return takes_input(
-                learner, jax.ShapeDtypeStruct((size,), self._input_dtype(learner, places))
-            )
+            x = jax.ShapeDtypeStruct((size,), self._input_dtype(learner, places))
+            return takes_input(learner, x)
 
         if places is not None:  # Its last axis comes first.
             return next(filter(is_taken, sizes), sizes[0])
@@ -249,9 +248,7 @@ class Gaussian(AbstractGaussianData):
         # An input of length one would broadcast against anything.
         taken = list(filter(is_taken, stated))[:1] or [n for n in sizes if n > 1 and is_taken(n)]
         if len(taken) != 1:
-            found = (
-                f"inputs of the lengths {taken}" if taken else "no input as long as one of its axes"
-            )
+            found = f"inputs of the lengths {taken}" if taken else "no input as long as an axis"
             raise ValueError(f"The model takes {found}. Give hf.Gaussian(..., dimension=d).")
         return taken[0]
 

@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, PyTree
 from ..._core.checks import is_traced
 from ..._core.tracing import jit_anew
 from ..task import Task
-from .batches import Batch, gradients, sample_loss
+from .batches import Batch, Readout
 
 # Over this shift of `h`, a smooth `g` departs from its tangent by far less than this share.
 _KINK_SHIFT, _KINK_MISMATCH = 3e-3, 0.02
@@ -21,17 +21,14 @@ def has_kinks(task: Task) -> Bool[Array, ""]:
     # A readout that starts at zero would hide every kink.
     head = task.data.reader.split(task.parameters)[1]
     head = jax.tree.map(lambda leaf: leaf + 0.25 * (leaf == 0), head)
-    sizes = task.data.reader.width, task.data.k, task.data.noisy
+    readout, sizes = Readout(task, task.rebuild.arrays, head), task.data.axes
     points = jax.random.normal(jax.random.key(0), (sum(sizes), _KINK_SAMPLES), task.dtype)
     batch = Batch(*jnp.split(points, np.cumsum(sizes[:2])))
     if task.teacher is None:
         batch = batch._replace(z=jnp.arange(_KINK_SAMPLES)[None] % task.data.classes)
 
-    def loss(head: PyTree, h: Array, z: Array, noise: Array) -> Array:
-        return sample_loss(task, task.rebuild.arrays, head, h, z, noise)
-
     def g(h: Array) -> Array:
-        return gradients(loss, head, batch._replace(h=h), None).g
+        return readout.gradients(batch._replace(h=h)).g
 
     shift = jnp.full_like(batch.h, _KINK_SHIFT)
     secant = (g(batch.h + shift) - g(batch.h - shift)) / 2

@@ -9,15 +9,9 @@ import equinox as eqx
 from ..._core.checks import check_choice, check_count
 from ..._core.results import Evidence, Status
 from ...dynamics.engine.process import Records
+from .. import simulate
 from ..method import AbstractMethod, Request
-from ..simulate import (
-    Simulate,
-    needs_samples,
-    on_population,
-    quadrature_status,
-    training,
-    wants_moments,
-)
+from ..simulate import Simulate
 from ..task import Task
 from ..training import Training
 from . import routes, verdicts
@@ -76,36 +70,35 @@ class Limit(AbstractMethod):
         return self.solves
 
     def records_moments(self, task: Task) -> bool:
-        return wants_moments(self.moments, task)
+        return simulate.wants_moments(self.moments, task)
 
     def prepare(self, request: Request) -> Training:
         task = request.task
         task.data.require_first_layer("hf.Limit")
         if task.data.samples is None:
-            return on_population(request, self.points)
+            return simulate.on_population(request, self.points)
         if task.penalty is not None:
             raise ValueError(
                 "hf.Limit cannot take a penalty, since no one model stands for its copies. Use "
                 "hf.Simulate, or weight decay."
             )
-        if user := needs_samples(request):
+        if user := simulate.needs_samples(request):
             raise ValueError(f"{user}, and one copy has no loss of its own. Use hf.Simulate.")
         copies = self.copies or _default_copies(task)
         while True:
             options = routes.first_layer_routes(request, copies, self.test_samples)
             route = routes.cheapest(request, options, self.matrix)
             if self.copies or copies == _FEWEST_COPIES or routes.fits(request, route.cost):
-                return training(request, route.source(), route.cost, copies)
+                return simulate.training(request, route.source(), route.cost, copies)
             copies = max(copies // 2, _FEWEST_COPIES)
 
     def judge(
         self, request: Request, runs: Records, rerun: Callable[[AbstractMethod], Records]
     ) -> Status:
         if request.task.data.samples is None:
-            return quadrature_status(request, runs)
-        status = verdicts.dominated(runs, request.record_steps).then(
-            verdicts.too_wide(request.task)
-        )
+            return simulate.quadrature_status(request, runs)
+        status = verdicts.dominated(runs, request.record_steps)
+        status = status.then(verdicts.too_wide(request.task))
         if not self.probes:
             return status
         single = rerun(Simulate(self.probes, test_samples=self.test_samples, moments=self.moments))

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from ..._core.gaussian import shifted_normals, sobol_grid
-from ..._core.linalg import dot, inner
+from ..._core.linalg import inner
 from ..._core.matrices import symmetric_factor
 from ..._core.programs import is_being_traced
 from ..._core.trees import blank
@@ -19,9 +19,9 @@ from ...hermite import PopulationRisk
 from ...models import ThreeLayer
 from ..method import Request
 from ..observables import means_over
-from ..task import Instance, Task
-from .batches import Batch, model_of, sample_means, unsampled
-from .population import has_heavy_tails, sample_tails
+from ..task import Task
+from .batches import Readout, batch_at, in_tails, unsampled
+from .population import has_heavy_tails
 from .sectors import risk_of, sector_risk
 
 Extra = Literal["sectors", "sampled loss"] | None
@@ -65,14 +65,12 @@ class Measure(eqx.Module):
             risk = None
         elif task.data.has_exact_risk and not means:
             return cls(task, key, means, risk, None, moments, False)
-        grid = sobol_grid(
-            task.data.k + task.data.reader.width + task.data.noisy, method.test_samples
-        )
+        grid = sobol_grid(sum(task.data.axes), method.test_samples)
         return cls(task, key, means, risk, grid, moments, has_heavy_tails(task))
 
     def __call__(self, records: Records, start: tuple, run: Array) -> Records:
         """One run's records, with what their moments say about new inputs. Time is axis 0."""
-        task, instance, records = self.task, start[1], dict(records)
+        task, instance, frame, records = self.task, start[1], start[1].frame, dict(records)
         key = jax.random.fold_in(jax.random.fold_in(self.key, run), 2)
         risk = None if self.risk is None else risk_of(self.risk, task, instance)
         points = None if self.grid is None else shifted_normals(self.grid, key, 1, task.dtype)[0]
@@ -82,29 +80,22 @@ class Measure(eqx.Module):
             # LAPACK must not see the NaN of a run that has diverged.
             lost = ~(jnp.isfinite(overlap).all() & jnp.isfinite(rest).all())
             rows = jnp.hstack([overlap, symmetric_factor(jnp.where(lost, 0, rest))])
-            found = {} if points is None else self._sampled(instance, rows, head, points)
+            readout, found = Readout(task, instance.fixed, head), {}
+            if points is not None:
+                own, shares = in_tails(frame, rows, points) if self.heavy_tails else (points, None)
+                means = self.means | {"test_loss": task.score}
+                found = readout.means(means, batch_at(frame, rows, own), shares)
             if risk is not None:
-                found["sector_errors"] = risk.sector_errors(
-                    model_of(task, instance.fixed, rows, head)
-                )
+                found["sector_errors"] = risk.sector_errors(readout.model(rows))
             if risk is not None and task.data.has_exact_risk:
                 floor = risk.floor.astype(task.dtype) + task.data.noise**2 / 2
                 found["test_loss"] = found["sector_errors"].sum() + floor
             if self.moments:
-                found |= {"overlap": inner(overlap, instance.frame.root), "gram": inner(rows, rows)}
+                found |= {"overlap": inner(overlap, frame.root), "gram": inner(rows, rows)}
             return blank(found, lost)
 
         measured = jax.lax.map(at_one_time, records.pop("moments"))
         return measured | records
-
-    def _sampled(self, instance: Instance, rows: Array, head: PyTree, points: Array) -> Records:
-        task, span, weights = self.task, rows.shape[1], None
-        if self.heavy_tails:
-            points, weights = sample_tails(instance, rows, points)
-        z = instance.frame.to_teacher(points[: task.data.k])
-        batch = Batch(dot(rows, points[:span]), z, points[span:])
-        means = self.means | {"test_loss": task.score}
-        return sample_means(means, task, instance.fixed, head, batch, weights)
 
     def mend_small_losses(
         self, runs: Records, task: Task, sampled: Callable[[], Records]
@@ -114,20 +105,14 @@ class Measure(eqx.Module):
         The closed form is a difference of norms, so its error is rounding times the teacher's
         energy. Points take the difference first. Runs rarely get that far, and are then repeated.
         """
-        if (
-            not task.data.has_exact_risk
-            or task.dtype != jnp.float32
-            or self.risk is None
-            or is_being_traced()
-        ):
+        is_closed = task.data.has_exact_risk and task.dtype == jnp.float32
+        if not is_closed or self.risk is None or is_being_traced():
             return runs
         energy = float(self.risk.teacher_energy.sum())
         is_lost = runs["test_loss"] < _ROUNDINGS_IN_CLOSED_FORM * jnp.finfo(task.dtype).eps * energy
         if not is_lost.any():
             return runs
-        loss, is_on_risk = (
-            sampled()["test_loss"],
-            task.data.is_population and task.data.sector_weights is None,
-        )
+        loss = sampled()["test_loss"]
+        is_on_risk = task.data.is_population and task.data.sector_weights is None
         names = ["test_loss", "train_loss"] if is_on_risk else ["test_loss"]
         return runs | {name: np.where(is_lost, loss, runs[name]) for name in names}

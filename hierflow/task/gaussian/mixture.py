@@ -9,19 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from ..._core.checks import (
-    HIGHEST,
-    MAX_BYTES,
-    Numbers,
-    as_examples,
-    as_float,
-    check_choice,
-    check_count,
-    check_finite,
-    check_positive,
-)
+from ..._core import checks
+from ..._core.checks import Numbers, as_examples, as_float, check_finite, check_positive
 from ..._core.gaussian import normals
+from ..._core.linalg import dot
 from ..._core.random import ORDERS, Order
+from ..._core.sharding import memory_budget
 from ..calling import Learner
 from ..data.base import AbstractData, Examples, checked_batch_size
 from ..data.dataset import Dataset
@@ -31,6 +24,8 @@ from .reader import named_places
 _SPARE_DEVIATIONS = 7
 """A class has room for this many standard deviations more than its expected count of samples.
 Fewer than one draw in 10^10 needs more, and then repeats a sample."""
+
+_COPIES_IN_EIGH = 3  # Taking the roots of covariances holds them three times.
 
 
 class Mixture(AbstractGaussianData):
@@ -69,12 +64,9 @@ class Mixture(AbstractGaussianData):
         batch_size: int | None = None,
         order: Order = "random",
     ) -> None:
-        check_choice("order", order, ORDERS)
-        self.order = order
-        self.means, self.covariances = (
-            as_float("means", means),
-            as_float("covariances", covariances),
-        )
+        checks.check_choice("order", order, ORDERS)
+        self.order, self.means = order, as_float("means", means)
+        self.covariances = as_float("covariances", covariances)
         check_finite("means", self.means)
         check_finite("covariances", self.covariances)
         if self.means.ndim < 2 or not self.means.size:
@@ -99,7 +91,7 @@ class Mixture(AbstractGaussianData):
         # Rounded up, so that mixtures with similar shares have the same compiled programs.
         steps = 4 * classes
         self._largest_share = math.ceil(steps * shares.max() / shares.sum()) / steps
-        self.samples, self.reuse = check_count("samples", samples), bool(reuse)
+        self.samples, self.reuse = checks.check_count("samples", samples), bool(reuse)
         self.batch_size = checked_batch_size(batch_size, self.samples, self.reuse)
 
     @property
@@ -154,7 +146,7 @@ class Mixture(AbstractGaussianData):
     def times_roots(self, rows: Float[Array, "classes rows d"]) -> Float[Array, "classes rows d"]:
         """Each class's rows times the symmetric square root of its covariance."""
         roots = self._roots.astype(rows.dtype)
-        return rows * roots if roots.ndim == 1 else jnp.matmul(rows, roots, precision=HIGHEST)
+        return rows * roots if roots.ndim == 1 else dot(rows, roots)
 
 
 def twin_of(data: AbstractData, pooled: bool) -> Mixture:
@@ -177,10 +169,10 @@ def twin_of(data: AbstractData, pooled: bool) -> Mixture:
         )
     x = np.asarray(data.x).reshape(data.samples, -1)
     d, matrices = x.shape[1], 1 if pooled else len(labels)
-    if 8 * matrices * d**2 > MAX_BYTES:
+    if 8 * matrices * d**2 > (budget := memory_budget(None) / _COPIES_IN_EIGH):
         raise ValueError(
             f"The twin needs {matrices} covariances of {d:,} x {d:,}, above the limit of "
-            f"{MAX_BYTES / 2**30:.0f} GiB. Reduce the inputs first, as by pooling pixels."
+            f"{budget / 2**30:.1f} GiB. Reduce the inputs first, as by pooling pixels."
         )
     means, covariances = np.zeros((len(labels), d)), np.zeros((matrices, d, d))
     for index, count in enumerate(counts):

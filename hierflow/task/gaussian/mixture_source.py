@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
-from ..._core.gaussian import normals, shifted_normals, weighted_mean
+from ..._core.gaussian import normals, shifted_normals
 from ..._core.linalg import dot, inner
 from ..._core.matrices import row_basis, symmetric_factor
 from ...dynamics.calling import Observables
@@ -24,7 +24,7 @@ from ...dynamics.engine.process import Records
 from ..data.base import Examples
 from ..observables import means_over
 from ..sources import AbstractSource, BatchGradient, RunProblem
-from .batches import Batch, effective_samples, gradients, losses, sample_means
+from .batches import Batch, effective_samples
 from .matrix import DenseMatrix, LazyMatrix
 
 
@@ -72,15 +72,13 @@ class MixtureSource(AbstractSource):
         m, means = len(weights), data.means.reshape(data.classes, -1).astype(weights.dtype)
 
         centres = inner(means, weights.reshape(m, copies, -1).mean(1))
-        rows = jnp.broadcast_to(
-            weights.reshape(m * copies, -1), (data.classes, m * copies, task.dimension)
-        )
+        rows = jnp.tile(weights.reshape(m * copies, -1), (data.classes, 1, 1))
         white = data.times_roots(rows).reshape(data.classes, m, -1) / copies**0.5
         noise, matrices = jax.vmap(lambda matrix, rows: matrix.right(rows))(matrices, white)
         batch = _batch(centres[classes] + noise[classes, :, places], classes)
 
-        chosen = problem.minibatch_weights(key)
-        found = gradients(problem.loss, head, batch, chosen)
+        chosen, readout = problem.minibatch_weights(key), problem.readout(head)
+        found = readout.gradients(batch, chosen)
         slopes = jnp.zeros_like(noise).at[classes, :, places].add(found.g.T / problem.samples)
         of_white, matrices = jax.vmap(lambda matrix, rows: matrix.left(rows))(matrices, slopes)
         # Each copy's optimizer gets `C` times the gradient in its `W_i`, which has the user's size.
@@ -88,14 +86,10 @@ class MixtureSource(AbstractSource):
         of_weights = jnp.tile(dot(slopes.sum(2).T, means), copies) + copies**0.5 * of_noise
 
         def describe(observables: Observables) -> Records:
-            test, shares = _test_batch(problem, centres, white, held.test_points)
-            records = {"test_loss": weighted_mean(losses(problem.loss, head, test), shares)}
-            for kind, (samples, weights) in {
-                "training": (batch, None),
-                "test": (test, shares),
-            }.items():
-                means = means_over(observables, kind)
-                records |= sample_means(means, task, problem.instance.fixed, head, samples, weights)
+            test = _test_batch(problem, centres, white, held.test_points)
+            on_test = means_over(observables, "test") | {"test_loss": task.score}
+            records = readout.means(on_test, *test)
+            records |= readout.means(means_over(observables, "training"), batch, None)
             if copies > 1:
                 records["effective_samples"] = effective_samples(found.g)
             return records | {"train_loss": found.losses.mean()}

@@ -8,23 +8,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
-from ..._core.gaussian import gauss_hermite, shifted_normals, sobol_grid, with_tails
+from ..._core.gaussian import gauss_hermite, shifted_normals, sobol_grid
 from ..._core.linalg import dot, inner
 from ..._core.matrices import psd_power, row_basis
 from ..._core.parameters import value_and_gradient
 from ..._core.polynomials import growth_degree, polynomial_degree
 from ..._core.stepping import Loss
 from ..._core.tracing import jit_anew
+from ..._core.trees import replaced
 from ...dynamics.calling import Observables
 from ...dynamics.engine.process import Records
 from ...hermite import PopulationRisk
 from ..data.base import Examples
 from ..observables import means_over
 from ..sources import AbstractSource, BatchGradient, RunProblem
-from ..task import Instance, Task
-from .batches import Batch, losses, model_of, sample_loss, sample_means, snapshot
+from ..task import Task
+from .batches import Batch, batch_at, in_tails, sample_loss, snapshot
 from .sectors import risk_of, sector_risk
 
 _STAND_IN_SAMPLES = 1024
@@ -70,21 +71,9 @@ def has_heavy_tails(task: Task) -> bool:
     return growth_degree(*_loss_and_inputs(task)) > 2
 
 
-def sample_tails(
-    instance: Instance, rows: Float[Array, "m r"], points: Float[Array, "axes n"]
-) -> tuple[Float[Array, "axes n"], Float[Array, " n"]]:
-    """Weighted points that reach far out along each coordinate of the teacher and row of `W`."""
-    axes, parts = len(points), (instance.frame.root, rows)
-    directions = jnp.vstack([jnp.pad(x, ((0, 0), (0, axes - x.shape[1]))) for x in parts])
-    return with_tails(
-        points, jnp.eye(len(instance.frame.root), axes, dtype=points.dtype), directions
-    )
-
-
 def _loss_and_inputs(task: Task) -> tuple:
     head = task.data.reader.split(task.parameters)[1]
-    sizes = task.data.reader.width, task.data.k, task.data.noisy
-    inputs = [jax.ShapeDtypeStruct((size,), task.dtype) for size in sizes]
+    inputs = [jax.ShapeDtypeStruct((size,), task.dtype) for size in task.data.axes]
     return functools.partial(sample_loss, task, task.rebuild.arrays, head), *inputs
 
 
@@ -122,14 +111,13 @@ class Population(AbstractSource):
     def gradient(
         self, problem: RunProblem, held: PyTree, parameters: PyTree, key: PRNGKeyArray
     ) -> tuple[BatchGradient, PyTree]:
-        task, k, (weights, head) = problem.task, problem.task.data.k, problem.white(parameters)
+        k, (weights, head) = problem.task.data.k, problem.white(parameters)
         rows, basis = _in_span(problem, weights)
 
         def risk(parts: tuple[Float[Array, "m span"], PyTree]) -> Array:
             if self.risk is None:
                 return self._mean(problem, held, *parts)
-            model = model_of(task, problem.instance.fixed, *parts)
-            return risk_of(self.risk, task, problem.instance)(model) + task.data.noise**2 / 2
+            return _exact_mean(problem, self.risk, None, *parts)
 
         loss, (of_rows, of_head) = value_and_gradient(risk, (rows, head))
         if self.risk is None and not self.nodes.exact and len(basis) > k:
@@ -140,9 +128,8 @@ class Population(AbstractSource):
         gradient = problem.gradient_of(dot(of_rows, basis), of_head)
 
         def describe(observables: Observables) -> Records:
-            batch, shares = self._batch(problem, held, rows)
-            means = means_over(observables, "training")
-            records = sample_means(means, task, problem.instance.fixed, head, batch, shares)
+            samples = self._batch(problem, held, rows)
+            records = problem.readout(head).means(means_over(observables, "training"), *samples)
             return snapshot(rows[:, :k], rows[:, k:], head, loss) | records
 
         # The span is held fixed above, so the derivative of the gradient must come from `loss`.
@@ -151,19 +138,11 @@ class Population(AbstractSource):
 
     def loss(self, problem: RunProblem, held: PyTree, key: object, *, whole: bool = True) -> Loss:
         """The risk, with the right first and second derivatives also outside the span."""
-        task = problem.task
 
         def risk(parameters: PyTree) -> Array:
             weights, head = problem.white(parameters)
             if self.risk is not None:
-                exact = risk_of(self.risk, task, problem.instance)
-                exact = eqx.tree_at(
-                    lambda r: r.teacher.basis, exact, problem.basis, is_leaf=_is_none
-                )
-                return (
-                    exact(model_of(task, problem.instance.fixed, weights, head))
-                    + task.data.noise**2 / 2
-                )
+                return _exact_mean(problem, self.risk, problem.basis, weights, head)
             rows, basis = _in_span(problem, weights)
             # A part `P` of `W` outside the span adds Gaussian noise of covariance `P P^T` to `h`.
             # It is zero here, but to second order adds `tr(E[T] P P^T) / 2`, for the Hessian `T` of
@@ -172,30 +151,30 @@ class Population(AbstractSource):
             still = jax.lax.stop_gradient((rows, head))
             curvature = jax.hessian(lambda shift: self._mean(problem, held, *still, shift))
             mean_t = curvature(jnp.zeros((len(rows), 1), rows.dtype))[:, 0, :, 0]
-            return (
-                self._mean(problem, held, rows, head)
-                + jnp.sum(mean_t * inner(outside, outside)) / 2
-            )
+            correction = jnp.sum(mean_t * inner(outside, outside)) / 2
+            return self._mean(problem, held, rows, head) + correction
 
         return risk
 
-    def _batch(self, problem: RunProblem, held: PyTree, rows: Array) -> tuple[Batch, Array]:
-        (points, shares), span = held, rows.shape[1]
-        if self.heavy_tails:
-            points, shares = sample_tails(problem.instance, rows, points)
-        z = problem.instance.frame.to_teacher(points[: problem.task.data.k])
-        return Batch(dot(rows, points[:span]), z, points[span:]), shares
+    def _batch(self, problem: RunProblem, held: tuple, rows: Array) -> tuple[Batch, Array]:
+        frame = problem.instance.frame
+        points, shares = in_tails(frame, rows, held[0]) if self.heavy_tails else held
+        return batch_at(frame, rows, points), shares
 
     def _mean(
-        self,
-        problem: RunProblem,
-        held: PyTree,
-        rows: Array,
-        head: PyTree,
-        shift: Array | float = 0.0,
+        self, problem: RunProblem, held: tuple, rows: Array, head: PyTree, shift: ArrayLike = 0.0
     ) -> Array:
         batch, shares = self._batch(problem, held, rows)
-        return jnp.mean(shares * losses(problem.loss, head, batch._replace(h=batch.h + shift)))
+        return jnp.mean(shares * problem.readout(head).losses(batch._replace(h=batch.h + shift)))
+
+
+def _exact_mean(
+    problem: RunProblem, risk: PopulationRisk, basis: Array | None, weights: Array, head: PyTree
+) -> Array:
+    """The closed form, for a teacher along `basis` or else along the first axes of `weights`."""
+    risk = risk_of(risk, problem.task, problem.instance)
+    risk = replaced(risk, teacher=replaced(risk.teacher, basis=basis))
+    return risk(problem.readout(head).model(weights)) + problem.task.data.noise**2 / 2
 
 
 @eqx.filter_custom_jvp
@@ -207,10 +186,8 @@ def _with_curvature(
 
 @_with_curvature.def_jvp
 def _curvature_times_change(primals: tuple, tangents: tuple) -> tuple[PyTree, PyTree]:
-    def gradient(
-        source: Population, problem: RunProblem, held: PyTree, parameters: PyTree
-    ) -> PyTree:
-        return value_and_gradient(source.loss(problem, held, None), parameters)[1]
+    def gradient(source: Population, problem: RunProblem, held: PyTree, at: PyTree) -> PyTree:
+        return value_and_gradient(source.loss(problem, held, None), at)[1]
 
     return primals[-1], eqx.filter_jvp(gradient, primals[:-1], tangents[:-1])[1]
 
@@ -219,7 +196,3 @@ def _in_span(problem: RunProblem, weights: Float[Array, "m d"]) -> tuple[Array, 
     """`W` in an orthonormal basis that starts with the teacher's rows, and that basis."""
     coordinates, basis = row_basis(jnp.vstack([problem.basis, weights]))
     return coordinates[problem.task.data.k :], basis
-
-
-def _is_none(node: object) -> bool:
-    return node is None

@@ -17,10 +17,10 @@ from ...dynamics.engine.footprint import PRODUCTS_PER_READ
 from ...dynamics.engine.process import Cost
 from ...models import ThreeLayer
 from ..method import Request
-from ..sources import AbstractSource, RunProblem
+from ..sources import AbstractSource
 from ..task import Task
 from ..whole_model import WholeModel, activations_of
-from .batches import Batch, losses
+from .batches import Batch, Readout
 from .mixture import Mixture
 from .mixture_source import MixtureSource
 from .population import Population
@@ -106,9 +106,8 @@ def first_layer_routes(request: Request, copies: int, test_samples: int) -> dict
     draws = _DRAW * rows * d / (request.steps + 1 if data.reuse else 1)
     dense = Cost(2 * per_pass * used * d + draws, 2 * rows * d)
     revealed = (rows + columns) * (m * queries + task.data.k)
-    lazy = Cost(
-        _LAZY_PASSES * per_pass * revealed + _DRAW * m * (rows + columns) + _LAZY_STEP, 3 * revealed
-    )
+    overhead = _DRAW * m * (rows + columns) + _LAZY_STEP
+    lazy = Cost(_LAZY_PASSES * per_pass * revealed + overhead, 3 * revealed)
     if not data.reuse and not isinstance(data, Mixture):
         visible = (m + task.data.k) * n + m * d
         lazy = Cost(2 * per_pass * _DRAW * visible + _LAZY_STEP / 4, 2 * visible)
@@ -128,20 +127,17 @@ def first_layer_routes(request: Request, copies: int, test_samples: int) -> dict
 @eqx.filter_jit  # This caches the answer. Only speed and memory depend on it.
 def sample_footprint(task: Task) -> float:
     """How many numbers differentiating the head's loss keeps for each sample."""
-    fields = jax.ShapeDtypeStruct((task.data.reader.width, _TRIAL_SAMPLES), task.dtype)
-    noise = jax.ShapeDtypeStruct((task.data.noisy, _TRIAL_SAMPLES), task.dtype)
-    z = jax.ShapeDtypeStruct(
-        (task.data.k or 1, _TRIAL_SAMPLES), task.dtype if task.data.k else jnp.int32
-    )
-    problem = RunProblem(task, task.draw(jax.random.key(0))[1], 1)
+    (m, k, noisy), fixed = task.data.axes, task.draw(jax.random.key(0))[1].fixed
+    # A mixture has a class in place of the teacher's coordinates.
+    kinds = (m, task.dtype), (k, task.dtype) if k else (1, jnp.int32), (noisy, task.dtype)
+    batch = Batch._make(jax.ShapeDtypeStruct((n, _TRIAL_SAMPLES), dtype) for n, dtype in kinds)
 
     def kept(head: PyTree, batch: Batch) -> list:
         def mean(head: PyTree, h: jax.Array) -> jax.Array:
-            return jnp.mean(losses(problem.loss, head, batch._replace(h=h)))
+            return jnp.mean(Readout(task, fixed, head).losses(batch._replace(h=h)))
 
         return [batch, jax.tree.leaves(jax.vjp(mean, head, batch.h)[1])]
 
-    batch = Batch._make([fields, z, noise])
     shapes = jax.eval_shape(kept, task.data.reader.split(task.parameters)[1], batch)
     return _count(shapes) / _TRIAL_SAMPLES
 

@@ -18,7 +18,7 @@ from ...dynamics.engine.process import Records
 from ..data.base import Examples
 from ..observables import means_over
 from ..sources import AbstractSource, BatchGradient, RunProblem
-from .batches import Batch, Gradients, effective_samples, gradients, losses, sample_means, snapshot
+from .batches import Batch, effective_samples, snapshot
 from .matrix import DenseMatrix, LazyMatrix
 
 
@@ -47,9 +47,8 @@ class Reused(AbstractSource):
             matrix = LazyMatrix.empty(matrix_key, shape, 1, len(basis), basis.dtype)
         white, matrix = matrix.right(basis)
         matrix = matrix.grown(self.queries, problem.task.data.reader.width)
-        return GaussianSamples(
-            matrix, problem.instance.frame.to_teacher(white), problem.label_noise(noise_key)
-        )
+        z = problem.instance.frame.to_teacher(white)
+        return GaussianSamples(matrix, z, problem.label_noise(noise_key))
 
     def examples(self, problem: RunProblem, held: GaussianSamples, key: PRNGKeyArray) -> Examples:
         return problem.data.labelled(held.matrix.whole(), held.noise.T)
@@ -58,25 +57,26 @@ class Reused(AbstractSource):
         self, problem: RunProblem, held: GaussianSamples, parameters: PyTree, key: PRNGKeyArray
     ) -> tuple[BatchGradient, GaussianSamples]:
         weights, head = problem.white(parameters)
-        rows = problem.rows(key)
+        rows, readout = problem.rows(key), problem.readout(head)
         if isinstance(held.matrix, DenseMatrix) and rows is not None:
             # A dense matrix can leave out the other samples, where a lazy one weighs them by zero.
-            used = GaussianSamples(
-                DenseMatrix(held.matrix.entries[rows]), held.z[:, rows], held.noise[:, rows]
-            )
-            chosen = None
+            picked = DenseMatrix(held.matrix.entries[rows])
+            used, chosen = GaussianSamples(picked, held.z[:, rows], held.noise[:, rows]), None
         else:
             used, chosen = held, problem.minibatch_weights(key)
         h, matrix = used.matrix.right(weights)
-        found = gradients(problem.loss, head, Batch(h, used.z, used.noise), chosen)
+        found = readout.gradients(Batch(h, used.z, used.noise), chosen)
         of_weights, matrix = matrix.left(found.g)
 
         def describe(observables: Observables) -> Records:
             everywhere = h if used is held else held.matrix.right(weights)[0]
             batch = Batch(everywhere, held.z, held.noise)
-            each = found.losses if used is held else losses(problem.loss, head, batch)
-            moments = split_moments(weights, problem.basis)
-            return _snapshot(problem, moments, head, batch, each.mean(), found, observables)
+            each = found.losses if used is held else readout.losses(batch)
+            # A factor of `Q - M M^T` keeps the short rows that `Q` would round away.
+            overlap = inner(weights, problem.basis)
+            rest = row_basis(weights - dot(overlap, problem.basis))[0]
+            records = _of_samples(problem, head, batch, found.g, observables)
+            return snapshot(overlap, rest, head, each.mean()) | records
 
         gradient = problem.gradient_of(of_weights / h.shape[1], found.head)
         loss = jnp.mean(found.losses if chosen is None else chosen * found.losses)
@@ -112,7 +112,7 @@ class Fresh(AbstractSource):
         visible = normals(visible_key, (len(basis), n), dtype)
         z = problem.instance.frame.to_teacher(visible[:k])
         batch = Batch(dot(coordinates[k:], visible), z, problem.label_noise(noise_key))
-        found = gradients(problem.loss, head, batch, None)
+        found = problem.readout(head).gradients(batch)
         factor = turning_row_basis(found.g)[0]
         hidden = normals(hidden_key, (factor.shape[1], basis.shape[1]), dtype)
         along = inner(found.g, visible) - dot(factor, inner(hidden, basis))
@@ -120,8 +120,8 @@ class Fresh(AbstractSource):
         loss = found.losses.mean()
 
         def describe(observables: Observables) -> Records:
-            moments = coordinates[k:, :k], coordinates[k:, k:]
-            return _snapshot(problem, moments, head, batch, loss, found, observables)
+            records = _of_samples(problem, head, batch, found.g, observables)
+            return snapshot(coordinates[k:, :k], coordinates[k:, k:], head, loss) | records
 
         return BatchGradient(loss, problem.gradient_of(of_weights, found.head), describe), None
 
@@ -129,23 +129,9 @@ class Fresh(AbstractSource):
         return Reused(dense=True).begin(problem, jax.random.split(key)[0])
 
 
-def split_moments(weights: Float[Array, "m d"], basis: Float[Array, "k d"]) -> tuple[Array, Array]:
-    """`M`, and a factor of `Q - M M^T`. A factor keeps the short rows that `Q` would round away."""
-    overlap = inner(weights, basis)
-    return overlap, row_basis(weights - dot(overlap, basis))[0]
-
-
-def _snapshot(
-    problem: RunProblem,
-    moments: tuple[Array, Array],
-    head: PyTree,
-    batch: Batch,
-    loss: Array,
-    found: Gradients,
-    observables: Observables,
+def _of_samples(
+    problem: RunProblem, head: PyTree, batch: Batch, g: Array, observables: Observables
 ) -> Records:
     # Few samples carrying the gradient is a fact about one copy, and a failure only of a limit.
-    records = {"effective_samples": effective_samples(found.g)} if problem.copies > 1 else {}
-    means = means_over(observables, "training")
-    records |= sample_means(means, problem.task, problem.instance.fixed, head, batch, None)
-    return snapshot(*moments, head, loss) | records
+    records = {"effective_samples": effective_samples(g)} if problem.copies > 1 else {}
+    return records | problem.readout(head).means(means_over(observables, "training"), batch, None)

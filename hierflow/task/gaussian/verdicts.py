@@ -1,6 +1,5 @@
 """When finite curves still cannot be trusted. Each check gives the first step at which it fails."""
 
-import functools
 from collections.abc import Iterable
 
 import numpy as np
@@ -82,7 +81,7 @@ def scattered_in(
     paired: bool,
 ) -> Status:
     """The status of the first of these quantities in which single runs stray from the limit."""
-    xp, statuses = numpy_for((limit, single)), [Status.of()]
+    xp, statuses = numpy_for((limit, single)), []
     for name in names:
         theory, real = limit[name], single[name]
         count = min(len(theory), len(real))
@@ -93,7 +92,7 @@ def scattered_in(
         # Where the limit itself has diverged, that is the status to report.
         known = xp.isfinite(theory).all(0).reshape(len(steps), -1).all(1)
         statuses.append(first_failure(not_concentrated(name), known & ~near, steps))
-    return functools.reduce(Status.then, statuses)
+    return Status.first(statuses)
 
 
 def not_concentrated(quantity: str) -> str:

@@ -81,19 +81,11 @@ def read_curves(errors: Errors, evolution: Evolution, timed: bool, choosing: boo
     """The named errors side by side. `timed` says whether there are thresholds."""
     runs = evolution.runs
     if choosing and "validation_loss" in runs:
-        twins = {
-            n.removeprefix(_ON_VALIDATION): x
-            for n, x in runs.items()
-            if n.startswith(_ON_VALIDATION)
-        }
-        runs = (
-            runs | twins | ({"test_loss": runs["validation_loss"]} if "test_loss" in runs else {})
-        )
+        twins = {_ON_VALIDATION + name: name for name in runs} | {"validation_loss": "test_loss"}
+        runs = runs | {own: runs[twin] for twin, own in twins.items() if {twin, own} <= set(runs)}
     if errors is None:
         by_sector = timed and "sector_errors" in runs
-        loss = next(
-            f"{kind}_loss" for kind in ("test", "validation", "train") if f"{kind}_loss" in runs
-        )
+        loss = next(name for name in ("test_loss", "validation_loss", "train_loss") if name in runs)
         curves = read_curves("sector_errors" if by_sector else loss, evolution, timed, choosing)
         return curves._replace(risks=_unless_diverged(runs[loss][:, -1], evolution))
 

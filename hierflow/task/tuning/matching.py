@@ -21,11 +21,11 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from ..._core.checks import check_count, check_key, check_positive
+from ..._core.results import listing
 from ..._core.signatures import accepted
 from ..._core.stepping import Stepper, TrainingPoint, relies_on_its_steps
 from ..._core.tracing import one_trace
 from ..._core.trees import flatten_named
-from ...dynamics.calling import Observables
 from ...dynamics.comparison.factories import Factory, at_rate
 from ..evolution import evolve
 from ..observables import FunctionStep, outputs_at
@@ -98,7 +98,7 @@ class Matched(eqx.Module):
         lines.append(f"pace of the first step: {self.first_pace:.2f}")
         lines.append(f"then: {', '.join(f'{pace:.2f}' for pace in self.paces)}")
         lines.append(f"at a sum of rates of: {', '.join(f'{x:.2g}' for x in self.progress)}")
-        return "Matched(\n" + "".join(f"  {line},\n" for line in lines) + ")"
+        return listing(self, lines)
 
 
 @one_trace()
@@ -203,14 +203,11 @@ def _trial_runs(
     """Short runs of a factory at a rate. All calls share one compiled program."""
     input_key, run_key = jax.random.split(key)
     inputs = task.examples(input_key, _INPUTS).x
-    observables: Observables = {
-        "steps": FunctionStep(inputs),
-        "outputs": eqx.Partial(_some_outputs, inputs),
-    }
+    observed: dict = {"steps": FunctionStep(inputs), "outputs": eqx.Partial(_some_outputs, inputs)}
 
     def run(factory: Matched, rate: float) -> _Movement:
         optimizer, method = at_rate(factory, rate), Simulate(seeds)
-        found = evolve(task, optimizer, steps, key=run_key, method=method, observables=observables)
+        found = evolve(task, optimizer, steps, key=run_key, method=method, observables=observed)
         # The last record is of a step that is not taken.
         paths = {name: step.mean[:-1].cumsum() for name, step in found.observables["steps"].items()}
         outputs = found.runs["outputs"]
@@ -221,9 +218,7 @@ def _trial_runs(
     return run
 
 
-def _some_outputs(
-    inputs: PyTree, model: PyTree, *, point: TrainingPoint
-) -> Float[Array, " outputs"]:
+def _some_outputs(inputs: PyTree, model: PyTree, *, point: TrainingPoint) -> Array:
     """A fixed sample of the outputs. All of a language model's would not fit into the records."""
     outputs = ravel_pytree(outputs_at(point, point.parameters, inputs))[0]
     count = min(len(outputs), _MOST_OUTPUTS)

@@ -52,15 +52,11 @@ class Trials:
                 return trial
         evolution, timed = self.evolve_at(setting), self.thresholds is not None
         curves, choosing = (read_curves(self.errors, evolution, timed, x) for x in (False, True))
-        last = {
-            name: jax.tree.map(lambda x: x[:, -1], evolution.runs[name]) for name in self.report
-        }
+        last = jax.tree.map(lambda x: x[:, -1], {key: evolution.runs[key] for key in self.report})
         # A sweep counts divergence run by run.
         trouble = Status.of() if evolution.status.name == "diverged" else evolution.status
-        job = evolution._call.job
-        self.done.append(
-            Trial(setting, curves, choosing, last, evolution.record_steps, trouble, job)
-        )
+        steps, job = evolution.record_steps, evolution._call.job
+        self.done.append(Trial(setting, curves, choosing, last, steps, trouble, job))
         return self.done[-1]
 
     def sweep(self, settings: list) -> Sweep:

@@ -119,7 +119,6 @@ class Tuning(eqx.Module):
         if self.goal == "time" and self.thresholds is None:
             raise ValueError('The goal "time" needs thresholds. Give them, or goal="risk".')
 
-    @one_trace()
     def __call__(self, task: Task, factory: Factory) -> Sweep:
         """Search for the best settings of `factory`, such as `optax.adamw` or `Aids().muon`."""
         return self._tuned(task, factory, self._axes(), None)[0]
@@ -142,17 +141,14 @@ class Tuning(eqx.Module):
             )
         if isinstance(rate, Mapping) and not isinstance(self.rates, Mapping):
             rate = np.reshape(list(rate.values()), np.shape(self.rates)[1:])
+        recorded = {**observables_for(self.errors), **reported(self.report), **(observables or {})}
         return evolve(
             task,
             at_rate(with_steps(factory, self.steps), rate),
             self.steps,
             key=self.key,
             method=self.method,
-            observables={
-                **observables_for(self.errors),
-                **reported(self.report),
-                **(observables or {}),
-            },
+            observables=recorded,
             stride=self._stride,
             mesh=self.mesh,
             max_bytes=self.max_bytes,
@@ -170,8 +166,8 @@ class Tuning(eqx.Module):
             floor: The risk that no budget removes. Without it the exponent is only a local slope.
         """
         ordered, axes = _rising(budgets), self._axes()
-        first = self._setting(tuple(axis.values[0] for axis in axes))
-        short, long = (built(with_steps(factory, steps), first) for steps in ordered[:2])
+        setting = self._setting(tuple(axis.values[0] for axis in axes))
+        short, long = (built(with_steps(factory, steps), setting) for steps in ordered[:2])
         length = getattr(short, "decay_steps", None)
         state = eqx.filter_eval_shape(Stepper(short).init, task.parameters)
         is_fixed = length is not None and length == getattr(long, "decay_steps", None)
@@ -183,14 +179,10 @@ class Tuning(eqx.Module):
             )
         sweeps, best = [], None
         for steps in ordered:
-            with one_trace():
-                sweep, best = dataclasses.replace(self, steps=steps)._tuned(
-                    task, factory, axes, best
-                )
+            sweep, best = dataclasses.replace(self, steps=steps)._tuned(task, factory, axes, best)
             sweeps.append(sweep)
-            axes = [
-                dataclasses.replace(new, values=old.values) for new, old in zip(self._axes(), axes)
-            ]
+            for axis, first in zip(axes, self._axes()):  # Each budget may extend them anew.
+                axis.spare = first.spare
         return ScalingLaw(np.array(ordered), tuple(sweeps), floor)
 
     def over_samples(
@@ -283,23 +275,17 @@ class Tuning(eqx.Module):
             rows = best.mean(0) + spread * np.asarray(jax.random.normal(draw_key, rows.shape))
         return best
 
+    @one_trace()
     def check(self, task: Task, factories: Mapping[str, Factory]) -> None:
         """Refuse at once, by its name, an optimizer that cannot train the task. Nothing is run."""
         setting = self._setting(tuple(axis.values[-1] for axis in self._axes()))
-        schedule, budget = (
-            Schedule(self.steps, self._stride),
-            memory_budget(self.max_bytes, self.mesh),
-        )
+        schedule = Schedule(self.steps, self._stride)
+        budget = memory_budget(self.max_bytes, self.mesh)
         for name, factory in factories.items():
             try:
                 optimizer = at_rate(with_steps(factory, self.steps), setting)
-                with one_trace():
-                    Evolving(
-                        Request(task, optimizer, {}, schedule, budget),
-                        self.method,
-                        self.key,
-                        self.mesh,
-                    )
+                request = Request(task, optimizer, {}, schedule, budget)
+                Evolving(request, self.method, self.key, self.mesh)
             except (TypeError, ValueError, AttributeError, KeyError) as error:
                 raise ValueError(f"The optimizer {name} cannot train this task: {error}") from error
 
@@ -327,32 +313,26 @@ class Tuning(eqx.Module):
         """What the factory gets at a point of the search."""
         if isinstance(self.rates, Mapping):
             return dict(zip(self.rates, point))
-        return (
-            np.asarray(self.rates, float)[point[0]].tolist()
-            if np.ndim(self.rates) > 1
-            else point[0]
-        )
+        rates = np.asarray(self.rates, float)
+        return rates[point[0]].tolist() if rates.ndim > 1 else point[0]
 
-    def _trials(
-        self, task: Task, factory: Factory, split_key: PRNGKeyArray | None = None
-    ) -> Trials:
-        key = jax.random.fold_in(self.key if split_key is None else split_key, _SPLIT)
+    def _trials(self, task: Task, factory: Factory, split_key: PRNGKeyArray) -> Trials:
+        key = jax.random.fold_in(split_key, _SPLIT)
         task, observables = on_validation(self.errors, task, key)
         evolve_at = functools.partial(self.evolve, task, factory, observables=observables)
         goal = self.goal or ("risk" if self.thresholds is None else "time")
         return Trials(evolve_at, self.errors, tuple(self.report or ()), self.thresholds, goal)
 
+    @one_trace()
     def _tuned(
         self, task: Task, factory: Factory, axes: list[Axis], start: Point | None
     ) -> tuple[Sweep, Point]:
         """The sweep, and its best point."""
-        trials = searched = self._trials(task, factory)
+        trials = searched = self._trials(task, factory, self.key)
         if self.pilot is not None:
-            other: dict = {
-                "key": jax.random.fold_in(self.key, _OTHER_SEEDS),
-                "method": self.pilot.method,
-            }
-            searched = dataclasses.replace(self, **other)._trials(task, factory, self.key)
+            other_key = jax.random.fold_in(self.key, _OTHER_SEEDS)
+            piloting = dataclasses.replace(self, key=other_key, method=self.pilot.method)
+            searched = piloting._trials(task, factory, self.key)
 
         def sweep_of(trials: Trials, points: list[Point]) -> Sweep:
             return trials.sweep([self._setting(point) for point in points])
@@ -379,7 +359,7 @@ class Tuning(eqx.Module):
     def _enclose(self, task: Task, factory: Factory, rates: np.ndarray) -> Sweep:
         """A sweep whose best rate lies inside it on every resample, between close neighbours."""
         spacing = np.exp(np.median(np.diff(np.log(np.unique(np.asarray(self.rates))))))
-        trials, tried = self._trials(task, factory), np.unique(rates).tolist()
+        trials, tried = self._trials(task, factory, self.key), np.unique(rates).tolist()
         spare = max(self.extend or 0, _FEWEST_EXTENSIONS)
         while True:
             sweep = trials.sweep(tried)
