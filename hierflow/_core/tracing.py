@@ -113,7 +113,7 @@ def jit_anew(function: Function) -> Function:
 
 def jit_for_a_loop(function: Function) -> Function:
     """As `jit_anew`, for the repeated calls of one loop, which share their traces."""
-    known: dict = {}
+    known = _TRACES.get({})
 
     def call(*arguments: PyTree) -> PyTree:
         with _setting(_TRACES, known):

@@ -13,6 +13,7 @@ from .._core.parameters import Changes, Rebuild, ascent
 from .._core.results import Status, status_within
 from .._core.stepping import Slope, Stepper, TrainingPoint, as_carry, averages, skips_bad_batches
 from .._core.trees import all_finite, blank, select
+from ..optim.preconditioned import refuse_earlier_state
 from .calling import Observables, asked_for, evaluate, observe
 from .descent import Position
 from .engine.process import AbstractProcess, Records
@@ -167,6 +168,7 @@ class Minimising(AbstractProcess):
 
 
 def _resumed(stored: PyTree, fresh: PyTree) -> PyTree:
+    refuse_earlier_state(stored)
     stored = as_carry(stored)
     if [x.shape for x in jax.tree.leaves(stored)] != [x.shape for x in jax.tree.leaves(fresh)]:
         raise ValueError(

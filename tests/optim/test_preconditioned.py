@@ -160,7 +160,7 @@ def test_a_released_run_opens_whole_and_says_why_it_cannot_go_on(make):
     np.testing.assert_allclose(state.matrices["W"].factors[0][0], (1 - decay.b2**3) * G @ G.T, 1e-5)
     with pytest.raises(ValueError, match="from hierflow 0.2.*anew from the stored weights"):
         make(0.1).update(run.model, state)
-    with pytest.raises(ValueError, match="start a new run from run.model|from hierflow 0.2"):
+    with pytest.raises(ValueError, match="from hierflow 0.2"):
         hf.train(run.model, lambda model: model["W"].sum(), make(0.1), 1, resume=run)
 
 
