@@ -16,7 +16,6 @@ from ..models.teachers import Target, as_teacher
 from . import targets
 from .indexing import SECTORS, basis
 
-_POINTS = 2**16
 _ORDERS = np.arange(1, SECTORS)
 
 
@@ -28,10 +27,7 @@ def table_of(teacher: Target, factors: Numbers = (1,) * SECTORS) -> HermiteTable
     teacher, factors = as_teacher(teacher), as_float("factors", factors, 1)
     if len(factors) != SECTORS:
         raise ValueError(f"factors needs one entry per order 0..4, not {len(factors)}.")
-    if targets.is_algebraic(teacher):
-        terms = targets.exact_expansion(teacher.target).coefficients
-    else:
-        terms = targets.projected_expansion(teacher, _POINTS).coefficients
+    terms = targets.expansion_of(teacher).coefficients
     return _table(np.asarray(terms) * np.asarray(factors)[basis(teacher.k).orders], teacher.k)
 
 

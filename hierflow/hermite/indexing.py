@@ -83,13 +83,9 @@ def square_table(k: int) -> tuple[np.ndarray, ...]:
     return tuple(np.array(entries).T)
 
 
-def sector_sums(terms: Float[Array, " terms"], k: int) -> Float[Array, " 5"]:
-    """Add one value per member of `basis(k)` within each order."""
-    return jnp.stack([terms[basis(k).sector(order)].sum() for order in range(SECTORS)])
-
-
 def sector_products(
     left: Float[Array, " terms"], right: Float[Array, " terms"], k: int
 ) -> Float[Array, " 5"]:
     """`E[f f']` by order, from the coefficients of `f` and `f'`."""
-    return sector_sums(basis(k).factorials.astype(left.dtype) * left * right, k)
+    terms = basis(k).factorials.astype(left.dtype) * left * right
+    return jnp.stack([terms[basis(k).sector(order)].sum() for order in range(SECTORS)])

@@ -1,6 +1,9 @@
 """The population risk of a three-layer student under Gaussian inputs."""
 
-from typing import Literal
+import functools
+import typing
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar
 
 import equinox as eqx
 import jax
@@ -9,7 +12,6 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
 from .._core.checks import (
-    HIGHEST,
     Numbers,
     as_float,
     check_choice,
@@ -17,29 +19,45 @@ from .._core.checks import (
     check_finite,
     check_positive,
 )
+from .._core.linalg import dot
+from .._core.programs import is_being_traced
 from .._core.results import Evidence, Status
 from .._core.trees import all_finite, cast
 from ..models import Teacher, ThreeLayer
 from ..models.teachers import Target, as_teacher
 from ..models.three_layer import check_single
-from . import geometry, quadrature, targets
+from . import fingerprints, geometry, quadrature, targets
 from .closed_form import inner_products
 from .expansion import check_quartic
 from .indexing import SECTORS, sector_products
 from .results import Curvature, Overlaps, RiskReport
-from .routes import (
-    AbstractRoute,
-    ClosedFormRoute,
-    CoefficientRoute,
-    QuadratureRoute,
-    weighted_total,
-)
+from .routes import AbstractRoute, ClosedFormRoute, CoefficientRoute, QuadratureRoute, total
 
 _METHODS = ("auto", "coefficients", "closed_form", "quadrature")
 _COEFFICIENT_DIMENSION = 6
-_TEACHER_POINTS = 2**16
 _MAX_POINTS = 2**20
 _MAX_PARAMETERS = 2048
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _compiled(method: Method, differentiates: bool = False) -> Method:
+    """`method` under `jit`, which compiles it again once a user's link or teacher has changed."""
+    run = eqx.filter_jit(lambda _, risk, model, options: method(risk, model, **options))
+
+    @functools.wraps(method)
+    def call(self: "PopulationRisk", model: ThreeLayer, **options: Any) -> Any:
+        check_single("The student", model)
+        if self._dimension not in (None, model.dimension):
+            raise ValueError(
+                f"The student's input dimension is {model.dimension} but the teacher's is "
+                f"{self._dimension}. To embed it in more dimensions, pass hf.Teacher(teacher)."
+            )
+        links = fingerprints.of_links(model, with_slopes=differentiates or is_being_traced())
+        version = links + fingerprints.of_teacher(self.teacher)
+        return run(object() if None in version else version, self, model, options)
+
+    return typing.cast(Method, call)
 
 
 class PopulationRisk(eqx.Module):
@@ -52,7 +70,8 @@ class PopulationRisk(eqx.Module):
     Args:
         teacher: A `Teacher`, which reads inputs of any dimension, or a `ThreeLayer` of the
             student's dimension, or a table of Hermite coefficients. A teacher that needs quadrature
-            is expanded once, here, so build a new risk to change it.
+            is expanded here. Once a global that it reads has changed, each call expands it again,
+            so build a new risk then for speed.
         weights: Five non-negative factors on `E_0 .. E_4` in the risk and its curvature.
         method: "coefficients" keeps small errors accurate and costs `d^4`. "closed_form" costs `d`,
             with an absolute error of rounding times the teacher's energy. "auto" takes the first
@@ -68,6 +87,8 @@ class PopulationRisk(eqx.Module):
     points: int | None = eqx.field(static=True)
     _projection: targets.Expansion | None = eqx.field(repr=False)
     _dimension: int | None = eqx.field(static=True, repr=False)
+    _projected: fingerprints.Fingerprint = eqx.field(static=True, repr=False, default=())
+    """The teacher as it was for `_projection`."""
 
     def __init__(
         self,
@@ -88,20 +109,20 @@ class PopulationRisk(eqx.Module):
         self.teacher, self.weights = as_teacher(teacher), weights
         self.method, self.points = method, points
         self._dimension = teacher.dimension if isinstance(teacher, ThreeLayer) else None
-        self._projection = None
+        self._projection, self._projected = None, fingerprints.of_teacher(self.teacher)
         if not targets.is_algebraic(self.teacher):
-            self._projection = targets.projected_expansion(self.teacher, points or _TEACHER_POINTS)
+            self._projection = targets.expansion_of(self.teacher, points)
             check_finite("The teacher's output", self._projection.coefficients)
 
     # `jax.jit(risk)` hashes its argument, and a module that holds arrays has no hash of its own.
     __hash__ = object.__hash__
 
-    @eqx.filter_jit
+    @_compiled
     def __call__(self, model: ThreeLayer, *, key: object = None) -> Float[Array, ""]:
         """The risk. `key` is ignored, so that any driver can pass one."""
         return self._route(model).risk(model, cast(self.weights, model.V.dtype))
 
-    @eqx.filter_jit
+    @_compiled
     def sector_errors(self, model: ThreeLayer) -> Float[Array, " 5"]:
         """`E_0 .. E_4`, unweighted. By quadrature they need `min(d, m + k) <= 20`."""
         return self._route(model).errors(model)[:SECTORS]
@@ -109,7 +130,7 @@ class PopulationRisk(eqx.Module):
     @property
     def teacher_energy(self) -> Float[Array, " 5"]:
         """The sector errors of the zero function: `sum_{|g|=r} g! c*_g^2 / 2`."""
-        return _teacher_energy(self)
+        return _energy(self.teacher, None if self._projection is None else self._expansion())
 
     @property
     def floor(self) -> Float[Array, ""]:
@@ -118,13 +139,13 @@ class PopulationRisk(eqx.Module):
             return jnp.zeros_like(self.teacher.target.a0)
         return self._expansion().floor
 
-    @eqx.filter_jit
+    @_compiled
     def report(self, model: ThreeLayer) -> RiskReport:
         """The risk and its parts, with their evidence level and quadrature errors."""
 
         def parts(variant: int) -> Array:
             errors = self._route(model, variant).errors(model)
-            return jnp.append(errors, weighted_total(errors, cast(self.weights, errors.dtype)))
+            return jnp.append(errors, total(errors, cast(self.weights, errors.dtype)))
 
         value, evidence = parts(0), self._evidence(model)
         error = jnp.zeros_like(value)
@@ -137,7 +158,7 @@ class PopulationRisk(eqx.Module):
             value[6], error[6], value[:5], error[:5], value[5], error[5], status, evidence
         )
 
-    @eqx.filter_jit
+    @functools.partial(_compiled, differentiates=True)
     def curvature(self, model: ThreeLayer) -> Curvature:
         """The Gauss-Newton and residual terms of the Hessian, for at most 2,048 parameters."""
         route, (flat, unravel) = self._route(model), ravel_pytree(model)
@@ -149,10 +170,10 @@ class PopulationRisk(eqx.Module):
         weights = cast(self.weights, flat.dtype)
 
         def risk(theta: Array) -> Array:
-            return weighted_total(route.errors(unravel(theta)), weights)
+            return total(route.errors(unravel(theta)), weights)
 
         def product(left: Array, right: Array) -> Array:
-            return weighted_total(route.products(unravel(left), unravel(right)), weights)
+            return total(route.products(unravel(left), unravel(right)), weights)
 
         def gradients(theta: Array) -> Array:
             # The Gauss-Newton term is the mixed second derivative of E[f f'].
@@ -167,38 +188,27 @@ class PopulationRisk(eqx.Module):
         status = Status.of("non_finite", where=~all_finite(columns))
         return Curvature(gauss_newton, hessian - gauss_newton, status, self._evidence(model))
 
-    @eqx.filter_jit
+    @_compiled
     def gram_blocks(self, model: ThreeLayer) -> dict[tuple[int, int], Array]:
         """`J_r J_s^T` by `(r, s)`, where `J_r = D_r^(1/2) dc_r/dtheta` and `D = diag(g!)`.
 
         Exact algebra, for `he2` links and `d <= 20`. Sector weights do not enter.
         """
-        self._check(model)
         return geometry.gram_blocks(model)
 
-    @eqx.filter_jit
+    @_compiled
     def schur_complements(self, model: ThreeLayer) -> dict[int, Array]:
         """`S_r = J_r (I - Pi) J_r^T` for `r = 2, 3, 4`: what can move with lower orders held.
 
         `Pi` projects on the rows of `J_0 .. J_(r-1)`, whose rank an SVD decides at rounding level.
         Exact algebra, for `he2` links and `d <= 20`.
         """
-        self._check(model)
         return geometry.schur_complements(model)
 
-    @eqx.filter_jit
+    @_compiled
     def overlaps(self, model: ThreeLayer) -> Overlaps:
         """The student's input weights against the teacher subspace."""
-        self._check(model)
         return geometry.overlaps(model, self.teacher)
-
-    def _check(self, model: ThreeLayer) -> None:
-        check_single("The student", model)
-        if self._dimension not in (None, model.dimension):
-            raise ValueError(
-                f"The student's input dimension is {model.dimension} but the teacher's is "
-                f"{self._dimension}. To embed it in more dimensions, pass hf.Teacher(teacher)."
-            )
 
     def _needs_quadrature(self, model: ThreeLayer) -> bool:
         return self.method == "quadrature" or (self.method == "auto" and not model.is_quartic)
@@ -211,14 +221,12 @@ class PopulationRisk(eqx.Module):
         return min(model.dimension, len(model.W) + self.teacher.k)
 
     def _expansion(self, variant: int = 0) -> targets.Expansion:
-        if self._projection is None:
-            return targets.exact_expansion(self.teacher.target)
-        if variant == 0:
+        is_current = variant == 0 and self._projected == fingerprints.of_teacher(self.teacher)
+        if self._projection is not None and is_current:
             return self._projection
-        return targets.projected_expansion(self.teacher, self.points or _TEACHER_POINTS, variant)
+        return targets.expansion_of(self.teacher, self.points, variant)
 
     def _route(self, model: ThreeLayer, variant: int = 0) -> AbstractRoute:
-        self._check(model)
         d, dtype = model.dimension, model.V.dtype
         teacher = cast(self.teacher, dtype)
         frame = teacher.frame(d).astype(dtype)
@@ -236,7 +244,7 @@ class PopulationRisk(eqx.Module):
             self.method == "auto" and d <= _COEFFICIENT_DIMENSION
         )
         if targets.is_quartic(teacher):
-            W = jnp.dot(teacher.target.W, frame, precision=HIGHEST)
+            W = dot(teacher.target.W, frame)
             embedded = ThreeLayer.from_parts(W, teacher.target.head)
             if listed:
                 return CoefficientRoute(targets.exact_expansion(embedded))
@@ -250,9 +258,8 @@ class PopulationRisk(eqx.Module):
 
 
 @eqx.filter_jit
-def _teacher_energy(risk: PopulationRisk) -> Float[Array, " 5"]:
-    target = risk.teacher.target
-    if targets.is_quartic(risk.teacher) and target.dimension > _COEFFICIENT_DIMENSION:
-        return inner_products(target, target) / 2
-    terms = risk._expansion().coefficients
-    return sector_products(terms, terms, risk.teacher.k) / 2
+def _energy(teacher: Teacher, projection: targets.Expansion | None) -> Float[Array, " 5"]:
+    if targets.is_quartic(teacher) and teacher.k > _COEFFICIENT_DIMENSION:
+        return inner_products(teacher.target, teacher.target) / 2
+    terms = (projection or targets.exact_expansion(teacher.target)).coefficients
+    return sector_products(terms, terms, teacher.k) / 2

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._core.checks import HIGHEST
+from .._core.linalg import dot
 from .._core.matrices import row_basis
 from ..models import Teacher, ThreeLayer
 from . import quadrature
@@ -25,8 +25,8 @@ from .targets import Expansion
 Weights = Float[Array, " 5"] | None
 
 
-def weighted_total(parts: Float[Array, " 6"], weights: Weights) -> Float[Array, ""]:
-    """The sum of the parts. What lies above order four always has weight one."""
+def total(parts: Float[Array, " 6"], weights: Weights) -> Float[Array, ""]:
+    """The weighted sum of the parts. What lies above order four always has weight one."""
     return parts.sum() if weights is None else (weights * parts[:-1]).sum() + parts[-1]
 
 
@@ -41,7 +41,7 @@ class AbstractRoute(eqx.Module):
 
     def risk(self, model: ThreeLayer, weights: Weights) -> Float[Array, ""]:
         """The weighted total of `errors`. A route may know a cheaper means."""
-        return weighted_total(self.errors(model), weights)
+        return total(self.errors(model), weights)
 
 
 class CoefficientRoute(AbstractRoute):
@@ -105,7 +105,7 @@ class QuadratureRoute(AbstractRoute):
         return super().risk(model, weights)
 
     def _values(self, function: Callable[[Array], Array], rows: Array) -> Float[Array, "sets n"]:
-        inputs = jnp.dot(quadrature.points_of(self.rule, rows.dtype), rows.T, precision=HIGHEST)
+        inputs = dot(quadrature.points_of(self.rule, rows.dtype), rows.T)
         return jax.vmap(jax.vmap(function))(inputs).astype(rows.dtype)
 
     def _residual(self, model: ThreeLayer) -> Float[Array, "sets n"]:
@@ -140,7 +140,7 @@ def _refuse_second_derivative(primals: tuple[Array, ...], tangents: tuple[Array,
 @jax.custom_jvp
 def _in_own_span(rows: Array) -> Array:
     """The rows in an orthonormal basis of their span, which keeps their inner products."""
-    return jnp.dot(rows, _span(rows), precision=HIGHEST)
+    return dot(rows, _span(rows))
 
 
 @_in_own_span.defjvp
@@ -151,4 +151,4 @@ def _hold_span_fixed(
     # the first derivative may treat that span as fixed.
     (rows,), (change,) = primals, tangents
     span = _span(rows)
-    return jnp.dot(rows, span, precision=HIGHEST), jnp.dot(change, span, precision=HIGHEST)
+    return dot(rows, span), dot(change, span)

@@ -14,6 +14,8 @@ from . import quadrature
 from .expansion import expand
 from .indexing import SECTORS, basis, positions, sector_products
 
+_POINTS = 2**16
+
 
 class Expansion(NamedTuple):
     """Coefficients on `basis(k)`, and half the mean square of everything above order four."""
@@ -44,8 +46,10 @@ def exact_expansion(target: ThreeLayer | HermiteTable) -> Expansion:
     return Expansion(jnp.zeros(len(places), values.dtype).at[where].set(values[low]), floor)
 
 
-def projected_expansion(teacher: Teacher, points: int, variant: int = 0) -> Expansion:
-    """The expansion of any teacher, by quadrature in its own `k` coordinates."""
+def expansion_of(teacher: Teacher, points: int | None = None, variant: int = 0) -> Expansion:
+    """The expansion of any teacher: exact, or else by quadrature in its own `k` coordinates."""
+    if is_algebraic(teacher):
+        return exact_expansion(teacher.target)
     basis(teacher.k)  # Refuses too many coordinates before any points are made.
     shape = jax.eval_shape(lambda z: jnp.asarray(teacher.target(z)), jnp.zeros(teacher.k)).shape
     if shape != ():
@@ -54,7 +58,7 @@ def projected_expansion(teacher: Teacher, points: int, variant: int = 0) -> Expa
             f"shape {shape}."
         )
     stretched = teacher.k if quadrature.has_heavy_tails(teacher.target, teacher.k) else 0
-    return _project(teacher, quadrature.rule(teacher.k, points, variant, stretched))
+    return _project(teacher, quadrature.rule(teacher.k, points or _POINTS, variant, stretched))
 
 
 @jit_anew

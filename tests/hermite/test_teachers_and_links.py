@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from scipy import integrate, stats
 
@@ -75,3 +76,53 @@ def test_quadrature_in_many_dimensions_covers_the_closed_form():
 def test_a_teacher_that_is_not_finite_is_refused():
     with pytest.raises(ValueError, match="teacher's output must be finite"):
         hf.PopulationRisk(hf.Teacher(lambda z: jnp.log(z[0]), k=1))
+
+
+def test_each_call_sees_the_present_value_of_what_a_link_reads():
+    def link(h):
+        return scale * (h * h - 1)
+
+    data, _, teacher = reference(2)
+    student, risk = (
+        hf.ThreeLayer(**data["student"], links=link),
+        hf.PopulationRisk(teacher, points=25),
+    )
+    for scale in (1.0, 2.0, np.array([3.0])):  # noqa: B007
+        wanted = jax.jit(jax.value_and_grad(lambda model: grid_risk(model, teacher)))(student)
+        assert_trees_close(jax.value_and_grad(risk)(student), wanted, rtol=1e-10)
+        np.testing.assert_allclose([risk(student), risk.sector_errors(student).sum()], wanted[0])
+
+
+@pytest.mark.parametrize("method", ["auto", "quadrature"])
+def test_each_call_sees_the_present_value_of_what_a_teacher_reads(method):
+    scale = 1.0
+    teacher, zero = hf.Teacher(lambda z: scale * z[0], k=1), random_model(0, 1, (1, 1), scale=0.0)
+    first = hf.PopulationRisk(teacher, method=method)
+    for scale in (1.0, 3.0):
+        for risk in (first, hf.PopulationRisk(teacher, method=method)):
+            found = risk(zero), risk.report(zero).risk, risk.teacher_energy[1]
+            np.testing.assert_allclose(found, scale**2 / 2)
+
+
+def test_a_custom_derivative_and_a_traced_closure_of_a_link_are_seen():
+    link = jax.custom_jvp(lambda h: scale * h)
+    link.defjvps(lambda change, _, h: slope * change)
+    student = hf.ThreeLayer([[1]], [0], [[0]], [[0]], [0], 0, [1], [0], links=link)
+    risk, scale = hf.PopulationRisk({(1,): 0.0}, points=5), 1.0
+    for slope in (1.0, 2.0):
+        np.testing.assert_allclose(jax.grad(risk)(student).V, slope)
+
+    def at_scale(value):
+        nonlocal scale
+        scale = value
+        return risk(student)
+
+    for value in (2.0, 3.0):
+        np.testing.assert_allclose(jax.jit(lambda x: at_scale(x))(value), value**2 / 2)
+
+
+def test_an_unchanged_teacher_is_not_expanded_again(monkeypatch):
+    risk = hf.PopulationRisk(hf.Teacher(lambda z: jnp.tanh(z[0] * z[1]), k=2), points=25)
+    monkeypatch.delattr(hf.hermite.targets, "expansion_of")
+    students = jax.tree.map(lambda x: np.stack([x] * 4), random_model(0, 2, (1, 1)))
+    assert hf.train_ensemble(students, risk, optax.sgd(0.01), 1, mesh=hf.device_mesh()).status
