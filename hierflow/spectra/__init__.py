@@ -5,7 +5,7 @@ block `T` of each sample (`blocks`), and hands them to one of two folders.
 
 Where to find each formula in `theory`:
 
-- `equation`: `K(S) = z I` and its Newton step. `upper_plane` solves it above the real axis, which
+- `equation`: `K(S) = z I` and Newton's method. `upper_plane` solves it above the real axis, which
   gives the `density`. `real_axis` solves it outside the bulk, which gives the edges and `gaps`.
 - `determinant`: the matrix `M(x)` whose roots are the outliers. `schur` sums it over the samples,
   and `outlier_search` finds the roots.
@@ -15,8 +15,8 @@ Where to find each formula in `theory`:
 
 And in `measured`:
 
-- `operators`: products with the Hessian. `eigenvalues` and `density`: Lanczos on them, with a basis
-  (`krylov`) or without (`three_term`).
+- `operators`: products with the Hessian, each held as a `traced` program. `eigenvalues` and
+  `density`: Lanczos on them, with a basis (`krylov`) or without (`three_term`).
 - `stability`: the sharpness, and the margin of the linearised step.
 """
 
@@ -36,9 +36,10 @@ from .measured.operators import (
 from .measured.stability import Sharpness, StabilityMargin
 from .request import Determinant, Lanczos
 from .spectrum import Spectrum
-from .theory.bulk import BlockWishart
-from .theory.bulk_results import BulkSolution, Edges, Outliers
+from .theory.bulk import BlockWishart, Edges
+from .theory.density import BulkSolution
 from .theory.one_state import Prediction, predict, predict_from_loss
+from .theory.outliers import Outliers
 from .theory.single_samples import Spikes
 from .theory.transition_results import Detachment, Region
 from .theory.transitions import critical_ratio, critical_step, outlier_region

@@ -98,24 +98,17 @@ def hessian_blocks(
     head = jax.tree.map(
         lambda leaf: jnp.asarray(leaf, h.dtype) if type(leaf) is float else leaf, head
     )
-    return _blocks(loss, head, h, z, as_weights(weights, h), clip, chunk_size, mesh)
+    weights = as_weights(weights, h)
+    return _as_result(*_derivatives(loss, head, (h, z, weights), chunk_size, mesh), weights, clip)
 
 
-@jit_anew
-def _blocks(
-    loss: Loss,
-    head: PyTree,
-    h: Array,
-    z: Array,
-    weights: Array,
-    clip: Array | None,
-    chunk_size: int | None,
-    mesh: Mesh | None,
+@jax.jit
+def _as_result(
+    raw: Array, mixed: Array, head_hessian: Array, weights: Array, clip: Array | None
 ) -> Blocks:
-    raw, mixed, head_hessian = _derivatives(loss, head, (h, z, weights), chunk_size, mesh)
     status = Status.of("non_finite", where=~all_finite((raw, mixed, head_hessian)))
     blocks, shrink, norms = _clipped(raw, jnp.inf if clip is None else clip)
-    zero = jnp.zeros((), h.dtype)
+    zero = jnp.zeros((), raw.dtype)
     if clip is None:
         return Blocks(raw, mixed, head_hessian, None, zero, zero, norms.max(), status)
     effect = jnp.abs(jnp.linalg.eigvalsh(jnp.sum(weights[:, None, None] * (raw - blocks), 0))).max()
@@ -123,12 +116,9 @@ def _blocks(
     return Blocks(blocks, mixed, head_hessian, clip, fraction, effect, norms.max(), status)
 
 
+@jit_anew
 def _derivatives(
-    loss: Loss,
-    head: PyTree,
-    samples: tuple[Array, Array, Array],
-    chunk_size: int | None = None,
-    mesh: Mesh | None = None,
+    loss: Loss, head: PyTree, samples: tuple, chunk_size: int | None, mesh: Mesh | None
 ) -> tuple[Array, Array, Array]:
     """The raw blocks, mixed derivatives and mean head Hessian of `samples = (h, z, weights)`."""
     arrays, rest = eqx.partition(head, eqx.is_inexact_array)
@@ -147,13 +137,11 @@ def _derivatives(
         mixed, block = jax.jacrev(jax.grad(of_sample, 1), (0, 1))(flat, h, z)
         return symmetric(block).astype(dtype), mixed.T.astype(dtype)
 
+    def mean(flat: Array, h: Array, z: Array, weights: Array) -> Array:
+        return jnp.sum(weights * jax.vmap(of_sample, (None, 0, 0))(flat, h, z))
+
     def in_head(chunk: tuple[Array, Array, Array]) -> Array:
-        h, z, weights = chunk
-
-        def mean(flat: Array) -> Array:
-            return jnp.sum(weights * jax.vmap(of_sample, (None, 0, 0))(flat, h, z))
-
-        return jax.jacrev(jax.grad(mean))(flat).astype(dtype)
+        return jax.jacrev(jax.grad(mean))(flat, *chunk).astype(dtype)
 
     with jax.default_matmul_precision("highest"):
         raw, mixed = chunked_map(lambda rows: jax.vmap(in_h)(*rows), samples[:2], chunk_size, mesh)
@@ -218,7 +206,7 @@ def sampled_blocks(
         rows = np.arange(start, start + size)
         weights, rows = ((rows < count) / count).astype(h.dtype), np.minimum(rows, count - 1)
         chunk = jax.device_put((h[rows], z[rows], weights))
-        raw, cross, part = jit_anew(_derivatives)(loss, head, chunk, None, mesh)
+        raw, cross, part = _derivatives(loss, head, chunk, None, mesh)
         chunks.append((cross, raw) if clip is None else (cross, *_clipped(raw, clip)))
         heads.append(part)
     head_hessian = np.array(jax.device_get(heads), np.float64).sum(0)

@@ -16,7 +16,7 @@ from ..task.gaussian.batches import sample_loss
 from ..task.gaussian.data import Frame
 from ..task.gaussian.matrix import DenseMatrix
 from ..task.training import Training
-from .blocks import Loss, WithHead
+from .blocks import Loss, SampledBlocks, WithHead, sampled_blocks
 from .classes import Classes, Eigenbasis
 from .history import History, Inputs, host_normals
 from .inputs import outside
@@ -48,6 +48,7 @@ class Samples(NamedTuple):
         teacher: Orthonormal rows along which alignment is measured, in the user's coordinates.
         scales: The standard deviation of each coordinate in the bulk.
         members: Each input has the offset `members @ means`.
+        shrink: The factors of a clip, as `sampled_blocks` gives them.
     """
 
     loss: Loss
@@ -59,6 +60,7 @@ class Samples(NamedTuple):
     isolated: Isolated
     members: Float[np.ndarray, "n classes"]
     means: Float[np.ndarray, "classes d"]
+    shrink: Float[np.ndarray, "n m m"] | None = None
 
     @property
     def size(self) -> int:
@@ -68,6 +70,9 @@ class Samples(NamedTuple):
     def scaled(self, rows: Float[Array, "m d"]) -> Float[Array, "m d"]:
         """`rows` times the square root of the inputs' covariance."""
         return self.isolated.times(rows, 0.5) * self.scales
+
+    def blocks(self, clip: float | None) -> SampledBlocks:
+        return sampled_blocks(self.loss, self.head, self.h, self.labels, clip)
 
     def without_signal(self) -> "Samples":
         """The same blocks, with the head held fixed, no isolated variance and no offset."""

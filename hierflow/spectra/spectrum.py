@@ -7,7 +7,7 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import ArrayLike, Float
 
-from .._core.checks import as_float
+from .._core.checks import as_float, check_choice
 from .._core.results import AbstractResult, Estimate, Evidence, Status
 from .measured.density import LanczosDensity
 from .theory.density import solved_at
@@ -107,8 +107,7 @@ def _part(estimate: Estimate, index: slice | np.ndarray) -> Estimate:
 
 def sign_of(side: str) -> int:
     """-1 for "left" and +1 for "right"."""
-    if side not in SIDES:
-        raise ValueError(f'side must be "left" or "right", but it is {side!r}.')
+    check_choice("side", side, SIDES)
     return SIDES[side]
 
 
@@ -131,10 +130,10 @@ class SpectrumEnd(NamedTuple):
         edge_error: What rounding or a finite number of steps leaves, like `extreme_error`.
     """
 
-    edge: float
-    fluctuation: float
-    outliers: Eigenvalues
     extreme: float
+    edge: float = np.nan
+    fluctuation: float = np.nan
+    outliers: Eigenvalues = Eigenvalues()
     margin: float = np.nan
     edge_error: float = 0.0
     extreme_error: float = 0.0
@@ -145,10 +144,10 @@ class RunSpectrum(NamedTuple):
 
     left: SpectrumEnd
     right: SpectrumEnd
-    in_gaps: Eigenvalues
     leading: Float[np.ndarray, " leading"]
-    clipped_fraction: float
-    converged: bool
+    in_gaps: Eigenvalues = Eigenvalues()
+    clipped_fraction: float = 0.0
+    converged: bool = True
 
 
 def over_runs(runs: list[RunSpectrum]) -> dict[str, Any]:
@@ -162,24 +161,23 @@ def over_runs(runs: list[RunSpectrum]) -> dict[str, Any]:
     def both_ends(name: str) -> np.ndarray:
         return np.array([[getattr(run.left, name), getattr(run.right, name)] for run in runs])
 
+    def with_error(name: str) -> Estimate:
+        # Numerical errors can share a sign, so runs do not average them out.
+        mean, spread = Estimate.of(both_ends(name))
+        return Estimate(mean, np.hypot(spread, both_ends(f"{name}_error").mean(0)))
+
     with np.errstate(invalid="ignore"):  # An infinite edge has no error.
         return {
-            "edges": with_numerical_error(both_ends("edge"), both_ends("edge_error")),
+            "edges": with_error("edge"),
             "outliers": outliers,
             "alignments": alignments,
-            "extremes": with_numerical_error(both_ends("extreme"), both_ends("extreme_error")),
+            "extremes": with_error("extreme"),
             "leading": Estimate.of([run.leading for run in runs]),
             "fluctuation": both_ends("fluctuation").mean(0),
             "margins": Estimate.of(both_ends("margin")),
             "clipped_fraction": float(np.mean([run.clipped_fraction for run in runs])),
             "status": Status.of("not_converged", where=not all(run.converged for run in runs)),
         }
-
-
-def with_numerical_error(values: np.ndarray, errors: np.ndarray) -> Estimate:
-    """The mean over runs. Numerical errors can share a sign, so runs do not average them out."""
-    mean, spread = Estimate.of(values)
-    return Estimate(mean, np.hypot(spread, np.mean(errors, axis=0)))
 
 
 def by_rank(ends: list[SpectrumEnd]) -> tuple[Estimate, Estimate]:

@@ -30,7 +30,7 @@ def both(loss, dimension):
     draws = []
     for data_key, matrix_key, start_key in keys:
         samples, inputs = run.on_inputs(data_key)
-        draws.append(lanczos(samples, inputs.lazy(matrix_key), None, PRODUCTS, 1, start_key))
+        draws.append(lanczos(samples, inputs.lazy(matrix_key), PRODUCTS, 1, start_key))
     return hf.hessian_spectrum(limit), draws
 
 

@@ -151,3 +151,29 @@ def test_each_call_sees_the_present_value_of_a_closure():
     for scale in (1.0, 3.0, np.array(4.0), np.array(5.0)):
         assert hf.spectra.hessian(loss, np.ones(2)).mv(jnp.ones(2))[0] == scale
         assert hf.spectra.hessian_blocks(sample_loss, None, X, X).blocks[0, 0, 0] == scale
+
+
+def test_an_operator_keeps_the_values_that_it_was_built_with():
+    def loss(w):
+        return scale * jnp.sum(w**2) / 2
+
+    scale = 6.0
+    first = hf.spectra.hessian(loss, np.ones(2))
+    scale = 7.0
+    assert first.mv(jnp.ones(2))[0] == 6
+    scale = 6.0
+    assert hf.spectra.hessian(loss, np.ones(2)).mv(jnp.ones(2))[0] == 6
+    with pytest.raises(ValueError, match="got the shapes"):
+        first.mv(jnp.ones(3))
+
+
+def test_lanczos_sees_the_present_value_of_what_a_users_operator_reads():
+    class Scaled(lx.DiagonalLinearOperator):
+        def mv(self, vector):
+            return scale * self.diagonal * vector
+
+    operator = Scaled(jnp.array([1.0, 2.0]))
+    for scale in (1.0, 3.0):
+        assert hf.spectra.eigenpairs(operator).values == pytest.approx(2 * scale)
+        nodes = hf.spectra.lanczos_density(operator, key=jax.random.key(0)).nodes
+        assert nodes.max() == pytest.approx(2 * scale)

@@ -6,7 +6,6 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import lineax as lx
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
@@ -14,11 +13,12 @@ from ..._core.results import Status
 from ...task import Gaussian, Mixture, Sampler, Task
 from ...task.training import RunState, Training
 from ..request import Request
-from ..spectrum import Eigenvalues, RunSpectrum, SpectrumEnd, over_runs
+from ..spectrum import RunSpectrum, SpectrumEnd, over_runs
 from .density import LanczosDensity, quadrature_rules
 from .eigenvalues import eigenpairs
 from .first_layer_lanczos import TOLERANCE
 from .operators import hessian
+from .traced import Operator, as_operator
 
 _PROBES = 8
 """Of the density, in all runs together."""
@@ -31,7 +31,7 @@ def measure_any_task(request: Request, step: int) -> dict[str, Any]:
     spectra, rules, status = [], [], Status.of()
     for run, key in enumerate(keys):
         data_key, start_key, probe_key = jax.random.split(key, 3)
-        operator = _hessian(request, run, step, data_key)
+        operator = as_operator(_hessian(request, run, step, data_key))
         shared: dict[str, Any] = {"key": start_key, "max_bytes": request.max_bytes}
         count = min(request.leading, operator.in_size())
         top = eigenpairs(operator, count, tolerance=TOLERANCE / 10, **shared)
@@ -40,29 +40,17 @@ def measure_any_task(request: Request, step: int) -> dict[str, Any]:
         rules.append(quadrature_rules(operator, probe_key, probes, steps, request.max_bytes))
         status = status.then(top.status).then(bottom.status).then(rules[-1].status)
         left, right = (
-            SpectrumEnd(
-                edge=np.nan,
-                fluctuation=np.nan,
-                outliers=Eigenvalues(),
-                extreme=float(found.values[0]),
-                extreme_error=float(found.residual_norms[0]),
-            )
+            SpectrumEnd(float(found.values[0]), extreme_error=float(found.residual_norms[0]))
             for found in (bottom, top)
         )
-        spectra.append(RunSpectrum(left, right, Eigenvalues(), np.asarray(top.values), 0.0, True))
+        spectra.append(RunSpectrum(left, right, np.asarray(top.values)))
     nodes = jnp.concatenate([rule.nodes for rule in rules])
     density = LanczosDensity(nodes, jnp.concatenate([rule.weights for rule in rules]), status)
-    return over_runs(spectra) | {
-        "outliers": None,
-        "alignments": None,
-        "route": "lanczos",
-        "spikes": {},
-        "status": status,
-        "_bulk": density,
-    }
+    fields = over_runs(spectra) | {"outliers": None, "alignments": None, "status": status}
+    return fields | {"route": "lanczos", "spikes": {}, "_bulk": density}
 
 
-def _hessian(request: Request, run: int, step: int, key: PRNGKeyArray) -> lx.AbstractLinearOperator:
+def _hessian(request: Request, run: int, step: int, key: PRNGKeyArray) -> Operator:
     evolution, task = request.evolution, request.evolution.task
     process, state = evolution.replay(run, step)
     parameters, (fixed, frame) = process.scored(state), state.instance

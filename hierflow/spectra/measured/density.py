@@ -10,7 +10,6 @@ from collections.abc import Callable
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import lineax as lx
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
@@ -18,8 +17,9 @@ from ..._core.checks import as_float, check_count, check_positive
 from ..._core.linalg import symmetric
 from ..._core.results import AbstractResult, Estimate, Evidence, Status
 from ..._core.sharding import memory_budget
-from .krylov import Krylov, Operator, as_operator, coarsest_eps, flatten, is_asymmetric
-from .three_term import has_room_for, tridiagonals
+from .krylov import Krylov, coarsest_eps, flatten, is_asymmetric
+from .three_term import has_room_for, lanczos_steps
+from .traced import Operator, TracedOperator, as_operator
 
 
 class LanczosDensity(AbstractResult):
@@ -113,23 +113,27 @@ def lanczos_density(
 
 
 def quadrature_rules(
-    operator: lx.AbstractLinearOperator,
-    key: PRNGKeyArray,
-    probes: int,
-    steps: int,
-    max_bytes: float,
+    operator: TracedOperator, key: PRNGKeyArray, probes: int, steps: int, max_bytes: float
 ) -> LanczosDensity:
     """`lanczos_density` for arguments that have been checked."""
     steps = min(steps, operator.in_size())
     if has_room_for(steps + 1, operator, 0, max_bytes):
-        return _with_basis(operator, key, probes, steps)
-    return _without_basis(operator, key, probes, steps)
+        nodes, weights, asymmetric = _with_basis(operator, key, probes, steps)
+    else:
+        rules = [_without_basis(operator, each, steps) for each in jax.random.split(key, probes)]
+        nodes, weights, asymmetric = map(jnp.array, zip(*rules))
+    status = Status.of("non_finite", where=~jnp.isfinite(nodes).all())
+    status = status.then(Status.of("failed_probe", where=asymmetric.any()))
+    return LanczosDensity(nodes, weights, status)
+
+
+def filled(nodes: np.ndarray, weights: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray]:
+    """A shorter rule, with weightless copies of its last node."""
+    return np.pad(nodes, (0, steps - len(nodes)), "edge"), np.pad(weights, (0, steps - len(nodes)))
 
 
 @eqx.filter_jit
-def _with_basis(
-    operator: lx.AbstractLinearOperator, key: PRNGKeyArray, probes: int, steps: int
-) -> LanczosDensity:
+def _with_basis(operator: TracedOperator, key: PRNGKeyArray, probes: int, steps: int) -> tuple:
     flat = flatten(operator.mv, operator.in_structure())
 
     def one_probe(index: Array) -> tuple[Array, Array, Array]:
@@ -140,27 +144,14 @@ def _with_basis(
         nodes, vectors = jnp.linalg.eigh(symmetric(projected))
         return nodes, vectors[0] ** 2, is_asymmetric(projected, flat.eps)
 
-    with jax.default_matmul_precision("highest"):
-        return _rules(*jax.lax.map(one_probe, jnp.arange(probes)))
+    return jax.lax.map(one_probe, jnp.arange(probes))
 
 
-def _without_basis(
-    operator: lx.AbstractLinearOperator, key: PRNGKeyArray, probes: int, steps: int
-) -> LanczosDensity:
-    like = operator.in_structure()
-    (nodes, weights), asymmetric = np.zeros((2, probes, steps)), np.zeros(probes, bool)
-    for probe, own_key in enumerate(jax.random.split(key, probes)):
-        *_, matrix = itertools.islice(tridiagonals(operator, own_key), steps)
-        values, vectors = matrix.ritz()
-        # A rule that ended early is exact. It is filled up with nodes of weight zero.
-        nodes[probe] = np.pad(values, (0, steps - len(values)), "edge")
-        weights[probe, : len(values)] = vectors[0] ** 2
-        asymmetric[probe] = matrix.is_asymmetric(coarsest_eps(like), np.abs(values).max())
-    dtype = jnp.result_type(jnp.float32, *jax.tree.leaves(like))
-    return _rules(jnp.asarray(nodes, dtype), jnp.asarray(weights, dtype), jnp.asarray(asymmetric))
-
-
-def _rules(nodes: Array, weights: Array, asymmetric: Array) -> LanczosDensity:
-    status = Status.of("non_finite", where=~jnp.isfinite(nodes).all())
-    status = status.then(Status.of("failed_probe", where=asymmetric.any()))
-    return LanczosDensity(nodes, weights, status)
+def _without_basis(operator: TracedOperator, key: PRNGKeyArray, steps: int) -> tuple:
+    """One rule. If it ends early it is exact."""
+    *_, matrix = (matrix for _, matrix in itertools.islice(lanczos_steps(operator, key), steps))
+    values, vectors = matrix.ritz()
+    rule = np.array(
+        filled(values, vectors[0] ** 2, steps), jnp.result_type("float32", *operator.leaves)
+    )
+    return *rule, matrix.is_asymmetric(coarsest_eps(operator.leaves), np.abs(values).max())

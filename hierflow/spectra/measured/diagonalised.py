@@ -7,13 +7,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Float
 
-from ..._core.checks import (
-    check_count,
-    check_finite,
-    check_memory,
-    check_positive,
-    leading_size,
-)
+from ..._core.checks import check_count, check_finite, check_memory, check_positive, leading_size
 from ..._core.chunks import chunked_sum
 from ..._core.linalg import dot
 from ..._core.results import AbstractResult, Evidence, Status

@@ -1,12 +1,10 @@
 """Extreme eigenpairs of a symmetric operator: densely, with restarts, or one at a time."""
 
-from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import lineax as lx
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
@@ -18,24 +16,14 @@ from ..._core.sharding import memory_budget
 from .krylov import (
     FlatOperator,
     Krylov,
-    Operator,
-    as_operator,
     coarsest_eps,
     flatten,
     is_asymmetric,
     random_rows,
     rounding,
 )
-from .three_term import (
-    Tridiagonal,
-    Vector,
-    add_multiple,
-    has_room_for,
-    lanczos_steps,
-    normalised,
-    residual_norm,
-    tridiagonals,
-)
+from .three_term import Vector, add_multiple, has_room_for, lanczos_steps, normalised, product_less
+from .traced import Operator, TracedOperator, as_operator
 
 Which = Literal["largest", "smallest", "magnitude"]
 
@@ -74,14 +62,6 @@ class Goal(NamedTuple):
     max_steps: Array
     eps: float
 
-    def allowed(self, values: Array, operator_norm: ArrayLike) -> Array:
-        """The residual at which each eigenvalue has converged."""
-        return jnp.maximum(self.tolerance * jnp.abs(values), rounding(self.eps, operator_norm))
-
-    def aim(self, values: Array, operator_norm: Array) -> Array:
-        """Where an iteration stops. It leaves room for the rounding of the recomputed residual."""
-        return jnp.maximum(self.tolerance * jnp.abs(values) / 2, self.eps * operator_norm)
-
     def status(
         self,
         values: Array,
@@ -91,7 +71,8 @@ class Goal(NamedTuple):
         spent: ArrayLike,
     ) -> Status:
         """`spent` says whether the iteration stopped for lack of steps."""
-        missed = ~(residuals <= self.allowed(values, operator_norm)).all()
+        allowed = jnp.maximum(self.tolerance * jnp.abs(values), rounding(self.eps, operator_norm))
+        missed = ~(residuals <= allowed).all()
         return (
             Status.of("non_finite", where=~jnp.isfinite(residuals).all())
             .then(Status.of("failed_probe", where=asymmetric))
@@ -149,9 +130,8 @@ def eigenpairs(
 
 
 @eqx.filter_jit
-def _compiled(operator: lx.AbstractLinearOperator, goal: Goal, key: PRNGKeyArray) -> Eigenpairs:
-    with jax.default_matmul_precision("highest"):
-        return with_basis(flatten(operator.mv, operator.in_structure()), goal, key)
+def _compiled(operator: TracedOperator, goal: Goal, key: PRNGKeyArray) -> Eigenpairs:
+    return with_basis(flatten(operator.mv, operator.in_structure()), goal, key)
 
 
 class _Search(NamedTuple):
@@ -232,8 +212,9 @@ def _restarted(flat: FlatOperator, goal: Goal, active: int, key: PRNGKeyArray) -
         )
 
     def unfinished(state: _Search) -> Array:
-        missed = (state.residuals > goal.aim(state.values, state.operator_norm)).any()
-        return missed & (state.steps < goal.max_steps) & ~state.asymmetric
+        # Half the tolerance leaves room for the rounding of the recomputed residual.
+        aim = jnp.maximum(goal.tolerance * abs(state.values) / 2, goal.eps * state.operator_norm)
+        return (state.residuals > aim).any() & (state.steps < goal.max_steps) & ~state.asymmetric
 
     start = _Search(
         krylov=Krylov.of(random_rows(key, count, flat.size, flat.dtype), active),
@@ -247,9 +228,7 @@ def _restarted(flat: FlatOperator, goal: Goal, active: int, key: PRNGKeyArray) -
     return jax.lax.while_loop(unfinished, cycle, start)
 
 
-def _one_at_a_time(
-    operator: lx.AbstractLinearOperator, goal: Goal, key: PRNGKeyArray
-) -> Eigenpairs:
+def _one_at_a_time(operator: TracedOperator, goal: Goal, key: PRNGKeyArray) -> Eigenpairs:
     """Each pair from two passes of Lanczos without a basis, orthogonal to the earlier pairs.
 
     The first pass converges the eigenvalue. The second repeats it, and adds up the eigenvector
@@ -260,7 +239,7 @@ def _one_at_a_time(
     operator_norm, asymmetric, spent = 0.0, False, False
     budget = max(int(goal.max_steps) // (2 * goal.number), 1)
     for own_key in jax.random.split(key, goal.number):
-        for matrix in tridiagonals(operator, own_key, vectors):
+        for matrix in (matrix for _, matrix in lanczos_steps(operator, own_key, vectors)):
             ritz_values, ritz_vectors = matrix.ritz()
             best = np.argmin(goal.rank(ritz_values))
             value, mixture = ritz_values[best], ritz_vectors[:, best]
@@ -273,29 +252,30 @@ def _one_at_a_time(
             if is_exact or is_close or asymmetric or len(mixture) >= budget:
                 break
         spent |= len(mixture) >= budget
-        vectors.append(_ritz_vector(lanczos_steps(operator, own_key, vectors), mixture, vectors))
+        vectors.append(_ritz_vector(operator, own_key, mixture, vectors))
         values.append(value)
-        residuals.append(residual_norm(operator, value, vectors[-1]))
+        copy = jax.tree.map(jnp.copy, vectors[-1])
+        residuals.append(normalised(product_less(operator, vectors[-1], float(value), copy)[0])[1])
         steps += 2 * len(mixture) + 1
 
     order = np.argsort(goal.rank(np.array(values)))
     vectors = [vectors[index] for index in order]
-    like, structure = jax.tree.flatten(operator.in_structure())
-    dtype = jnp.result_type(jnp.float32, *like)
+    like, dtype = operator.leaves, jnp.result_type(jnp.float32, *operator.leaves)
     # Each leaf is let go once it is stacked, so the eigenvectors are never held twice.
     stacked = [jnp.stack([each.pop(0) for each in vectors]).astype(leaf.dtype) for leaf in like]
     found, misfits = jnp.asarray(values, dtype)[order], jnp.asarray(residuals, dtype)[order]
     status = goal.status(found, misfits, operator_norm, asymmetric, spent)
     return Eigenpairs(
-        found, jax.tree.unflatten(structure, stacked), misfits, jnp.asarray(steps), status
+        found, operator.structure.unflatten(stacked), misfits, jnp.asarray(steps), status
     )
 
 
 def _ritz_vector(
-    steps: Iterator[tuple[Vector, Tridiagonal]], mixture: np.ndarray, avoid: list[Vector]
+    operator: TracedOperator, key: PRNGKeyArray, mixture: np.ndarray, avoid: list[Vector]
 ) -> Vector:
     """The unit vector with these coordinates in the Lanczos vectors."""
+    steps = lanczos_steps(operator, key, avoid)
     total = [float(mixture[0]) * leaf for leaf in next(steps)[0]]
     for factor in mixture[1:]:
-        total = add_multiple(total, factor, next(steps)[0])
+        total = add_multiple(total, float(factor), next(steps)[0])
     return normalised(total, avoid)[0]

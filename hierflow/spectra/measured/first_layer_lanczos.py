@@ -94,24 +94,15 @@ def _bytes(run: Run, steps: int) -> int:
 
 
 class LanczosSearch:
-    """The Ritz pairs of one Hessian, which the caller refines until they are good enough.
-
-    `shrink` holds the factors of a clip, as `sampled_blocks` gives them.
-    """
+    """The Ritz pairs of one Hessian, which the caller refines until they are good enough."""
 
     def __init__(
-        self,
-        run: Run,
-        samples: Samples,
-        inputs: Inputs,
-        shrink: np.ndarray | None,
-        request: Request,
-        key: PRNGKeyArray,
+        self, run: Run, samples: Samples, inputs: Inputs, request: Request, key: PRNGKeyArray
     ) -> None:
         steps = request.lanczos_steps
         remedy = "use fewer copies, samples, training steps or Lanczos steps"
         check_memory(_bytes(run, steps), request.max_bytes, remedy)
-        self._run, self._samples, self._inputs, self._shrink = run, samples, inputs, shrink
+        self._run, self._samples, self._inputs = run, samples, inputs
         self._key, self._matrix_key = jax.random.split(key)
         self._max_bytes, self._first_steps = request.max_bytes, steps
         # Only a symmetry between rows of `W` repeats an eigenvalue, so one row needs one start.
@@ -124,9 +115,8 @@ class LanczosSearch:
         steps = size if size <= min(2 * steps, _MOST_STEPS) else steps
         stays_lazy = not self._run.is_cheaper_whole(steps) and self._run.has_history()
         most = _LAZY_GROWTH * self._first_steps if stays_lazy else _MOST_STEPS
-        if len(self.ritz.values) == size or steps > most:
-            return False
-        if _bytes(self._run, steps) > self._max_bytes:
+        is_too_large = steps > most or _bytes(self._run, steps) > self._max_bytes
+        if is_too_large or len(self.ritz.values) == size:
             return False
         self._solve(steps, self.ritz.starts)
         return True
@@ -146,19 +136,12 @@ class LanczosSearch:
             self._inputs = self._inputs.dense(self._matrix_key)
         known = self._inputs
         matrix = known.lazy(self._matrix_key) if isinstance(known, History) else known
-        self.ritz = lanczos(self._samples, matrix, self._shrink, steps, starts, self._key)
+        self.ritz = lanczos(self._samples, matrix, steps, starts, self._key)
 
 
-def lanczos(
-    samples: Samples,
-    matrix: Matrix,
-    shrink: np.ndarray | None,
-    steps: int,
-    starts: int,
-    key: PRNGKeyArray,
-) -> Ritz:
+def lanczos(samples: Samples, matrix: Matrix, steps: int, starts: int, key: PRNGKeyArray) -> Ritz:
     """Band Lanczos: `steps` products with the Hessian, from that many random `starts`."""
-    found, along_teacher = _recurrence(samples, matrix, shrink, steps, starts, key)
+    found, along_teacher = _recurrence(samples, matrix, steps, starts, key)
     eps, columns = float(np.finfo(found.dtype).eps), np.asarray(found, np.float64)
     projected, beyond = columns[:, :steps], columns[:, steps:]
     if not np.isfinite(columns).all():
@@ -189,23 +172,15 @@ def lanczos(
 
 @jit_anew
 def _recurrence(
-    samples: Samples,
-    matrix: Matrix,
-    shrink: np.ndarray | None,
-    steps: int,
-    starts: int,
-    key: PRNGKeyArray,
+    samples: Samples, matrix: Matrix, steps: int, starts: int, key: PRNGKeyArray
 ) -> tuple[Array, Array]:
     """The coordinates of each product in the Lanczos basis, and each vector's teacher part."""
-    h, labels, teacher = samples.h, samples.labels, samples.teacher
-    (count, width), dtype = h.shape, h.dtype
-    split, members, means = width * teacher.shape[1], samples.members, samples.means
+    h, teacher, shrink = samples.h, samples.teacher, samples.shrink
+    width, members, means = h.shape[1], samples.members, samples.means
+    split = width * teacher.shape[1]  # Where the entries of `W` end, and the head begins.
 
     def mean_loss(head: Array, h: Array) -> Array:
-        return (
-            jax.vmap(samples.loss, (None, 0, 0))(head, h, jax.tree.map(jnp.asarray, labels)).sum()
-            / count
-        )
+        return jax.vmap(samples.loss, (None, 0, 0))(head, h, jnp.asarray(samples.labels)).mean()
 
     def clipped(rows: Array) -> Array:
         return rows if shrink is None else (shrink * rows[:, None]).sum(-1)
@@ -220,7 +195,7 @@ def _recurrence(
 
     with jax.default_matmul_precision("highest"):
         curvature = jax.vjp(jax.grad(mean_loss, (0, 1)), samples.head, h)[1]
-        first = random_rows(jax.random.fold_in(key, 0), starts, samples.size, dtype)
+        first = random_rows(jax.random.fold_in(key, 0), starts, samples.size, h.dtype)
         basis, projected = Krylov.of(first, steps).scan(product, matrix.grown(steps, width), key)[1]
         along_teacher = basis[:steps, :split].reshape(steps, width, -1) @ teacher.T
     return projected.T, along_teacher.reshape(steps, -1)

@@ -13,12 +13,11 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from ..._core.results import Status
-from ..blocks import sampled_blocks
 from ..history import History
 from ..request import Request
 from ..samples import Run
 from ..spectrum import SIDES, RunSpectrum, SpectrumEnd, over_runs
-from .density import LanczosDensity
+from .density import LanczosDensity, filled
 from .first_layer_lanczos import LanczosSearch, Ritz
 
 _SPACINGS = 3
@@ -67,25 +66,31 @@ def measure_runs(request: Request, step: int) -> dict[str, Any]:
     def spectrum(run: MeasuredRun) -> RunSpectrum:
         ritz, ends = run.real, (end(run.real, -1), end(run.real, 1))
         leading = np.where(ritz.converged, ritz.values, np.nan)[ritz.outermost(1, request.leading)]
-        return RunSpectrum(
-            *ends, ritz.at(run.in_gaps), leading, run.clipped_fraction, run.converged
-        )
+        in_gaps = ritz.at(run.in_gaps)
+        return RunSpectrum(*ends, leading, in_gaps, run.clipped_fraction, run.converged)
 
-    fields = over_runs([spectrum(run) for run in runs])
-    return fields | {"spikes": {}, "route": "lanczos", "_bulk": _density(reals)}
+    # Each run's Ritz values are one quadrature rule of the density.
+    steps = max(len(ritz.values) for ritz in reals)
+    nodes, weights = map(jnp.array, zip(*(filled(r.values, r.weights, steps) for r in reals)))
+    fields = {
+        "spikes": {},
+        "route": "lanczos",
+        "_bulk": LanczosDensity(nodes, weights, Status.of()),
+    }
+    return over_runs([spectrum(run) for run in runs]) | fields
 
 
 def _measure(run: Run, request: Request, key: PRNGKeyArray) -> MeasuredRun:
     """Two runs of Lanczos at the task's own size, refined until all that is reported converges."""
     data_key, start_key, control_key = jax.random.split(key, 3)
     samples, inputs = run.on_inputs(data_key)
-    plain, shrink, fraction = samples.without_signal(), None, 0.0
+    fraction = 0.0
     if request.clip is not None:
-        clipped = sampled_blocks(plain.loss, None, plain.h, plain.labels, request.clip)
-        shrink, fraction = clipped.shrink, clipped.clipped_fraction
-    unseen = History.fresh(run.weights[:0], run.count, control_key)
-    real = LanczosSearch(run, samples, inputs, shrink, request, start_key)
-    control = LanczosSearch(run, plain, unseen, shrink, request, control_key)
+        clipped = samples.without_signal().blocks(request.clip)
+        samples, fraction = samples._replace(shrink=clipped.shrink), clipped.clipped_fraction
+    plain, unseen = samples.without_signal(), History.fresh(run.weights[:0], run.count, control_key)
+    real = LanczosSearch(run, samples, inputs, request, start_key)
+    control = LanczosSearch(run, plain, unseen, request, control_key)
 
     while True:
         ritz = real.ritz
@@ -104,14 +109,6 @@ def _measure(run: Run, request: Request, key: PRNGKeyArray) -> MeasuredRun:
         if (converged and has_leading) or not real.refine():
             return MeasuredRun(ritz, control.ritz, in_gaps, fraction, bool(converged))
         control.refine()
-
-
-def _density(runs: list[Ritz]) -> LanczosDensity:
-    """Each run's Ritz values as one quadrature rule. Shorter rules get nodes of weight zero."""
-    steps = max(len(ritz.values) for ritz in runs)
-    nodes = [np.pad(ritz.values, (0, steps - len(ritz.values)), "edge") for ritz in runs]
-    weights = [np.pad(ritz.weights, (0, steps - len(ritz.values))) for ritz in runs]
-    return LanczosDensity(jnp.asarray(np.stack(nodes)), jnp.asarray(np.stack(weights)), Status.of())
 
 
 def _outlier_count(reals: list[Ritz], controls: list[Ritz], side: int) -> tuple[int, float]:

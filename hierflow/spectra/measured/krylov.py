@@ -5,15 +5,12 @@ from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import lineax as lx
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 
 from ..._core.jaxlib import in_turn
 from ..._core.linalg import dot, norm
-from ..inputs import as_working_float
 
-Operator: TypeAlias = lx.AbstractLinearOperator | ArrayLike
 Product: TypeAlias = Callable[[PyTree], PyTree]
 
 
@@ -30,16 +27,6 @@ class FlatOperator(NamedTuple):
     size: int
     dtype: jnp.dtype
     eps: float
-
-
-def as_operator(operator: Operator) -> lx.AbstractLinearOperator:
-    """A square Lineax operator, from one or from a matrix."""
-    if not isinstance(operator, lx.AbstractLinearOperator):
-        operator = lx.MatrixLinearOperator(as_working_float("A dense operator", operator, 2))
-    if operator.in_size() != operator.out_size() or not operator.in_size():
-        shape = operator.out_size(), operator.in_size()
-        raise ValueError(f"The operator must be square and not empty, but it is {shape}.")
-    return operator
 
 
 def flatten(product: Product, like: PyTree) -> FlatOperator:

@@ -5,103 +5,27 @@ for a function with a custom VJP.
 """
 
 from collections.abc import Callable, Hashable
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import lineax as lx
 import numpy as np
-from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, PyTree
 
-from ..._core.checks import HIGHEST, check_count, leading_size
+from ..._core.checks import check_count, leading_size
 from ..._core.chunks import chunked_sum
+from ..._core.linalg import dot
 from ..._core.parameters import Rebuild, as_real, from_real, split_parameters
 from ..._core.patterns import Selection
-from ..._core.programs import digest_of_arrays, is_being_traced
 from ..._core.sharding import device_count
-from ..._core.tracing import trace
+from ..._core.tracing import version_of
 from ...models.losses import half_squared_error
 from ..inputs import as_blocks, as_working_float
+from .traced import TracedOperator, widened
 from .training_mode import refuse_training_mode
-
-
-class CurvatureOperator(lx.AbstractLinearOperator):
-    """The symmetric operator `v -> mean over rows of product(context, rows, v)`.
-
-    Unlike `lx.FunctionLinearOperator` it holds no traced program, so the operators of one model at
-    different steps of training share their compiled code.
-    """
-
-    product: Callable = eqx.field(static=True)
-    context: PyTree
-    data: PyTree
-    like: PyTree
-    """Arrays with the structure of a vector."""
-    chunk_size: int | None = eqx.field(static=True)
-    mesh: Mesh | None = eqx.field(static=True)
-    version: Hashable = eqx.field(static=True, default=None, repr=False)
-    """What the user's functions compute now. `jit` alone would miss a global that has changed."""
-
-    def __check_init__(self) -> None:
-        device_count(self.mesh)
-        if self.chunk_size is not None:
-            check_count("chunk_size", self.chunk_size)
-
-    @eqx.filter_jit
-    def mv(self, vector: PyTree) -> PyTree:
-        # Summing in at least float32 keeps a half-precision model's chunks from being rounded away.
-        def on_rows(rows: PyTree) -> PyTree:
-            result = self.product(self.context, rows, vector)
-            return jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, "float32")), result)
-
-        with jax.default_matmul_precision("highest"):
-            if self.data is None:
-                total, count = on_rows(None), 1
-            else:
-                total = chunked_sum(on_rows, self.data, self.chunk_size, self.mesh)
-                count = leading_size("data", self.data)
-        return jax.tree.map(lambda x, like: (x / count).astype(like.dtype), total, self.like)
-
-    def as_matrix(self) -> Array:
-        flat, unravel = ravel_pytree(self.like)
-
-        def column(unit: Array) -> Array:
-            return ravel_pytree(self.mv(unravel(unit)))[0]
-
-        return jax.lax.map(column, jnp.eye(flat.size, dtype=flat.dtype))
-
-    def transpose(self) -> "CurvatureOperator":
-        return self
-
-    def in_structure(self) -> PyTree:
-        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self.like)
-
-    def out_structure(self) -> PyTree:
-        return self.in_structure()
-
-
-def _as_function(operator: CurvatureOperator) -> lx.FunctionLinearOperator:
-    return lx.FunctionLinearOperator(operator.mv, operator.in_structure(), lx.symmetric_tag)
-
-
-# Lineax asks these questions of every operator class.
-for _same in (lx.linearise, lx.conj):
-    _same.register(CurvatureOperator, lambda operator: operator)
-for _dense in (lx.materialise, lx.diagonal, lx.tridiagonal):
-    _dense.register(CurvatureOperator, lambda operator, dense=_dense: dense(_as_function(operator)))
-lx.is_symmetric.register(CurvatureOperator, lambda operator: True)
-for _unknown in (
-    lx.is_diagonal,
-    lx.is_tridiagonal,
-    lx.has_unit_diagonal,
-    lx.is_lower_triangular,
-    lx.is_upper_triangular,
-    lx.is_positive_semidefinite,
-    lx.is_negative_semidefinite,
-):
-    _unknown.register(CurvatureOperator, lambda operator: False)
 
 
 def hessian(
@@ -118,7 +42,7 @@ def hessian(
     The operator acts on the parameters that `hf.train` would move, in the tree of the model with
     `None` elsewhere. So batch statistics are left out, and a shared NNX variable counts once. A
     complex leaf is given as its real and imaginary parts, stacked on a new first axis. A product
-    costs about three gradients.
+    costs about three gradients. The operator keeps the present values of all that `loss` reads.
 
     With `data`, each example is scored alone, so a layer in training mode such as BatchNorm is
     refused. For the curvature under the batch's own statistics, pass a `loss(model)` of the batch.
@@ -132,7 +56,7 @@ def hessian(
         chunk_size: Examples held in memory at once; by default all.
         mesh: Devices to share the examples over.
     """
-    context = _Context.of(model, parameters, loss)
+    context = _Context(loss, None, *split_parameters(model, parameters, option="parameters"))
     return _on_model(_hessian_product, context, data, chunk_size, mesh)
 
 
@@ -150,14 +74,11 @@ def gauss_newton(
 
     Args:
         function: `function(model, x)`, the output on one input.
-        model: As in `hessian`.
         data: `(x, y)`, with one row per example.
         loss: `loss(output, y)` on one example; by default half the squared error.
-        parameters: As in `hessian`.
-        chunk_size: Examples held in memory at once; by default all.
-        mesh: Devices to share the examples over.
+        model: As in `hessian`, like the remaining arguments.
     """
-    context = _Context.of(model, parameters, loss, function)
+    context = _Context(loss, function, *split_parameters(model, parameters, option="parameters"))
     return _on_model(_gauss_newton_product, context, _pair(data), chunk_size, mesh)
 
 
@@ -175,7 +96,7 @@ def residual_curvature(
 
     It is computed directly, so it stays accurate near zero loss. Arguments as in `gauss_newton`.
     """
-    context = _Context.of(model, parameters, loss, function)
+    context = _Context(loss, function, *split_parameters(model, parameters, option="parameters"))
     return _on_model(_residual_product, context, _pair(data), chunk_size, mesh)
 
 
@@ -187,13 +108,12 @@ def weight_hessian(
     Args:
         blocks: `(n, m, m)`, as from `hessian_blocks`.
         inputs: `(n, d)`.
-        chunk_size: Examples held in memory at once; by default all.
-        mesh: Devices to share the examples over.
+        chunk_size: As in `hessian`, like `mesh`.
     """
     blocks, inputs = as_blocks(blocks), as_working_float("inputs", inputs, 2)
     leading_size("blocks and inputs", (blocks, inputs))
     like = jnp.zeros((blocks.shape[1], inputs.shape[1]), jnp.result_type(blocks, inputs))
-    return CurvatureOperator(_kronecker_product, None, (blocks, inputs), like, chunk_size, mesh)
+    return TracedOperator(_Mean(_kronecker_product, (blocks, inputs), chunk_size, mesh), like)
 
 
 def orthogonal_hessian(
@@ -224,57 +144,82 @@ def orthogonal_hessian(
         mirror[0] += np.copysign(1, mirror[0])
         mirror *= 2**0.5 / np.linalg.norm(mirror)
         basis = (basis - np.outer(basis @ mirror, mirror))[1:, 1:]
-        inputs = (inputs - jnp.outer(jnp.dot(inputs, mirror, precision=HIGHEST), mirror))[:, 1:]
+        inputs = (inputs - jnp.outer(dot(inputs, mirror), mirror))[:, 1:]
     return weight_hessian(blocks, inputs, chunk_size=chunk_size, mesh=mesh)
 
 
+class _Mean(eqx.Module):
+    """`v -> product(v, data) / rows`, for a `product` that adds over the rows of the data.
+
+    Attributes:
+        version: What the user's functions compute now. While it stays, so does the product's trace.
+    """
+
+    product: Callable
+    data: PyTree
+    chunk_size: int | None
+    mesh: Mesh | None
+    version: Hashable = eqx.field(static=True, default=None)
+
+    def __check_init__(self) -> None:
+        device_count(self.mesh)
+        if self.chunk_size is not None:
+            check_count("chunk_size", self.chunk_size)
+
+    @eqx.filter_jit
+    def __call__(self, vector: PyTree) -> PyTree:
+        if self.data is None:
+            return self.product(vector, None)
+
+        # Summing in at least float32 keeps a half-precision model's chunks from being rounded away.
+        def on_rows(rows: PyTree) -> PyTree:
+            return jax.tree.map(lambda x: x.astype(widened(x.dtype)), self.product(vector, rows))
+
+        total = chunked_sum(on_rows, self.data, self.chunk_size, self.mesh)
+        count = leading_size("data", self.data)
+        return jax.tree.map(lambda x, like: (x / count).astype(like.dtype), total, vector)
+
+
 class _Context(eqx.Module):
-    """The user's functions, and their model as a function of real coordinates."""
+    """The user's functions and model. Without a `function`, the loss itself calls the model."""
 
     loss: Callable
-    function: Callable | None
+    function: Any
     parameters: PyTree
     rebuild: Rebuild
 
-    @classmethod
-    def of(
-        cls, model: PyTree, chosen: Selection, loss: Callable, function: Callable | None = None
-    ) -> "_Context":
-        return cls(loss, function, *split_parameters(model, chosen, option="parameters"))
-
     @property
     def point(self) -> PyTree:
+        """The parameters as real coordinates."""
         return as_real(self.parameters)
-
-    def on_example(self, model: PyTree, example: PyTree) -> PyTree:
-        """Call the user's function that runs the model."""
-        return self.function(model, example[0]) if self.function else self.loss(model, example)
-
-    def value(self, example: PyTree) -> Array:
-        """The loss of one example, or with `None` that of the model alone."""
-        model = self.rebuild(self.parameters)
-        if self.function:
-            return self.loss(self.function(model, example[0]), example[1])
-        return self.loss(model) if example is None else self.loss(model, example)
 
     def model_at(self, point: PyTree) -> PyTree:
         return self.rebuild(from_real(point, self.parameters))
 
+    def score(self, model: PyTree, example: PyTree) -> Array:
+        """The loss of one example, or with `None` that of the model alone."""
+        if self.function:
+            return self.loss(self.function(model, example[0]), example[1])
+        return self.loss(model) if example is None else self.loss(model, example)
+
+    def outputs(self, point: PyTree, x: PyTree) -> tuple[PyTree, Callable]:
+        """The outputs on all rows of `x`, and the product with `J^T`."""
+        each = jax.vmap(lambda point, row: self.function(self.model_at(point), row), (None, 0))
+        return jax.vjp(lambda point: each(point, x), point)
+
 
 def _on_model(
     product: Callable, context: _Context, data: PyTree, chunk_size: int | None, mesh: Mesh | None
-) -> CurvatureOperator:
-    example = None
+) -> TracedOperator:
+    example, parameters, rebuild = None, context.parameters, context.rebuild
     if data is not None:
         data = jax.tree.map(jnp.asarray, data, is_leaf=_is_list_of_numbers)
         leading_size("data", data)
         example = jax.tree.map(lambda leaf: leaf[0], data)
-        refuse_training_mode(
-            lambda model: context.on_example(model, example), context.parameters, context.rebuild
-        )
-    program = trace(_Context.value, context, example)[0]
-    version = program.code, is_being_traced() or digest_of_arrays(program.constants)
-    return CurvatureOperator(product, context, data, context.point, chunk_size, mesh, version)
+        refuse_training_mode(lambda model: context.score(model, example), parameters, rebuild)
+    version = version_of(lambda own, x: own.score(own.model_at(own.point), x), context, example)
+    mean = _Mean(eqx.Partial(product, context), data, chunk_size, mesh, version)
+    return TracedOperator(mean, context.point)
 
 
 def _is_list_of_numbers(node: object) -> bool:
@@ -299,7 +244,7 @@ def _transposed_product(function: Callable, point: PyTree, vector: PyTree) -> Py
     return jax.vjp(function, point)[1](vector)[0]
 
 
-def _hessian_product(context: _Context, rows: PyTree, vector: PyTree) -> PyTree:
+def _hessian_product(context: _Context, vector: PyTree, rows: PyTree) -> PyTree:
     def total(point: PyTree) -> Array:
         if rows is None:
             return context.loss(context.model_at(point))
@@ -308,32 +253,21 @@ def _hessian_product(context: _Context, rows: PyTree, vector: PyTree) -> PyTree:
     return _transposed_product(jax.grad(total), context.point, vector)
 
 
-def _outputs_and_slope(context: _Context, rows: tuple) -> tuple[Callable, Callable]:
-    def outputs(point: PyTree) -> PyTree:
-        function = context.function
-        assert function is not None
-        return jax.vmap(lambda x: function(context.model_at(point), x))(rows[0])
-
-    return outputs, jax.grad(lambda values: _total(context.loss, values, rows[1]))
-
-
-def _gauss_newton_product(context: _Context, rows: tuple, vector: PyTree) -> PyTree:
-    outputs, slope = _outputs_and_slope(context, rows)
-    values, pull = jax.vjp(outputs, context.point)
+def _gauss_newton_product(context: _Context, vector: PyTree, rows: tuple) -> PyTree:
+    values, pull = context.outputs(context.point, rows[0])
+    slope = jax.grad(lambda values: _total(context.loss, values, rows[1]))
     change = _transposed_product(pull, values, (vector,))  # `pull` is `J^T`, so this is `J vector`.
     return pull(_transposed_product(slope, values, change))[0]
 
 
-def _residual_product(context: _Context, rows: tuple, vector: PyTree) -> PyTree:
-    outputs, slope = _outputs_and_slope(context, rows)
-
+def _residual_product(context: _Context, vector: PyTree, rows: tuple) -> PyTree:
     def gradient_at_fixed_slope(point: PyTree) -> PyTree:
-        values, pull = jax.vjp(outputs, point)
-        return pull(jax.lax.stop_gradient(slope(values)))[0]
+        values, pull = context.outputs(point, rows[0])
+        return pull(jax.lax.stop_gradient(jax.grad(_total, 1)(context.loss, values, rows[1])))[0]
 
     return _transposed_product(gradient_at_fixed_slope, context.point, vector)
 
 
-def _kronecker_product(context: None, rows: tuple[Array, Array], vector: Array) -> Array:
+def _kronecker_product(vector: Array, rows: tuple[Array, Array]) -> Array:
     blocks, inputs = rows
     return jnp.einsum("nab,nb->an", blocks, inputs @ vector.T) @ inputs

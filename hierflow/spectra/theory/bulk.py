@@ -8,17 +8,25 @@ from jaxtyping import Array, ArrayLike, Complex, Float, Inexact
 
 from ..._core.checks import as_float, check_count, check_positive, is_traced
 from ..._core.linalg import dot, symmetric
-from ..._core.results import Status
+from ..._core.results import AbstractResult, Evidence, Status
 from ..inputs import as_blocks, as_weights
-from .bulk_results import BulkSolution, Edges, Outliers
-from .density import atom_mass, solved_at, values_at
-from .equation import Law, in_units_of, make_law
+from .density import BulkSolution, atom_mass, solved_at, values_at
+from .equation import Law, make_law
 from .gaps import Gap, all_gaps, outer_stop, thin
-from .outliers import as_equation, find_outliers
+from .outliers import Outliers, as_equation, find_outliers
 from .real_axis import Stop, edge_of
 
 MAX_WIDTH = 32
 SEARCH_NODES = 1024
+
+
+class Edges(AbstractResult):
+    """The two ends of the continuous spectrum. They are NaN if the status is not ok."""
+
+    left: Float[Array, ""]
+    right: Float[Array, ""]
+    status: Status
+    evidence: Evidence = eqx.field(static=True, default=Evidence.THEOREM)
 
 
 class BlockWishart(eqx.Module):
@@ -59,12 +67,16 @@ class BlockWishart(eqx.Module):
         self.ratio = jnp.asarray(as_float("ratio", ratio, 0), self.blocks.dtype)
         self.weights = as_weights(weights, self.blocks)
 
+    @eqx.filter_jit
     def transform(self, stieltjes: ArrayLike) -> Inexact[Array, "m m"]:
         """`K(S)` for a real or complex `m x m` matrix `S`."""
         matrix, shape = jnp.asarray(stieltjes), self.blocks.shape[1:]
         if matrix.shape != shape:
             raise ValueError(f"S must have shape {shape}, but it has shape {matrix.shape}.")
-        return _transform(self, matrix)
+        blocks = symmetric(self.blocks).astype(jnp.result_type(self.blocks, matrix))
+        shifted = jnp.eye(len(matrix), dtype=blocks.dtype) + dot(blocks, matrix)
+        mean = jnp.sum(self.weights[:, None, None] * jnp.linalg.solve(shifted, blocks), axis=0)
+        return mean - jnp.linalg.inv(matrix.astype(blocks.dtype)) / self.ratio
 
     def solve_edges(self) -> Edges:
         """Both edges with a status, which `edges` turns into an error."""
@@ -79,8 +91,7 @@ class BlockWishart(eqx.Module):
 
     def solve(self, x: ArrayLike) -> BulkSolution:
         """All that is known at real `x` of any shape, with a status for each point."""
-        values = values_at(self._law(), as_float("x", x), logarithm=True)
-        return BulkSolution(*values[:4], Status.of("not_converged", where=~values.ok))
+        return values_at(self._law(), as_float("x", x), logarithm=True)
 
     def density(self, x: ArrayLike) -> Float[Array, "*points"]:
         """`ratio / (pi m) Im tr S(x + i0)`: the continuous part alone, without smoothing."""
@@ -107,11 +118,9 @@ class BlockWishart(eqx.Module):
     def atom(self) -> Float[Array, ""]:
         """The mass at zero, which is at least `1 - ratio E[rank T] / m`."""
         mass, ok = atom_mass(self._law())
-        _raise_if_failed(
-            Status.of("not_converged", where=~ok),
-            "Separating the atom from the bands, which float64 does best,",
-        )
-        return jnp.where(ok, mass, jnp.nan)
+        what = "Separating the atom from the bands, which float64 does best,"
+        _raise_if_failed(Status.of("not_converged", where=~ok), what)
+        return mass
 
     def bands(
         self, *, connected: bool = False, search_nodes: int = SEARCH_NODES
@@ -126,7 +135,7 @@ class BlockWishart(eqx.Module):
                 measured on all nodes. One narrower than 0.001 of the bulk can be missed.
         """
         law, gaps = self._gaps(connected, search_nodes)
-        ends = [stop.edge for gap in gaps for stop in gap if stop is not None]
+        ends = [gap[side].edge for gap in gaps for side in sorted(gap)]
         return jnp.asarray(np.array(ends, law.scale.dtype).reshape(-1, 2) * np.asarray(law.scale))
 
     def outliers(
@@ -169,23 +178,16 @@ class BlockWishart(eqx.Module):
         drawn, weights = thin(blocks, np.asarray(self.weights), nodes)
         return BlockWishart(blocks[drawn], self.ratio, weights)
 
-    def _law(self, ratio: float | None = None) -> Law:
-        given = self.ratio if ratio is None else ratio
-        return make_law(self.blocks, self.weights, jnp.asarray(given, self.blocks.dtype))
+    def _law(self, ratio: float | None = None, scale: Array | None = None) -> Law:
+        given = jnp.asarray(self.ratio if ratio is None else ratio, self.blocks.dtype)
+        return make_law(self.blocks, self.weights, given, scale=scale)
 
     def _gaps(self, connected: bool, search_nodes: int) -> tuple[Law, list[Gap]]:
         _refuse_tracing(self, "bands and outliers")
         law, coarse = self._law(), self.thinned(check_count("search_nodes", search_nodes))
-        search = law if coarse is self else in_units_of(law, coarse._law())
+        # In the same units, solutions pass from one law to the other.
+        search = law if coarse is self else coarse._law(scale=law.scale)
         return law, all_gaps(law, search, connected)
-
-
-@jax.jit
-def _transform(bulk: BlockWishart, stieltjes: Array) -> Array:
-    blocks = symmetric(bulk.blocks).astype(jnp.result_type(bulk.blocks, stieltjes))
-    shifted = jnp.eye(len(stieltjes), dtype=blocks.dtype) + dot(blocks, stieltjes)
-    mean = jnp.sum(bulk.weights[:, None, None] * jnp.linalg.solve(shifted, blocks), axis=0)
-    return mean - jnp.linalg.inv(stieltjes.astype(blocks.dtype)) / bulk.ratio
 
 
 @jax.jit

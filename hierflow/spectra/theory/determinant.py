@@ -21,9 +21,8 @@ import scipy.linalg
 from jaxtyping import Array, Float
 
 from ..inputs import outside
-from .equation import Law, mean_block
-from .real_axis import Point
-from .schur import make_signal, moments, slope_along
+from .equation import Law, Point, mean_block
+from .schur import Signal
 
 TEACHER_SHARE = 0.25
 """At the edge, an outlier is aligned if this share of its signal lies along the teacher. Without
@@ -109,7 +108,7 @@ class OutlierEquation:
         count, self.width = blocks.shape[:2]
         weights = np.full(count, 1 / count) if weights is None else weights
         coordinates = np.vstack([revealed.images.T, count**0.5 * revealed.left]).T
-        self.signal = make_signal(blocks, weights, coordinates, mixed, head_hessian)
+        self.signal = Signal(blocks, weights, coordinates, mixed, head_hessian)
         self.known = revealed._replace(rows=revealed.rows.astype(np.float64))
         self.head, rank = np.eye(len(head_hessian)), len(revealed.rows)
         on_left = np.arange(coordinates.shape[1]) >= rank
@@ -118,8 +117,8 @@ class OutlierEquation:
         self.replaced = np.diag(np.arange(rank) < rank - revealed.offsets).astype(float)
 
     def __call__(self, law: Law, point: Point) -> Probe:
-        point, left, kept = jax.device_get(point), self.on_left, ~self.on_left
-        whole, each_left = moments(law, self.signal, point), np.eye(len(self.known.left))
+        left, kept = self.on_left, ~self.on_left
+        whole, each_left = self.signal.moments(law, point), np.eye(len(self.known.left))
         sizes, axes = np.linalg.eigh(whole[left][:, left] - np.kron(point.inverse, each_left))
         response = axes / sizes @ (axes.T @ whole[left][:, kept])
         variances = self.known.variances
@@ -133,7 +132,7 @@ class OutlierEquation:
             extended[kept] = directions
             extended[left] = on_left = -response @ directions
             corner = on_left.T @ np.kron(point.slope, each_left) @ on_left
-            of_samples = slope_along(law, self.signal, point, extended) - corner
+            of_samples = self.signal.slope_along(law, point, extended) - corner
             return of_samples + directions.T @ shift_slope @ directions
 
         readout = scipy.linalg.block_diag(shift.readout, self.head)
@@ -164,9 +163,8 @@ class OutlierEquation:
         order = np.argsort(-side / inverses)
 
         def held(count: int) -> float:
-            return float(
-                np.linalg.norm(vectors[: self.width * len(teacher), order[:count]], 2) ** 2
-            )
+            along_teacher = vectors[: self.width * len(teacher), order[:count]]
+            return float(np.linalg.norm(along_teacher, 2) ** 2)
 
         last = order[bisect.bisect(range(1, len(order)), TEACHER_SHARE, key=held)]
         # An atom is no square-root edge, and roots inside its rim count as part of it.

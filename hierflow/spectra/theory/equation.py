@@ -1,4 +1,4 @@
-"""The block-Wishart equation and its Newton step, in the unknown `P = S^(-1)`.
+"""The block-Wishart equation and Newton's method on it, in the unknown `P = S^(-1)`.
 
 With `X = (P + T)^(-1) T`, the equation `K(S) = z I` reads
 
@@ -12,19 +12,22 @@ coordinates `E[(D - z / v)^(-1)]^(-1)`.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Inexact, Int, PyTree
 
-from ..._core.checks import HIGHEST
+from ..._core.checks import HIGHEST, numpy_for
 from ..._core.chunks import chunked_sum
-from ..._core.linalg import dot, symmetric
+from ..._core.linalg import dot, inner, symmetric
 
 _TILE = 1024
 """Nodes per tile: few enough for the elimination to stay in a CPU's cache."""
+_MOST_CORRECTIONS = 8
+"""Newton's method converges in fewer from a good guess, so after these the guess was too far."""
 
 
 class Variances(NamedTuple):
@@ -87,36 +90,28 @@ def make_law(
     weights: Array,
     ratio: Array,
     variances: Variances | None = None,
-    size: Array | None = None,
+    scale: Array | None = None,
 ) -> Law:
     """Tile `(N, m, m)` blocks. Nodes of weight zero become zero blocks, which move no edge.
 
-    The unit is the typical `size` of a block, by default its mean norm, over `min(ratio, 1)`.
+    The unit `scale` is by default the mean norm of a block over `min(ratio, 1)`.
     """
     blocks = jnp.where(weights[:, None, None] > 0, symmetric(blocks), 0)
     entry = jnp.max(jnp.abs(blocks))
     entry = jnp.where(entry > 0, entry, 1)
     norms = entry * jnp.linalg.norm(blocks / entry, axis=(1, 2))
-    scale = (jnp.sum(weights * norms) if size is None else size) / jnp.minimum(ratio, 1)
+    scale = jnp.sum(weights * norms) / jnp.minimum(ratio, 1) if scale is None else scale
     scale = jax.lax.stop_gradient(jnp.where(scale > 0, scale, 1))
     largest = jax.lax.stop_gradient(norms.max() / scale)
     return Law(tile(blocks / scale), tile(weights), ratio, scale, largest, variances)
 
 
-@jax.jit
-def in_units_of(reference: Law, law: Law) -> Law:
-    """`law` with the scale of `reference`, so that solutions pass from one to the other."""
-    factor = law.scale / reference.scale
-    blocks, largest = law.blocks * factor, law.largest * factor
-    return Law(blocks, law.weights, law.ratio, reference.scale, largest, law.variances)
-
-
-def tile(rows: Array) -> Array:
+def tile(rows: Any) -> Any:
     """`(N, ...)` as `(tiles, ..., nodes)`, zero-padded so that close sizes share one program."""
-    count = rows.shape[0]
+    xp, count = numpy_for(rows), len(rows)
     nodes = _TILE // 4 if count <= _TILE // 4 else _TILE
-    padded = jnp.pad(rows, [(0, -count % nodes)] + [(0, 0)] * (rows.ndim - 1))
-    return jnp.moveaxis(padded.reshape((count + nodes - 1) // nodes, nodes, *rows.shape[1:]), 1, -1)
+    padded = xp.pad(rows, [(0, -count % nodes)] + [(0, 0)] * (rows.ndim - 1))
+    return xp.moveaxis(padded.reshape(len(padded) // nodes, nodes, *rows.shape[1:]), 1, -1)
 
 
 def sum_tiles(function: Callable[..., PyTree], *tiled: PyTree) -> PyTree:
@@ -145,17 +140,49 @@ def eliminate(
     return work[:, width:], pivots
 
 
-class Step(NamedTuple):
-    """What one pass over the nodes says about a trial `P`."""
+class Point(NamedTuple):
+    """`P = S^(-1)` at `z`, which is real in a gap and otherwise lies above the axis.
 
-    error: Float[Array, ""]
-    """`|R| / ratio`: the trial solves the equation for a matrix `z` this close to `z I`."""
-    correction: Inexact[Array, "m m"]
+    Attributes:
+        slope: `dP/dz`.
+        inertia: The negative eigenvalues of `P`, of all `P + T`, and with unequal variances of all
+            `v D - z`. They are constant in a gap, so they name it.
+    """
+
+    z: Inexact[Array, ""]
+    inverse: Inexact[Array, "m m"]
     slope: Inexact[Array, "m m"]
-    """`dP/dz`."""
     inertia: Int[Array, " 3"]
-    """The negative eigenvalues of `P`, of all `P + T`, and with unequal variances of all `v D - z`.
-    They are constant in a gap, so they name it."""
+    ok: Bool[Array, ""]
+
+    @classmethod
+    def unsolved(cls, z: Any, guess: Any) -> "Point":
+        return cls._make([z, guess, guess, np.zeros(3, np.int32), np.False_])
+
+    @property
+    def x(self) -> Float[Array, ""]:
+        return self.z.real
+
+    def at(self, z: Array) -> Inexact[Array, "m m"]:
+        """`P` at a nearby point to first order, which also cancels the skirt of an atom."""
+        return self.inverse + (z - self.z) * self.slope
+
+    def in_gap(self) -> Bool[Array, ""]:
+        """Whether `Im P` is only the effect of `Im z`, so that the density below is zero."""
+        # Going down to the axis leaves a band's negative `Im P` as it is, and cancels a gap's.
+        return self.at(self.x).imag.trace() > 0.3 * self.inverse.imag.trace()
+
+
+class Step(NamedTuple):
+    """One pass over the nodes, which corrects a `trial` of `P` to `point`.
+
+    Attributes:
+        error: `|R| / ratio`: the trial solves the equation for a matrix `z` this close to `z I`.
+    """
+
+    trial: Inexact[Array, "m m"]
+    error: Float[Array, ""]
+    point: Point
 
 
 def mean_block(law: Law, inverse: Inexact[Array, "m m"]) -> Inexact[Array, "m m"]:
@@ -205,21 +232,21 @@ def _harmonic_mean(variances: Variances, mean: Array, z: Array) -> tuple[Array, 
     factors = einsum("abn,bc->acn", resolvents, value)
     in_mean = einsum("acn,bdn->cdab", factors * (weights * variances.values), factors)
     in_z = einsum("acn,adn->cd", factors * weights, factors)
-    negatives = jnp.sum(pivots.real < 0, dtype=jnp.int32)
-    return symmetric(value), in_mean.reshape(mean.size, mean.size), in_z, negatives
+    return symmetric(value), in_mean.reshape(mean.size, mean.size), in_z, _negatives(pivots)
+
+
+def _negatives(values: Array) -> Int[Array, ""]:
+    return jnp.sum(values.real < 0, dtype=jnp.int32)
 
 
 def linearise(law: Law, inverse: Inexact[Array, "m m"], z: Array) -> Step:
-    """The residual, Newton correction and slope at `P = inverse`, in `O(N m^4 + m^6)`."""
+    """Newton's step from `P = inverse`, in `O(N m^4 + m^6)`."""
     width, dtype = law.width, inverse.dtype
 
     def moments(blocks: Array, weights: Array) -> tuple[Array, Array, Array]:
         solved, pivots = eliminate(inverse[:, :, None] + blocks, blocks)
-        flat = solved.reshape(width**2, -1)
-        weights = weights.astype(dtype)
-        mean = jnp.dot(flat, weights, precision=HIGHEST)
-        square = jnp.einsum("an,bn->ab", flat * weights, flat, precision=HIGHEST)
-        return mean, square, jnp.sum(pivots.real < 0, dtype=jnp.int32)
+        flat, weights = solved.reshape(width**2, -1), weights.astype(dtype)
+        return dot(flat, weights), inner(flat * weights, flat), _negatives(pivots)
 
     mean, square, negatives = sum_tiles(moments, law.blocks, law.weights)
     identity = jnp.eye(width, dtype=dtype)
@@ -236,11 +263,34 @@ def linearise(law: Law, inverse: Inexact[Array, "m m"], z: Array) -> Step:
     jacobian = jnp.eye(width**2, dtype=dtype) / law.ratio - feedback
     sides = jnp.stack([residual.ravel(), -in_z.ravel()], axis=1)
     correction, slope = symmetric(jnp.linalg.solve(jacobian, sides).T.reshape(2, width, width))
-    own = jnp.sum(jnp.linalg.eigvalsh(inverse.real) < 0, dtype=jnp.int32)
-    inertia = jnp.stack([own, negatives, in_variances])
+    inertia = jnp.stack([_negatives(jnp.linalg.eigvalsh(inverse.real)), negatives, in_variances])
     # Between two bands of unequal variances `P` has a pole, where `R` changes fast with `z`.
     error = jnp.linalg.norm(residual) / jnp.maximum(jnp.abs(in_z).max(), 1)
-    return Step(error, correction, slope, inertia)
+    return Step(inverse, error, Point(z, inverse + correction, slope, inertia, jnp.bool_(True)))
+
+
+def newton(
+    law: Law, z: Array, guess: Array, is_settled: Callable[[Step], Array], growth: float
+) -> tuple[Step, Int[Array, ""]]:
+    """The first step that `is_settled` or multiplies the error by `growth`, and the steps taken."""
+
+    def one_pass(state: tuple) -> tuple:
+        last, passes, _ = state
+        step = linearise(law, last.point.inverse, z)
+        stalled = ~(step.error < growth * last.error) | (passes >= _MOST_CORRECTIONS)
+        return step, passes + 1, is_settled(step) | stalled
+
+    before = Step(guess, jnp.full_like(z.real, jnp.inf), Point.unsolved(z, guess))
+    return jax.lax.while_loop(lambda state: ~state[2], one_pass, (before, jnp.int32(0), False))[:2]
+
+
+def change_of(point: Point, law: Law, tangents: tuple[Law, Array]) -> Inexact[Array, "m m"]:
+    """How a solution changes with the law and `z`: just as Newton's step from it does."""
+
+    def corrected(law: Law, z: Array) -> Array:
+        return linearise(law, point.inverse, z).point.inverse
+
+    return jax.jvp(corrected, (law, point.z), tangents)[1]
 
 
 def is_negative_definite(matrix: Float[Array, "m m"]) -> Bool[Array, ""]:

@@ -1,47 +1,23 @@
 """Finding every gap of the bulk. The loops here run on the host, around compiled solves."""
 
-from typing import NamedTuple
-
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
-from .equation import Law
-from .real_axis import Point, Stop, far_start, march
-from .upper_plane import Solution, no_solution, solve_above
+from .equation import Law, Point
+from .real_axis import Stop, march
+from .upper_plane import no_solution, solve_above
+
+Gap = dict[int, Stop]
+"""An interval free of continuous spectrum, or its part on one side of an atom, by its left (-1) and
+right (+1) end. An end is an edge or the atom's rim. One at infinity is left out."""
 
 MAX_GAPS = 200
 _RESOLUTION = 1e-3
 """The narrowest gap that is sure to be seen, as a share of the bulk's width or of `|x|`."""
 _BAND_SHARE = 0.03
 """Where nodes sample a continuous law, fewer than this share of them are a tail and no band."""
-
-
-class Gap(NamedTuple):
-    """An interval free of continuous spectrum, or its part on one side of an atom.
-
-    An end is an edge, the atom's rim, or `None` at infinity.
-    """
-
-    left: Stop | None
-    right: Stop | None
-
-    @classmethod
-    def beyond(cls, stop: Stop, side: int) -> "Gap":
-        """From `stop` to infinity on the left (-1) or the right (+1)."""
-        return cls(None, stop) if side < 0 else cls(stop, None)
-
-
-def march_from(law: Law, x: ArrayLike, guess: ArrayLike, limit: ArrayLike) -> Stop:
-    """`march` with NumPy in and out."""
-    arguments = (np.asarray(value, law.blocks.dtype) for value in (x, guess, limit))
-    return jax.device_get(march(law, *arguments))
-
-
-def outer_stop(law: Law, side: int) -> Stop:
-    """The march from far away to the left (-1) or right (+1) edge."""
-    frozen = jax.lax.stop_gradient(law)
-    return march(frozen, *far_start(frozen, np.asarray(side, law.blocks.dtype)))
 
 
 def checked(stop: Stop) -> Stop:
@@ -54,78 +30,83 @@ def checked(stop: Stop) -> Stop:
     return jax.device_get(stop)
 
 
-def solve_near(law: Law, x: float, guess: ArrayLike, inside: Point) -> Point:
-    """The solution at `x` in the gap of `inside`: from `guess`, or else by marching."""
-    point = march_from(law, x, guess, x).point
-    if point.ok and (point.inertia == inside.inertia).all():
-        return point
-    return checked(march_from(law, inside.x, inside.inverse, x)).point
+def _march(law: Law, x: ArrayLike, guess: ArrayLike, limit: ArrayLike) -> Stop:
+    """In one dtype, so that all calls share a program."""
+    return march(law, *(np.asarray(value, law.blocks.dtype) for value in (x, guess, limit)))
+
+
+def follow(law: Law, start: Point, limit: float) -> Stop:
+    """From `start` to `limit`, or to the edge that comes first."""
+    return checked(_march(law, start.x, start.inverse, limit))
+
+
+def solve_near(
+    law: Law, x: ArrayLike, guess: ArrayLike, inside: Point | None = None
+) -> Point | None:
+    """The real solution at `x`, if `guess` leads to it and it shares the gap of `inside`."""
+    point = jax.device_get(_march(law, x, guess, x).point)
+    same_gap = inside is None or (point.inertia == inside.inertia).all()
+    return point if point.ok and same_gap else None
+
+
+@jax.jit
+def _far_start(law: Law, side: int, x: float) -> Point:
+    """A guess beyond both `x` and the spectrum, on the left (-1) or the right (+1)."""
+    start = side * jnp.maximum(law.bound, side * x)
+    return Point.unsolved(start, law.far_solution(start))
+
+
+def outer_stop(law: Law, side: int) -> Stop:
+    """The march from far away to the left (-1) or right (+1) edge. It can be traced."""
+    frozen = jax.lax.stop_gradient(law)
+    start = _far_start(frozen, side, 0.0)
+    return march(frozen, start.z, start.inverse, -start.z)
 
 
 def from_afar(law: Law, side: int, x: float) -> Point:
     """The solution at `x` on the left (-1) or the right (+1) of the whole spectrum."""
-    start = np.asarray(side * max(float(law.bound), side * x), law.blocks.dtype)
-    return checked(march_from(law, start, _far_solution(law, start), x)).point
-
-
-_far_solution = jax.jit(Law.far_solution)
+    return follow(law, _far_start(law, side, float(x)), x).point
 
 
 def beside_atom(law: Law, gap: Gap) -> list[Gap]:
     """`gap`, cut in two if it holds an atom. Roots too near the atom to tell apart are lost."""
-    low = -np.inf if gap.left is None else gap.left.point.x
-    high = np.inf if gap.right is None else gap.right.point.x
-    if not low < 0 < high:
+    if any(side * stop.point.x <= 0 for side, stop in gap.items()):
         return [gap]
-    below, above = (
-        from_afar(law, side, side * float(law.bound)) if end is None else end.point
-        for end, side in zip(gap, (-1, 1))
-    )
-    if (below.inertia == above.inertia).all():  # No atom lies between them.
+    ends = {
+        side: gap[side].point if side in gap else from_afar(law, side, side * float(law.bound))
+        for side in (-1, 1)
+    }
+    if (ends[-1].inertia == ends[1].inertia).all():  # No atom lies between them.
         return [gap]
     # Beside an atom `S` has a pole, and the outliers' equation keeps only half of its digits.
-    radius, parts = max(5 * law.eps**0.5, 2 * float(law.floor)), []
-    if low < -radius:
-        parts.append(Gap(gap.left, checked(march_from(law, below.x, below.inverse, -radius))))
-    if high > radius:
-        parts.append(Gap(checked(march_from(law, above.x, above.inverse, radius)), gap.right))
-    return parts
+    radius = max(5 * law.eps**0.5, 2 * float(law.floor))
+    wide = [side for side, end in ends.items() if side * end.x > radius]
+    return [gap | {-side: follow(law, ends[side], side * radius)} for side in wide]
 
 
 def outer_end(law: Law, side: int) -> tuple[Stop, bool]:
     """The left or right end of the whole spectrum, and whether it is an edge and not an atom."""
     stop = checked(outer_stop(law, side))
-    parts = beside_atom(law, Gap.beyond(stop, side))
-    end = parts[0].right if side < 0 else parts[-1].left
-    assert end is not None
+    end = beside_atom(law, {-side: stop})[0 if side < 0 else -1][-side]
     return end, end is stop
 
 
-def _solved(law: Law, x: ArrayLike, neighbour: Solution | None) -> Solution:
-    start = no_solution(law) if neighbour is None else neighbour
-    solution = jax.device_get(solve_above(law, np.asarray(x, start.z.dtype), start))
+def _solved(law: Law, x: ArrayLike, neighbour: Point) -> Point:
+    solution = jax.device_get(solve_above(law, np.asarray(x, neighbour.z.dtype), neighbour))
     if not solution.ok:
         raise RuntimeError(f"The bulk equation did not converge at x = {x * law.scale:.6g}.")
     return solution
 
 
-def gap_point(law: Law, x: ArrayLike, neighbour: Solution | None = None) -> Point | None:
+def gap_point(law: Law, x: ArrayLike, neighbour: Point | None = None) -> Point | None:
     """The real solution at `x`, or `None` if `x` lies in a band."""
-    solution = _solved(law, x, neighbour)
-    return _real_solution(law, solution) if solution.in_gap() else None
-
-
-def _real_solution(law: Law, near: Solution) -> Point | None:
-    x = near.z.real
-    point = march_from(law, x, near.at(x).real, x).point
-    return point if point.ok else None
+    above = _solved(law, x, neighbour or no_solution(law))
+    return solve_near(law, x, above.at(above.x).real) if above.in_gap() else None
 
 
 def gap_around(law: Law, point: Point) -> Gap:
     """The whole gap that holds `point`."""
-    bound = float(law.bound)
-    ends = (march_from(law, point.x, point.inverse, limit) for limit in (-bound, bound))
-    return Gap(*map(checked, ends))
+    return {side: follow(law, point, side * float(law.bound)) for side in (-1, 1)}
 
 
 def all_gaps(law: Law, coarse: Law, connected: bool, resolution: float = _RESOLUTION) -> list[Gap]:
@@ -134,7 +115,7 @@ def all_gaps(law: Law, coarse: Law, connected: bool, resolution: float = _RESOLU
         return []
     left, right = (checked(outer_stop(law, side)) for side in (-1, 1))
     inner = _inner_gaps(law, coarse, (float(left.edge), float(right.edge)), connected, resolution)
-    return [Gap(None, left), *inner, Gap(right, None)]
+    return [{1: left}, *inner, {-1: right}]
 
 
 def _inner_gaps(
@@ -154,17 +135,17 @@ def _inner_gaps(
         return max(resolution * min(width, abs(x)), 2 * floor, 10 * law.eps**0.8 * (1 + abs(x)))
 
     gaps: list[Gap] = []
-    trail: list[Solution] = []
+    trail: list[Point] = []
     x, step = left, finest(left)
     while (x := x + step) < right - finest(right) / 2:
         x = x if abs(x) > floor else floor
-        last = _solved(coarse, x, trail[-1] if trail else None)
+        last = _solved(coarse, x, trail[-1] if trail else no_solution(law))
         trail = [*trail[-2:], last]
         point, possible = None, not connected or _between_bands(coarse, last.inertia)
         if possible and last.in_gap():
-            point = _real_solution(law, last)
+            point = solve_near(law, last.x, last.at(last.x).real)
         elif possible and coarse is not law and _is_neck(trail, width):
-            point = gap_point(law, trail[1].z.real, trail[1])
+            point = gap_point(law, trail[1].x, trail[1])
         if point is None or (connected and not _between_bands(law, point.inertia)):
             # Go a third of `_reach`, which is two thirds of the way to an edge that lies ahead.
             # Among the sparse nodes of a tail no gap counts, so the steps there are long.
@@ -178,8 +159,7 @@ def _inner_gaps(
                 f"The bulk has more than {MAX_GAPS} gaps, as happens when rare large blocks each "
                 "make a band of their own. Clip the blocks."
             )
-        assert gap.right is not None
-        x = max(float(gap.right.edge), float(point.x))
+        x = max(float(gap[1].edge), float(point.x))
         step, trail = finest(x), []
     return gaps
 
@@ -197,12 +177,12 @@ def _between_bands(law: Law, inertia: Array) -> bool:
     return differing == 0 or min(differing, nodes - differing) >= max(_BAND_SHARE * nodes, 32)
 
 
-def _reach(solution: Solution) -> float:
+def _reach(solution: Point) -> float:
     """`|Im P| / |dP/dx|`, which is twice the distance to a nearby edge."""
     return float(np.linalg.norm(solution.inverse.imag) / np.linalg.norm(solution.slope))
 
 
-def _is_neck(trail: list[Solution], width: float) -> bool:
+def _is_neck(trail: list[Point], width: float) -> bool:
     """Whether two bands nearly part at the middle of three points."""
     if len(trail) < 3 or any(solution.in_gap() for solution in trail):
         return False

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Bool, PRNGKeyArray
 
 from ..._core.checks import check_memory
 from ..._core.gaussian import sobol_normals
 from ..._core.results import Status
-from ..blocks import SampledBlocks, sampled_blocks, unbounded_sides
+from ..blocks import SampledBlocks, unbounded_sides
 from ..measured.first_layer_lanczos import LanczosSearch
-from ..request import Determinant, Lanczos, Request
+from ..request import Determinant, Request
 from ..samples import Run, Samples
 from ..spectrum import SIDES, Eigenvalues, RunSpectrum, SpectrumEnd, by_rank, over_runs
 from .bulk import MAX_WIDTH
@@ -25,15 +25,7 @@ from .gaps import Gap
 from .one_state import gaussian_nodes
 from .outlier_search import ROUGH, find_roots
 from .real_axis import Stop
-from .sampled_bulk import (
-    NODES,
-    BulkEdge,
-    find_edge,
-    inner_gaps,
-    point_outside,
-    sampled_law,
-    stands_clear,
-)
+from .sampled_bulk import BulkEdge, find_edge, inner_gaps, point_outside, sampled_law, stands_clear
 from .single_samples import Spikes, Tail, mean_outermost, tail_of
 
 Finder = OutlierEquation | LanczosSearch
@@ -43,7 +35,7 @@ MAX_ROWS, _USUAL_ROWS = 2000, 600
 HISTORY_SHARE = 1 / 8
 """The determinant treats the revealed directions as few. At a third of the dimension its outliers
 were 3% of the width too far out, and the error is in proportion."""
-_DENSITY_NODES, _TAIL_NODES = 2048, 2**15
+_LAW_NODES, _DENSITY_NODES, _TAIL_NODES = 8192, 2048, 2**15
 _ALIGNED = 0.05
 _SPIKES = 8
 """Of the task's `n` samples, this many of the largest are treated as spikes over the rest."""
@@ -74,17 +66,17 @@ class RunPrediction:
             )
         self.run, self.request, self.converged = run, request, True
         data_key, self._start_key, self._tail_key = jax.random.split(key, 3)
-        known = self._for_determinant(data_key)
-        self.route = "lanczos" if known is None else "determinant"
-        self._revealed = None
-        if known is None:
-            self.samples, self._inputs = run.on_inputs(data_key)
-            self.found = self._blocks(self.samples.without_signal())
+        self._revealed: Revealed | None = None
+        if self._takes_determinant():
+            self.samples, self._revealed = self._for_determinant(data_key)
+            self.route, self.found = "determinant", self._blocks(self.samples)
         else:
-            self.samples, self._revealed = known
-            self.found = self._blocks(self.samples)
+            self.samples, self._inputs = run.on_inputs(data_key)
+            self.route, self.found = "lanczos", self._blocks(self.samples.without_signal())
         self._extremes = np.linalg.eigvalsh(self.found.blocks)[:, [0, -1]]
-        self.law = self._law(self.found.blocks, self._extremes)
+        self._own_size = run.weights.size // run.copies  # The task's `m d`.
+        self._usual_bulks: dict[int, tuple[Law, BulkEdge]] = {}
+        self.law = self._law()
 
     def sides_without_edge(self) -> list[str]:
         """Those of "left" and "right" on which the blocks are unbounded."""
@@ -97,12 +89,12 @@ class RunPrediction:
     @functools.cached_property
     def density_law(self) -> Law:
         """A smaller law, which is enough for the density and to look for gaps."""
-        return self._law(self.found.blocks, self._extremes, _DENSITY_NODES)
+        return self._law(nodes=_DENSITY_NODES)
 
     def margin(self, side: int, ratio: float | None = None) -> float:
         """`OutlierEquation.margin`. For fresh samples it can be had at any other `ratio` too."""
         assert isinstance(self._finder, OutlierEquation)
-        law = self._law(self.found.blocks, self._extremes, ratio=ratio) if ratio else self.law
+        law = self._law(ratio=ratio) if ratio else self.law
         end = find_edge(law, side, self.run.weights.size)
         return self._finder.margin(law, end.nearest, end.edge, side)
 
@@ -148,8 +140,9 @@ class RunPrediction:
 
     def with_spikes(self, side: int) -> EndWithSpikes:
         """The eigenvalues of single samples, and the outliers that stand clear of them."""
-        found, law = self._without_largest(side, 1)
-        usual = self._end(law, find_edge(law, side, self._own_size), self._make_finder(found))
+        kept = self._without_largest(side, 1)
+        law = self._law(kept)
+        usual = self._end(law, find_edge(law, side, self._own_size), self._make_finder(kept))
         samples, blocks, task = self.samples, self.found.blocks, self.run.task
         chances = np.full(len(blocks), 1 / len(blocks))
         if self.run.inputs is None:  # Wider nodes reach the tails that a larger dimension shows.
@@ -163,20 +156,20 @@ class RunPrediction:
         extreme = mean_outermost(tail, side, self.run.ratio, task.dimension, floor)
         return EndWithSpikes(usual, tail, extreme)
 
-    @property
-    def _own_size(self) -> int:
-        """The task's `m d`."""
-        return self.run.weights.size // self.run.copies
-
     @functools.cached_property
     def _finder(self) -> Finder:
-        return self._make_finder(self.found)
+        return self._make_finder()
 
-    def _make_finder(self, found: SampledBlocks) -> Finder:
+    def _make_finder(self, kept: np.ndarray | None = None) -> Finder:
+        """For all samples, or with zero blocks for those that are not `kept`."""
+        blocks, mixed, head_hessian, shrink, _ = self.found
+        if kept is not None:
+            shrink = np.eye(blocks.shape[1], dtype=blocks.dtype) if shrink is None else shrink
+            blocks, mixed, shrink = kept * blocks, kept * mixed, kept * shrink
         if self._revealed is not None:
-            return OutlierEquation(*found[:3], self._revealed)
-        hessian = self.run, self.samples, self._inputs, found.shrink
-        return LanczosSearch(*hessian, self.request, self._start_key)
+            return OutlierEquation(blocks, mixed, head_hessian, self._revealed)
+        samples = self.samples._replace(shrink=shrink)
+        return LanczosSearch(self.run, samples, self._inputs, self.request, self._start_key)
 
     def _end(self, law: Law, end: BulkEdge, finder: Finder) -> SpectrumEnd:
         scale = float(law.scale)
@@ -185,12 +178,12 @@ class RunPrediction:
             margin = finder.margin(law, end.nearest, end.edge, end.side)
         # A root within the edge's own fluctuation is no outlier, so the search begins beyond it.
         start = Stop._make([point_outside(law, end, end.fluctuation), end.edge, True])
-        ascending = self._outliers(law, Gap.beyond(start, end.side), finder)
+        ascending = self._outliers(law, {-end.side: start}, finder)
         outliers = Eigenvalues.of(ascending[:: -end.side])
         extreme = np.append(outliers.values, edge)[0]
         # An edge closer to zero than the floor is not told from zero.
         rounding = scale * float(law.floor if end.edge == 0 else law.tolerance(end.edge))
-        return SpectrumEnd(edge, fluctuation, outliers, extreme, margin, rounding, rounding)
+        return SpectrumEnd(extreme, edge, fluctuation, outliers, margin, rounding, rounding)
 
     def _outliers(
         self, law: Law, gap: Gap, finder: Finder, is_clear: Callable[[float], bool] = lambda _: True
@@ -201,7 +194,7 @@ class RunPrediction:
             roots = [root for root in find_roots(law, finder, gap, ROUGH) if is_clear(root.x)]
             self.converged &= all(root.converged for root in roots)
             return [(scale * root.x, finder.alignment(root.vector)) for root in roots]
-        ends = [(side, stop) for side, stop in zip((-1, 1), gap) if stop is not None]
+        ends = gap.items()
         while True:
             ritz, x = finder.ritz, finder.ritz.values / scale
             inside = np.all([side * (stop.point.x - x) > 0 for side, stop in ends], axis=0)
@@ -218,52 +211,47 @@ class RunPrediction:
 
     def _usual_bulk(self, side: int) -> tuple[Law, BulkEdge]:
         """The bulk over which the largest samples are treated as spikes."""
-        law = self._without_largest(side, _SPIKES)[1]
-        return law, find_edge(law, side, self._own_size)
+        if side not in self._usual_bulks:
+            law = self._law(self._without_largest(side, _SPIKES))
+            self._usual_bulks[side] = law, find_edge(law, side, self._own_size)
+        return self._usual_bulks[side]
 
-    def _without_largest(self, side: int, among_n: int) -> tuple[SampledBlocks, Law]:
-        """The samples with zeros for the outermost blocks, `among_n` in the task's `n`."""
-        found, reach = self.found, side * self._extremes[:, int(side > 0)]
+    def _without_largest(self, side: int, among_n: int) -> Bool[np.ndarray, "samples 1 1"]:
+        """Which samples are kept without the outermost blocks, `among_n` in the task's `n`."""
+        reach = side * self._extremes[:, int(side > 0)]
         count = min(math.ceil(among_n * len(reach) / self.run.task.data.samples), len(reach) // 4)
-        largest, kept = np.argsort(-reach)[:count], np.ones((len(reach), 1, 1), reach.dtype)
-        kept[largest[reach[largest] > 0]] = 0
-        shrink = np.eye(len(self.run.weights), dtype=kept.dtype)
-        shrink = shrink if found.shrink is None else found.shrink
-        found = found._replace(
-            blocks=kept * found.blocks, mixed=kept * found.mixed, shrink=kept * shrink
-        )
-        return found, self._law(found.blocks, kept[:, 0] * self._extremes)
+        largest, kept = np.argsort(-reach)[:count], np.ones((len(reach), 1, 1), bool)
+        kept[largest[reach[largest] > 0]] = False
+        return kept
 
     def _blocks(self, samples: Samples) -> SampledBlocks:
         """The derivatives, for inputs whose variances have mean one."""
-        found = sampled_blocks(
-            samples.loss, samples.head, samples.h, samples.labels, self.request.clip
-        )
+        found = samples.blocks(self.request.clip)
         if not all(np.isfinite(part).all() for part in found[:3]):
             raise RuntimeError("The second derivatives of the loss are not finite on some sample.")
         variance = float(self.run.variances.mean())
         return found._replace(blocks=variance * found.blocks, mixed=variance**0.5 * found.mixed)
 
     def _law(
-        self,
-        blocks: np.ndarray,
-        extremes: np.ndarray,
-        nodes: int = NODES,
-        ratio: float | None = None,
+        self, kept: np.ndarray | None = None, nodes: int = _LAW_NODES, ratio: float | None = None
     ) -> Law:
+        blocks, extremes = self.found.blocks, self._extremes
+        if kept is not None:
+            blocks, extremes = kept * blocks, kept[:, 0] * extremes
         return sampled_law(blocks, extremes, ratio or self.run.ratio, self.run.unequal, nodes)
 
-    def _for_determinant(self, key: PRNGKeyArray) -> tuple[Samples, Revealed] | None:
-        """The samples and what is known of their inputs, or `None` if Lanczos is to be used."""
-        run, route = self.run, self.request.route
-        if isinstance(route, Lanczos):
-            return None
-        obstacle = self._obstacle(_USUAL_ROWS if route is None else MAX_ROWS)
-        if obstacle and route is None:
-            return None
-        if obstacle:
+    def _takes_determinant(self) -> bool:
+        route = self.request.route
+        if route is None:
+            return not _obstacle(self.run, _USUAL_ROWS)
+        if isinstance(route, Determinant) and (obstacle := _obstacle(self.run, MAX_ROWS)):
             raise ValueError(f"The determinant cannot be used: {obstacle}.")
-        count = (route or Determinant()).nodes if run.inputs is None else run.count
+        return isinstance(route, Determinant)
+
+    def _for_determinant(self, key: PRNGKeyArray) -> tuple[Samples, Revealed]:
+        """The samples, and what is known of their inputs."""
+        run, nodes = self.run, getattr(self.request.route, "nodes", Determinant().nodes)
+        count = nodes if run.inputs is None else run.count
         numbers = 4 * count * (run.directions() + len(run.weights) * len(run.flat_head))
         remedy = "use fewer copies or nodes, or route=hf.spectra.Lanczos()"
         check_memory(numbers * run.weights.itemsize, self.request.max_bytes, remedy)
@@ -272,20 +260,21 @@ class RunPrediction:
         seed = int(jax.random.bits(key, dtype=np.uint32))
         return run.fresh(sobol_normals(run.fresh_axes(), count, seed))
 
-    def _obstacle(self, most_rows: int) -> str | None:
-        run, variances = self.run, self.run.variances
-        if not run.has_history():
-            return "this history is so long that the data matrix was drawn whole. Use Lanczos"
-        rows = len(run.weights) * run.directions() + len(run.flat_head)
-        if rows > most_rows:
-            return f"it would have up to {rows} rows, and takes at most {most_rows}. Use Lanczos"
-        dimension = variances.sum() ** 2 / np.sum(variances**2)
-        if run.inputs is not None and run.directions() > HISTORY_SHARE * dimension:
-            return (
-                f"training revealed up to {run.directions()} directions, over an eighth of the "
-                f"effective dimension {dimension:.0f} of all copies. Use more copies, or Lanczos"
-            )
-        return None
+
+def _obstacle(run: Run, most_rows: int) -> str | None:
+    """Why the determinant cannot be used, if it cannot."""
+    if not run.has_history():
+        return "this history is so long that the data matrix was drawn whole. Use Lanczos"
+    rows = len(run.weights) * run.directions() + len(run.flat_head)
+    if rows > most_rows:
+        return f"it would have up to {rows} rows, and takes at most {most_rows}. Use Lanczos"
+    dimension = run.variances.sum() ** 2 / np.sum(run.variances**2)
+    if run.inputs is not None and run.directions() > HISTORY_SHARE * dimension:
+        return (
+            f"training revealed up to {run.directions()} directions, over an eighth of the "
+            f"effective dimension {dimension:.0f} of all copies. Use more copies, or Lanczos"
+        )
+    return None
 
 
 def predict_runs(request: Request, step: int) -> dict[str, Any]:
@@ -302,14 +291,14 @@ def predict_runs(request: Request, step: int) -> dict[str, Any]:
         for name, side in SIDES.items():
             if name in without_edge:
                 without_edge[name].append(spiked := prediction.with_spikes(side))
-                ends.append(SpectrumEnd(side * np.inf, np.nan, Eigenvalues(), spiked.extreme))
+                ends.append(SpectrumEnd(spiked.extreme, edge=side * np.inf))
             else:
                 ends.append(prediction.end(side))
                 near_edge[-1] |= prediction.is_near_edge(side, ends[-1])
         left, right = ends
         in_gaps, leading = prediction.in_gaps(), _leading(right, request.leading)
         fraction = prediction.found.clipped_fraction
-        spectra.append(RunSpectrum(left, right, in_gaps, leading, fraction, prediction.converged))
+        spectra.append(RunSpectrum(left, right, leading, in_gaps, fraction, prediction.converged))
         laws.append(prediction.density_law)
     spikes = {name: _spikes(ends, SIDES[name], run) for name, ends in without_edge.items()}
     fields = over_runs(spectra)

@@ -14,10 +14,10 @@ from ..._core.indexing import check_indices
 from ..._core.results import AbstractResult, Estimate, Evidence, Status
 from ..._core.tracing import one_trace
 from ...models import HermiteTable, Teacher, ThreeLayer, loss_view
-from ..blocks import Blocks, Loss, WithHead, clip_label, hessian_blocks, unbounded_sides
+from ..blocks import Blocks, Loss, WithHead, hessian_blocks, unbounded_sides
 from ..inputs import as_working_float, outside_factor
 from .bulk import BlockWishart
-from .bulk_results import Outliers
+from .outliers import Outliers
 
 MAX_SAMPLES = 2**22
 _PARTS = ("locations", "overlaps", "teacher_overlaps", "other_overlaps", "head_overlaps")
@@ -99,15 +99,8 @@ def predict(
     """
     check_finite("student", student)
     view = loss_view(student, teacher)
-    return predict_from_loss(
-        view.loss,
-        view.head,
-        overlap=view.overlap,
-        gram=view.gram,
-        ratio=ratio,
-        clip=clip,
-        **options,
-    )
+    state: dict[str, Any] = {"overlap": view.overlap, "gram": view.gram}
+    return predict_from_loss(view.loss, view.head, **state, ratio=ratio, clip=clip, **options)
 
 
 @one_trace()
@@ -148,49 +141,42 @@ def predict_from_loss(
     factor = np.hstack([overlap, outside_factor(overlap, as_working_float("gram", gram, 2))])
     nodes, weights = gaussian_nodes(factor.shape[1], samples, key)
     nodes, (width, k) = nodes.astype(overlap.dtype), overlap.shape
-    name = f"The loss, whose h has {width} entries and z {k},"
-    check_indices(loss, head, factor @ nodes[0], nodes[0, :k], name=name)
-
-    def blocks_at(nodes: np.ndarray, weights: np.ndarray) -> Blocks:
-        return hessian_blocks(
-            loss, head, nodes @ factor.T, nodes[:, :k], clip=clip, weights=weights
-        )
+    h, z, other = nodes @ factor.T, nodes[:, :k], nodes[:, k:]
+    check_indices(loss, head, h[0], z[0], name=f"The loss, whose h has {width} entries and z {k},")
 
     def solve(
         rows: np.ndarray | slice, found: Blocks, critical: bool
-    ) -> tuple[BlockWishart, np.ndarray, Outliers]:
+    ) -> tuple[np.ndarray, Outliers]:
         bulk = BlockWishart(found.blocks, ratio, weights[rows])
         outliers = bulk.outliers(
-            nodes[rows, :k],
-            other=nodes[rows, k:],
+            z[rows],
+            other=other[rows],
             mixed=found.mixed,
             head_hessian=found.head_hessian,
             critical_ratios=critical,
             connected=connected,
         )
-        return bulk, np.array(bulk.edges()), outliers
+        return np.array(bulk.edges()), outliers
 
-    found = blocks_at(nodes, weights)
+    def solve_again(rows: np.ndarray) -> tuple[np.ndarray, Outliers]:
+        part = hessian_blocks(loss, head, h[rows], z[rows], clip=clip, weights=weights[rows])
+        return solve(rows, part, critical=False)
+
+    found = hessian_blocks(loss, head, h, z, clip=clip, weights=weights)
     found.status.raise_if_failed("Differentiating the loss")
-    common: dict[str, Any] = {"label": clip_label(clip), "clipped_fraction": found.clipped_fraction}
-    common["clip_effect"] = found.clip_effect
-    at_head = WithHead(loss, head)
-    if clip is None and unbounded_sides(at_head, nodes @ factor.T, nodes[:, :k], k).any():
-        common |= dict.fromkeys(_PARTS, jnp.zeros(0, overlap.dtype))
-        return Prediction(
-            bulk=BlockWishart(found.blocks, ratio, weights),
-            edges=jnp.full(2, jnp.nan, overlap.dtype),
-            critical_ratios=None,
-            status=Status.of("unreliable"),
-            **common,
-        )
-    bulk, edges, outliers = solve(slice(None), found, critical_ratios)
-    if errors:
-        quarters = np.arange(len(nodes)).reshape(4, -1)
-        again = [solve(rows, blocks_at(nodes[rows], weights[rows]), False)[1:] for rows in quarters]
-        common["_errors"] = _standard_errors(edges, outliers, again)
-    fields = {name: getattr(outliers, name) for name in (*_PARTS, "critical_ratios", "status")}
-    return Prediction(bulk=bulk, edges=jnp.asarray(edges), **fields, **common)
+    fields = {name: getattr(found, name) for name in ("label", "clipped_fraction", "clip_effect")}
+    if clip is None and unbounded_sides(WithHead(loss, head), h, z, k).any():
+        edges = np.full(2, np.nan, h.dtype)
+        fields |= dict.fromkeys(_PARTS, jnp.zeros(0, h.dtype))
+        fields |= {"critical_ratios": None, "status": Status.of("unreliable")}
+    else:
+        edges, outliers = solve(slice(None), found, critical_ratios)
+        fields |= {name: getattr(outliers, name) for name in (*_PARTS, "critical_ratios", "status")}
+        if errors:
+            again = [solve_again(rows) for rows in np.arange(len(nodes)).reshape(4, -1)]
+            fields["_errors"] = _standard_errors(edges, outliers, again)
+    bulk = BlockWishart(found.blocks, ratio, weights)
+    return Prediction(bulk=bulk, edges=jnp.asarray(edges), **fields)
 
 
 def gaussian_nodes(

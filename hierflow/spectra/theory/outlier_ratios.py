@@ -42,42 +42,29 @@ def critical_ratios(
         return []
     surveys = {np.log(ratio): _survey(law_at(ratio), equation, gap)}
 
-    def margins(log_ratio: float) -> np.ndarray:
+    def margin(log_ratio: float, index: int) -> float:
         if log_ratio not in surveys:
             # The gap is looked for between its places at the nearest known ratios.
             logs = sorted(surveys)
             middle = np.interp(log_ratio, logs, [surveys[log].middle for log in logs])
             law = law_at(np.exp(log_ratio))
             found = _continue(law, gap, float(middle / law.scale))
-            if found is None:
-                raise _GapLost
             surveys[log_ratio] = _survey(law, equation, found)
-        return surveys[log_ratio].margins
-
-    # Halve the ratio until no root is left, with shorter steps wherever the gap is lost.
-    lowest, step = np.log(ratio), np.log(2)
-    while lowest > np.log(SMALLEST_RATIO) and step > _PRECISION:
-        if not (margins(lowest)[indices] > 0).any():
-            break
-        try:
-            margins(lowest - step)
-            lowest, step = lowest - step, min(2 * step, np.log(2))
-        except _GapLost:
-            step /= 4
+        return surveys[log_ratio].margins[index]
 
     def crossing(index: int) -> float:
-        """Where one margin changes sign, between the two ratios that bracket it."""
-        logs = sorted(surveys, reverse=True)
-        below = next((i for i, log in enumerate(logs) if surveys[log].margins[index] <= 0), None)
-        if below is None:
-            return 0.0 if lowest <= np.log(SMALLEST_RATIO) else np.nan
-        if below == 0:
+        """Halve the ratio until the root is gone, with shorter steps wherever the gap is lost."""
+        high, step = np.log(ratio), np.log(2)
+        if margin(high, index) <= 0:
             return ratio
-        try:
-            bracket = logs[below], logs[below - 1]
-            return np.exp(brentq(lambda log: margins(log)[index], *bracket, xtol=_PRECISION))
-        except _GapLost:
-            return np.nan
+        while high > np.log(SMALLEST_RATIO) and step > _PRECISION:
+            try:
+                if margin(low := high - step, index) <= 0:
+                    return np.exp(brentq(margin, low, high, (index,), xtol=_PRECISION))
+                high, step = low, min(2 * step, np.log(2))
+            except _GapLost:
+                step /= 4
+        return 0.0 if high <= np.log(SMALLEST_RATIO) else np.nan
 
     return [crossing(index) for index in indices]
 
@@ -85,24 +72,20 @@ def critical_ratios(
 def _survey(law: Law, equation: OutlierEquation, gap: Gap) -> _Survey:
     """`M` falls with `x`, so a root needs a positive value on the left and a negative one right."""
     margins = []
-    for stop, sign in zip(gap, (1, -1)):
-        if stop is not None:
-            near = equation(law, stop.point)
-            at_edge = near.at_edge(float(stop.edge), near.vectors)
-            margins.append(sign * np.linalg.eigvalsh(at_edge))
-    middle = np.mean([stop.edge for stop in gap if stop is not None])
+    for side, stop in gap.items():
+        near = equation(law, stop.point)
+        margins.append(-side * np.linalg.eigvalsh(near.at_edge(float(stop.edge), near.vectors)))
+    middle = np.mean([stop.edge for stop in gap.values()])
     return _Survey(float(middle * law.scale), float(law.scale) * np.min(margins, axis=0))
 
 
-def _continue(law: Law, gap: Gap, x: float) -> Gap | None:
+def _continue(law: Law, gap: Gap, x: float) -> Gap:
     """The gap of `law` that continues `gap` and, unless it is infinite, holds `x`."""
-    if gap.left is None or gap.right is None:
-        side = -1 if gap.left is None else 1
-        return Gap.beyond(outer_end(law, side)[0], side)
+    if len(gap) == 1:
+        return {side: outer_end(law, -side)[0] for side in gap}
     point = gap_point(law, x)
-    if point is None or (point.inertia != gap.left.point.inertia).any():
-        return None
-    for left, right in beside_atom(law, gap_around(law, point)):
-        if left is not None and right is not None and left.edge <= x <= right.edge:
-            return Gap(left, right)
-    return None
+    if point is not None and (point.inertia == gap[-1].point.inertia).all():
+        for part in beside_atom(law, gap_around(law, point)):
+            if part[-1].edge <= x <= part[1].edge:
+                return part
+    raise _GapLost

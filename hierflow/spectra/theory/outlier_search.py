@@ -5,16 +5,14 @@ multiple ones included. One Rayleigh-Ritz step on those two points estimates all
 once. The bracket is split at the least certain of them, until each lies close enough to its ends.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
-from .determinant import Probe
+from .determinant import OutlierEquation, Probe
 from .equation import Law
-from .gaps import Gap, from_afar, solve_near
-from .real_axis import Point
+from .gaps import Gap, follow, from_afar, solve_near
 
 ROUGH = 0.1
 """A `tolerance` for sampled blocks, whose own error is far larger. The ends of a bracket can then
@@ -50,19 +48,17 @@ class _End(NamedTuple):
     first: int
 
 
-def find_roots(
-    law: Law, equation: Callable[[Law, Point], Probe], gap: Gap, tolerance: float = 0.0
-) -> list[Root]:
+def find_roots(law: Law, equation: OutlierEquation, gap: Gap, tolerance: float = 0.0) -> list[Root]:
     """All roots in a gap without an atom, ascending.
 
     A root is accepted once the product of its relative distances to the two ends of its bracket is
     below `tolerance`, or once it is so near one end that Newton's step is exact to rounding.
     """
-    edges = np.array([float(stop.edge) for stop in gap if stop is not None])
-    probes = [equation(law, stop.point) for stop in gap if stop is not None]
-    if len(probes) == 1:
-        probes = _with_far_end(law, equation, probes[0], side=-1 if gap.left is None else 1)
-    first, last = probes[0].passed, probes[-1].passed
+    edges = np.array([float(stop.edge) for stop in gap.values()])
+    probes = {side: equation(law, stop.point) for side, stop in gap.items()}
+    for side in {-1, 1} - set(gap):
+        probes[side] = _beyond_roots(law, equation, probes[-side], side)
+    first, last = probes[-1].passed, probes[1].passed
     if first >= last:
         return []
 
@@ -101,24 +97,22 @@ def find_roots(
         share = (x - a.x) / (b.x - a.x)
         guess = (1 - share) * a.point.inverse + share * b.point.inverse
         inside = a.point if room(a.x) > room(b.x) else b.point
-        new = as_end(equation(law, solve_near(law, x, guess, inside)))
+        point = solve_near(law, x, guess, inside) or follow(law, inside, x).point
+        new = as_end(equation(law, point))
         return between(low, new, splits + 1) + between(new, high, splits + 1)
 
-    return _tidied(law, between(as_end(probes[0]), as_end(probes[-1]), 0))
+    return _tidied(law, between(as_end(probes[-1]), as_end(probes[1]), 0))
 
 
-def _with_far_end(
-    law: Law, equation: Callable[[Law, Point], Probe], near: Probe, side: int
-) -> list[Probe]:
-    """`near`, and a probe beyond all roots on that side of the bulk if there are any, ascending."""
-    far = near
+def _beyond_roots(law: Law, equation: OutlierEquation, far: Probe, side: int) -> Probe:
+    """Move a probe outwards until it has passed all roots on that side of the bulk."""
     # With unit variances the slope is at most -1, so one step of the largest eigenvalue is enough.
     for stretch in 2.0 ** np.arange(_MOST_SPLITS):
         reach = (side * far.values).max()
         if reach <= 0:
             break
         far = equation(law, from_afar(law, side, far.x + side * stretch * (1.01 * reach + 1e-3)))
-    return [near, far][::side]
+    return far
 
 
 def _estimate(

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable
 
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike
+from jaxtyping import Array, ArrayLike, Float
 
 from ..._core.checks import is_traced
 from ..._core.linalg import symmetric
-from ..._core.results import Status
+from ..._core.results import AbstractResult, Evidence, Status
 from ..inputs import as_working_float
-from .bulk_results import Outliers
 from .determinant import OutlierEquation, Revealed
 from .equation import Law
 from .gaps import Gap, beside_atom
@@ -18,6 +18,30 @@ from .outlier_ratios import critical_ratios
 from .outlier_search import Root, find_roots
 
 MAX_SIGNAL = 1000
+
+
+class Outliers(AbstractResult):
+    """Eigenvalues outside the bulk, in ascending order, with a multiple one repeated.
+
+    Attributes:
+        locations: The eigenvalues.
+        overlaps: The squared norm of each unit eigenvector in the whole signal sector. It is the
+            sum of the next three.
+        teacher_overlaps: The part in the teacher columns of `W`. Only this is teacher alignment.
+        other_overlaps: The part in the other columns on which the blocks depend.
+        head_overlaps: The part in the finite parameters.
+        critical_ratios: If asked for, the ratio at which each outlier leaves the bulk, with the
+            blocks held fixed. Zero means that it is still detached at a ratio of 0.001.
+    """
+
+    locations: Float[Array, " outliers"]
+    overlaps: Float[Array, " outliers"]
+    teacher_overlaps: Float[Array, " outliers"]
+    other_overlaps: Float[Array, " outliers"]
+    head_overlaps: Float[Array, " outliers"]
+    critical_ratios: Float[Array, " outliers"] | None
+    status: Status
+    evidence: Evidence = eqx.field(static=True, default=Evidence.CONJECTURE)
 
 
 def as_equation(
@@ -88,18 +112,10 @@ def find_outliers(
     by_column = squares[:, :split].reshape(len(roots), law.width, columns).sum(1)
     parts = (squares, by_column[:, :k], by_column[:, k:], squares[:, split:])
     locations = float(law.scale) * np.array([root.x for root in roots])
-
-    def arrange(values: ArrayLike | list[float]) -> Array:
-        return jnp.asarray(np.asarray(values, law.scale.dtype))
-
     failed = not all(root.converged for root in roots) or bool(np.isnan(ratios).any())
-    whole, teacher, other, head = (arrange(part.sum(1)) for part in parts)
-    return Outliers(
-        arrange(locations),
-        whole,
-        teacher,
-        other,
-        head,
-        critical_ratios=arrange(ratios) if critical else None,
-        status=Status.of("not_converged", where=failed),
+    x, whole, teacher, other, head, detached = (
+        jnp.asarray(np.asarray(values, law.scale.dtype))
+        for values in (locations, *(part.sum(1) for part in parts), ratios)
     )
+    status = Status.of("not_converged", where=failed)
+    return Outliers(x, whole, teacher, other, head, detached if critical else None, status)

@@ -9,15 +9,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
 from ..._core.trees import select
-from .equation import Law, is_negative_definite, linearise
+from .equation import Law, Point, Step, change_of, is_negative_definite, newton
 
 _MAX_PASSES = 2000
 """Passes over the nodes before a march gives up. An edge usually takes a few dozen."""
-_NEWTON_STEPS = 7
-"""Newton's method converges in fewer from a good guess, so after these the step is too long."""
 _FIRST_STRIDE = 0.7
 """The first step, as a share of the distance to zero, where an atom may sit."""
 _VISIBLE_GROWTH = 1e-3
@@ -43,16 +41,6 @@ _STEEP, _FOLDED = 1.5, 5.0
 march has reached an edge, and above the second that edge has a usable derivative."""
 
 
-class Point(NamedTuple):
-    """The solution at a real `x` outside the support."""
-
-    x: Float[Array, ""]
-    inverse: Float[Array, "m m"]
-    slope: Float[Array, "m m"]
-    inertia: Int[Array, " 3"]
-    ok: Bool[Array, ""]
-
-
 class Stop(NamedTuple):
     """Where a march ended: at its limit, or at an edge just beyond `point`."""
 
@@ -62,25 +50,23 @@ class Stop(NamedTuple):
 
 
 class _March(NamedTuple):
+    """The last point that was accepted, and what decides the next step from it.
+
+    Attributes:
+        distance: The estimated distance to the edge, of which a step leaves the share `margin`.
+        blocked: The distance to the last point that failed. It is only a hint.
+        streak: The number of points accepted in a row.
+        radius: The longest step allowed. It grows after a success.
+    """
+
     anchor: Point
     distance: Array
-    """The estimated distance from the anchor to the edge."""
+    margin: Array
     blocked: Array
-    """The distance from the anchor to the last point that failed. It is only a hint."""
     streak: Array
-    """The number of points accepted in a row."""
     radius: Array
-    """The longest step allowed. It grows after a success."""
-    slack: Array
-    """The error allowed at the point being solved."""
-    x: Array
-    inverse: Array
-    error: Array
-    tries: Array
-    """The Newton steps spent on the point being solved."""
     passes: Array
     done: Array
-    edge: Array
     ok: Array
 
 
@@ -94,118 +80,92 @@ def _steepness(law: Law, point: Point) -> Array:
     return jnp.linalg.norm(point.slope) / (law.ratio * law.width**0.5)
 
 
-def _propose(law: Law, anchor: Point, step: Array, limit: Array, direction: Array) -> Array:
-    """The next `x`. An atom may sit at zero, so stop at `floor` before it and resume past it."""
-    here, wanted = direction * anchor.x, direction * anchor.x + step
+def _propose(law: Law, state: _March, limit: Array, direction: Array) -> tuple[Array, Array]:
+    """The next `x`, and a guess of `P` there. The first is the start itself."""
+    anchor, distance = state.anchor, state.distance
+    stride = jnp.minimum(state.radius, _BACK_OFF * state.blocked)
+    here = direction * anchor.x
+    wanted = here + jnp.minimum(stride, (1 - state.margin) * distance)
+    # An atom may sit at zero, so stop at `floor` before it and resume past it.
     wanted = jnp.where(here < -law.floor, jnp.minimum(wanted, -law.floor), wanted)
     wanted = jnp.where((here >= -law.floor) & (here < law.floor), law.floor, wanted)
-    return direction * jnp.minimum(wanted, direction * limit)
+    x = jnp.where(anchor.ok, direction * jnp.minimum(wanted, direction * limit), anchor.x)
+    # This guess follows a square root that has the anchor's slope and ends at the estimated edge.
+    move = x - anchor.x
+    guess = anchor.inverse + 2 * move / (1 + jnp.sqrt(1 - abs(move) / distance)) * anchor.slope
+    return x, jnp.where(jnp.isfinite(guess), guess, anchor.inverse)
 
 
-def _one_pass(law: Law, state: _March, limit: Array, direction: Array) -> _March:
-    old, step = state.anchor, linearise(law, state.inverse, state.x)
-    length = jnp.abs(state.x - old.x)
+def _advance(law: Law, state: _March, limit: Array, direction: Array) -> _March:
+    """Try one more point."""
+    old, (x, guess) = state.anchor, _propose(law, state, limit, direction)
+    length = jnp.abs(x - old.x)
     # A hop crosses zero, where an atom may change the inertia without ending the gap.
-    hop = old.ok & (jnp.abs(old.x) <= law.floor) & (jnp.abs(state.x) <= law.floor)
-    same_gap = ~old.ok | hop | (step.inertia == old.inertia).all()
-    valid = is_negative_definite(step.slope) & same_gap
+    hop = old.ok & (jnp.abs(old.x) <= law.floor) & (jnp.abs(x) <= law.floor)
     # A point on the way need not be solved exactly. A solution with error e is exact for a shift
     # of x by at most e, so the point is recorded that far back, where it is surely in the gap.
-    rough = old.ok & (state.x != limit) & (jnp.abs(state.x) > law.floor)
-    tolerance = jnp.maximum(law.tolerance(state.x), jnp.where(rough, state.slack, 0))
-    accept = valid & (step.error <= tolerance)
-    stalled = ~(step.error < state.error) | (state.tries >= _NEWTON_STEPS)
-    reject = ~accept & ((~valid & old.ok) | stalled)
+    rough = old.ok & (x != limit) & (jnp.abs(x) > law.floor)
+    tolerance = jnp.maximum(law.tolerance(x), rough * _ROUGH_SHARE * state.margin * length)
 
+    def is_valid(step: Step) -> Array:
+        same_gap = ~old.ok | hop | (step.point.inertia == old.inertia).all()
+        return is_negative_definite(step.point.slope) & same_gap
+
+    def is_settled(step: Step) -> Array:
+        return jnp.where(is_valid(step), step.error <= tolerance, old.ok)
+
+    step, passes = newton(law, x, guess, is_settled, growth=1)
+    accept = is_valid(step) & (step.error <= tolerance)
     back = jnp.where(rough, -direction * step.error, 0)
-    improved = state.inverse + step.correction
-    new = Point(state.x + back, improved + back * step.slope, step.slope, step.inertia, accept)
+    new = step.point._replace(z=x + back, inverse=step.point.inverse + back * step.point.slope)
     anchor = select(accept, new, old)
 
     # Near a square-root edge 1 / |dP/dx|^2 is linear in x, so a secant finds its zero.
-    growth = (jnp.trace(step.slope) / jnp.trace(old.slope)) ** 2 - 1
+    growth = (jnp.trace(new.slope) / jnp.trace(old.slope)) ** 2 - 1
     grew = old.ok & ~hop & (growth > _VISIBLE_GROWTH)
     secant = jnp.where(grew, jnp.abs(new.x - old.x) / growth, jnp.inf)
     distance = jnp.where(accept, secant, state.distance)
     # The less the estimate of the edge has moved, the closer to it the next step may go.
     surprise = jnp.abs(length + secant - state.distance) / length
     steady = accept & (surprise < _MOST_MARGIN)
-    margin = jnp.where(steady, jnp.maximum(surprise, _LEAST_MARGIN), _MOST_MARGIN)
     # After several good steps, go past the point that failed before: it may have failed only
     # through a poor starting guess.
     streak = jnp.where(accept, state.streak + 1, 0)
     remembered = (streak < _RETRY_AFTER) & (state.blocked > length)
     ahead = jnp.where(remembered, state.blocked - length, jnp.inf)
-    blocked = jnp.where(accept, ahead, length)
-    radius = jnp.where(accept, jnp.maximum(state.radius, _RADIUS_GROWTH * length), length)
-    stride = jnp.minimum(jnp.minimum(radius, _BACK_OFF * blocked), (1 - margin) * distance)
-    x = _propose(law, anchor, stride, limit, direction)
-    move = x - anchor.x
-    # This guess follows a square root that has the anchor's slope and ends at the estimated edge.
-    guess = anchor.inverse + 2 * move / (1 + jnp.sqrt(1 - abs(move) / distance)) * anchor.slope
 
-    close = distance < _resolution(law, anchor.x)
-    cornered = reject & (hop | ~old.ok | (length < _SHORTEST_STEP * law.tolerance(anchor.x)))
-    arrived = accept & (state.x == limit)
-    beyond = jnp.where(
-        ~arrived & (distance < _TRUSTED_REACH * _resolution(law, anchor.x)), distance, 0
-    )
-    edge = anchor.x + direction * beyond
+    arrived = (accept & (x == limit)) | (distance < _resolution(law, anchor.x))
+    cornered = ~accept & (hop | ~old.ok | (length < _SHORTEST_STEP * law.tolerance(anchor.x)))
     # If Newton's method stalls where the slope is still gentle, that is a failure and not an edge.
-    steep = _steepness(law, anchor) > _STEEP
-    moved = state._replace(
+    is_edge = (_steepness(law, anchor) > _STEEP) | ~is_valid(step)
+    return _March(
         anchor=anchor,
         distance=distance,
-        blocked=blocked,
+        margin=jnp.where(steady, jnp.maximum(surprise, _LEAST_MARGIN), _MOST_MARGIN),
+        blocked=jnp.where(accept, ahead, length),
         streak=streak,
-        radius=radius,
-        slack=_ROUGH_SHARE * margin * jnp.abs(move),
-        x=x,
-        inverse=jnp.where(jnp.isfinite(guess), guess, anchor.inverse),
-        error=jnp.full_like(step.error, jnp.inf),
-        tries=jnp.zeros_like(state.tries),
-        done=arrived | close | cornered,
-        edge=jnp.where(~arrived & (jnp.abs(edge) <= law.floor), 0, edge),
-        ok=anchor.ok & (arrived | close | (cornered & (steep | ~valid))),
+        radius=jnp.where(accept, jnp.maximum(state.radius, _RADIUS_GROWTH * length), length),
+        passes=state.passes + passes,
+        done=arrived | cornered,
+        ok=anchor.ok & (arrived | (cornered & is_edge)),
     )
-    stayed = state._replace(inverse=improved, error=step.error, tries=state.tries + 1)
-    return select(accept | reject, moved, stayed)._replace(passes=state.passes + 1)
 
 
 @jax.jit
 def march(law: Law, x: Array, guess: Float[Array, "m m"], limit: Array) -> Stop:
     """Solve at `x` from `guess`, then follow the gap towards `limit`, passing an atom at zero."""
     direction = jnp.where(limit < x, -1, 1).astype(x.dtype)
-    no, count, infinity = jnp.asarray(False), jnp.zeros((), jnp.int32), jnp.full_like(x, jnp.inf)
-    start = _March(
-        anchor=Point(x, guess, guess, jnp.zeros(3, jnp.int32), no),
-        distance=infinity,
-        blocked=infinity,
-        streak=count,
-        radius=_FIRST_STRIDE * jnp.abs(x) + law.floor,
-        slack=jnp.zeros_like(x),
-        x=x,
-        inverse=guess,
-        error=infinity,
-        tries=count,
-        passes=count,
-        done=no,
-        edge=x,
-        ok=no,
-    )
+    no, zero, far = jnp.bool_(False), jnp.int32(0), jnp.full_like(x, jnp.inf)
+    margin, radius = jnp.full_like(x, _MOST_MARGIN), _FIRST_STRIDE * jnp.abs(x) + law.floor
     end = jax.lax.while_loop(
         lambda state: ~state.done & (state.passes < _MAX_PASSES),
-        lambda state: _one_pass(law, state, limit, direction),
-        start,
+        lambda state: _advance(law, state, limit, direction),
+        _March(Point.unsolved(x, guess), far, margin, far, zero, radius, zero, no, no),
     )
-    return Stop(end.anchor, end.edge, end.ok)
-
-
-@jax.jit
-def far_start(law: Law, side: Array) -> tuple[Array, Array, Array]:
-    """The arguments of a `march` from beyond the spectrum, on its left (-1) or right (+1)."""
-    x = side * law.bound
-    return x, law.far_solution(x), -x
+    last, is_short = end.anchor.x, end.anchor.x != limit
+    is_near = is_short & (end.distance < _TRUSTED_REACH * _resolution(law, last))
+    edge = last + direction * jnp.where(is_near, end.distance, 0)
+    return Stop(end.anchor, jnp.where(is_short & (jnp.abs(edge) <= law.floor), 0, edge), end.ok)
 
 
 @jax.custom_jvp
@@ -218,11 +178,7 @@ def edge_of(law: Law, stop: Stop) -> Float[Array, ""]:
 def _edge_derivative(primals: tuple, tangents: tuple) -> tuple:
     law, stop = primals
     point = stop.point
-
-    def newton(law: Law) -> Array:
-        return linearise(law, point.inverse, point.x).correction
-
-    change = jax.jvp(newton, (law,), tangents[:1])[1]
+    change = change_of(point, law, (tangents[0], jnp.zeros_like(point.z)))
     # At an edge the equation's Jacobian is singular, so the change of `P` with the law and its
     # slope in `x` diverge along one direction, and their ratio is the motion of the edge. An edge
     # set by a node of negligible weight shows no such divergence, and gets no derivative.

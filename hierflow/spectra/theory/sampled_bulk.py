@@ -7,11 +7,9 @@ import jax
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from .equation import Law, Variances, make_law, mean_resolvent
-from .gaps import Gap, all_gaps, beside_atom, from_afar, march_from, outer_end, solve_near, thin
-from .real_axis import Point
+from .equation import Law, Point, Variances, make_law, mean_resolvent
+from .gaps import Gap, all_gaps, beside_atom, follow, from_afar, outer_end, solve_near, thin
 
-NODES = 8192
 _LEVELS = 256
 """Variances are grouped into this many levels, of which the largest quarter are kept exactly."""
 _CROWD = 3.0
@@ -28,7 +26,7 @@ def sampled_law(
     extremes: Float[np.ndarray, "N 2"],
     ratio: float,
     variances: Float[np.ndarray, " d"] | None,
-    nodes: int = NODES,
+    nodes: int,
 ) -> Law:
     """A law on `nodes` nodes that stands for equally likely blocks, so that its cost is fixed.
 
@@ -57,7 +55,8 @@ def sampled_law(
 
     levels = None if variances is None else Variances(*map(real, _levels(variances)))
     padded = blocks[np.pad(rows, spare)], real(np.pad(weights, spare))
-    return make_law(*padded, real(ratio), levels, real(_typical(np.abs(extremes).max(1))))
+    scale = _typical(np.abs(extremes).max(1)) / min(ratio, 1)
+    return make_law(*padded, real(ratio), levels, real(scale))
 
 
 def _typical(norms: np.ndarray) -> float:
@@ -130,11 +129,10 @@ def inner_gaps(law: Law, coarse: Law) -> list[Gap]:
 
 def stands_clear(law: Law, gap: Gap, x: float, size: int) -> bool:
     """Whether a point between bands lies beyond the fluctuations of both edges."""
-    stops = [stop for stop in gap if stop is not None]
-    low, high = (stop.point for stop in stops)
-    point = solve_near(law, x, (low.inverse + high.inverse) / 2, low)
+    low, high = gap[-1].point, gap[1].point
+    point = solve_near(law, x, (low.inverse + high.inverse) / 2, low) or follow(law, low, x).point
     slope = float(_resolvent_slope(law, point))
-    edges = [float(stop.edge) for stop in stops if not _is_pole(law, stop.point)]
+    edges = [float(stop.edge) for stop in gap.values() if not _is_pole(law, stop.point)]
     return all(size * (x - edge) ** 2 * slope > _CROWD for edge in edges)
 
 
@@ -157,10 +155,8 @@ def point_outside(law: Law, end: BulkEdge, distance: float) -> Point:
     known = abs(float(near.x) - end.edge)
     far_slope = -float(law.ratio) * np.eye(law.width)
     root = 2 * end.side * (np.sqrt(known * distance) - known) * (near.slope - far_slope)
-    point = march_from(law, x, near.inverse + root + (x - near.x) * far_slope, x).point
-    if point.ok and (point.inertia == near.inertia).all():
-        return point
-    return from_afar(law, end.side, x)
+    guess = near.inverse + root + (x - near.x) * far_slope
+    return solve_near(law, x, guess, near) or from_afar(law, end.side, x)
 
 
 @jax.jit
