@@ -4,7 +4,6 @@ Follows the outliers of one student's Hessian on fresh samples against the ratio
 them on sampled Hessians. The untrained student and clipped blocks are the controls.
 """
 
-import dataclasses
 import functools
 
 import jax
@@ -12,18 +11,14 @@ import numpy as np
 
 import hierflow as hf
 
-LEVELS = {
-    "bulk": hf.Evidence.THEOREM,
-    "outliers": hf.Evidence.CONJECTURE,
-    "sampled Hessians": hf.Evidence.MEASUREMENT,
-}
+LEVELS = {"bulk": hf.Evidence.THEOREM, "outliers": hf.Evidence.CONJECTURE}
+LEVELS |= {"sampled Hessians": hf.Evidence.MEASUREMENT}
 ALIGNED = 0.1  # The least teacher alignment of an escape direction or a learned one.
 NEEDED_CLIP = 4.0
 TRAINING_DIMENSION = 100
 
 
-@dataclasses.dataclass(frozen=True)
-class Options:
+class Options(hf.runner.Options):
     teacher: str | None = None
     """hierarchy, module:name or file.py:name. By default that of --model, or else hierarchy."""
     k: int = 3
@@ -57,15 +52,15 @@ class Options:
         levels = (self.ratio, *self.ratios, *self.clips, 1 if self.clip is None else self.clip)
         if min(levels) <= 0 or self.draws < 2 or not self.dimensions:
             raise ValueError("Give positive ratios and clips, a dimension, and at least two draws.")
-        if not 0 <= self.points <= 1000:
-            raise ValueError(f"--points must be from 0 to 1000, but it is {self.points}.")
 
 
+OPTION_RANGES = {"points": (0, 1000)}
 QUICK: dict = {"ratio": 16.0, "ratios": (2.0,), "points": 4, "clips": (1.0,)}
 QUICK |= {"dimensions": (20, 60), "draws": 2, "samples": 256}
 
 
 def run(options: Options, study: hf.runner.Study) -> None:
+    study.evidence = LEVELS
     student, start, teacher = build(options, study)
     ratio, dimensions = options.ratio, sorted(set(options.dimensions))
     predict = functools.partial(hf.spectra.predict, teacher=teacher, samples=options.samples)
@@ -77,9 +72,7 @@ def run(options: Options, study: hf.runner.Study) -> None:
         return study.stage(name, lambda: predict(student, ratio=ratio, **settings))
 
     @functools.cache
-    def draws(
-        ratio: float, clip: float | None, d: int = dimensions[-1]
-    ) -> list[hf.spectra.Measurement]:
+    def draws(ratio: float, clip: float | None, d: int = dimensions[-1]) -> list:
         def one(index: int) -> hf.spectra.Measurement:
             shape = max(1, round(ratio * d)), d
             inputs = np.random.default_rng([study.seed, index, *shape]).normal(size=shape)
@@ -117,10 +110,9 @@ def run(options: Options, study: hf.runner.Study) -> None:
         f"Points are means over {options.draws} Hessians at d = {dimensions[-1]}. They fall short "
         "of an edge that rare blocks set."
     )
-    figure = hf.plot.branches(path, by_ratio, against="ratio")
-    study.figure("transition", figure, caption=caption, evidence=LEVELS)
+    study.figure("transition", hf.plot.branches(path, by_ratio, against="ratio"), caption)
     figure = hf.plot.spectrum({"predicted": main, "one Hessian": draws(ratio, clip)[0]})
-    study.figure("density", figure, caption=f"At ratio {ratio:g}.", evidence=LEVELS)
+    study.figure("density", figure, f"At ratio {ratio:g}.")
     study.save_model("student", student)
     study.save_model("teacher", teacher)
 
@@ -188,36 +180,35 @@ def report_outliers(
         text += f" The best aligned ({alignment:.2f}) is detached {when}."
     study.answer(text)
     caption = f"Outliers at ratio {ratio:g}. alignment is the eigenvector's weight on the teacher."
-    study.table("outliers", rows, caption=caption, evidence=LEVELS)
+    study.table("outliers", rows, caption)
     study.summary(label=theory.label, edges=theory.edges, outliers=len(rows))
-    fields = "edges", "critical_ratios", "teacher_overlaps"
-    study.arrays(**{name: getattr(theory, name) for name in fields})
     study.arrays(**theory.estimate("locations").columns("locations"))
 
 
 def report_agreement(study: hf.runner.Study, by_size: dict[int, hf.spectra.Agreement]) -> None:
-    rows = [{"dimension": d, "agreeing": found.agrees.sum()} for d, found in by_size.items()]
-    for row, found in zip(rows, by_size.values()):
-        for name in ("distance", "edge_gap", "outlier_gap"):
-            row |= getattr(found, name).columns(name)
+    rows = [
+        {"dimension": d, "agreeing": found.agrees.sum(), "distance": found.distance}
+        | {"edge_gap": found.edge_gap, "outlier_gap": found.outlier_gap}
+        for d, found in by_size.items()
+    ]
     d, found = max(by_size.items())
     study.answer(
         f"The outliers are a conjecture. At d = {d}, {found.agrees.sum()} of {found.agrees.size} "
         "sampled ones are within two errors plus 2% of the spectrum's width of it."
     )
     caption = "distance is between distribution functions. Gaps are shares of the spectrum's width."
-    study.table("convergence", rows, caption=caption, evidence=hf.Evidence.MEASUREMENT)
+    study.table("convergence", rows, caption, evidence=hf.Evidence.MEASUREMENT)
 
 
 def report_clipping(study: hf.runner.Study, clip: float | None, by_clip: dict) -> None:
     rows = {}
     for level, (theory, draws) in by_clip.items():
-        row = {"blocks": theory.label, "clipped_fraction": float(theory.clipped_fraction)}
+        row: dict = {"blocks": theory.label, "clipped_fraction": float(theory.clipped_fraction)}
         if np.isfinite(theory.edges).all():
             row |= dict(zip(("left", "right"), np.asarray(theory.edges)))
             row |= {kind: kinds(theory).count(kind) for kind in ("learned", "escape")}
-        row |= hf.Estimate.of([x.bulk_eigenvalues[-1] for x in draws]).columns("measured_right")
-        rows[level] = row | hf.Estimate.of([x.clip_effect for x in draws]).columns("norm_effect")
+        row["measured_right"] = hf.Estimate.of([x.bulk_eigenvalues[-1] for x in draws])
+        rows[level] = row | {"norm_effect": hf.Estimate.of([x.clip_effect for x in draws])}
     if clip:
         changed = rows[clip]["clipped_fraction"]
         study.answer(
@@ -225,4 +216,4 @@ def report_clipping(study: hf.runner.Study, clip: float | None, by_clip: dict) -
             "not the raw Hessian."
         )
     caption = "norm_effect is the operator norm of the change that clipping makes to the Hessian."
-    study.table("clipping", rows.values(), caption=caption, evidence=LEVELS)
+    study.table("clipping", rows.values(), caption)

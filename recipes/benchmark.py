@@ -23,13 +23,10 @@ import hierflow as hf
 DTYPE = "float32"
 BASELINE = "AdamW"
 MAX_TEXT_BYTES = 2**28
-LIMITS = {"steps": 10**7, "seeds": 1000, "blocks": 128, "width": 2048, "context": 8192}
 HEAD_SIZE, HELD_OUT_WINDOWS = 16, 128
-MEASURED = hf.Evidence.MEASUREMENT
 
 
-@dataclasses.dataclass(frozen=True)
-class Options:
+class Options(hf.runner.Options):
     optimizer: tuple[str, ...] = ()
     """A factory f(learning_rate), as module:function or file.py:function. Unless it names
     weight_decay it gets decoupled decay, and unless it names steps the common schedule."""
@@ -63,13 +60,12 @@ class Options:
     def __post_init__(self) -> None:
         if not self.workloads or set(self.workloads) - set(WORKLOADS):
             raise ValueError(f"--workloads takes {' and '.join(WORKLOADS)}, not {self.workloads}.")
-        if self.width < 1 or self.width % HEAD_SIZE:
+        if self.width % HEAD_SIZE:
             raise ValueError(f"--width must be a multiple of {HEAD_SIZE}, not {self.width}.")
-        for name, limit in LIMITS.items():
-            if not 1 <= getattr(self, name) <= limit:
-                raise ValueError(f"--{name} must be at least 1, and must be at most {limit:,}.")
 
 
+OPTION_RANGES = {"steps": (1, 10**7), "seeds": (1, 1000), "blocks": (1, 128), "width": (1, 2048)}
+OPTION_RANGES |= {"context": (1, 8192)}
 QUICK: dict = {"workloads": ("decoder",), "steps": 60, "seeds": 4, "search_seeds": 1, "width": 16}
 QUICK |= {"blocks": 1, "context": 16, "learning_rates": (0.01, 0.03), "weight_decays": (0.03,)}
 
@@ -99,7 +95,7 @@ class ConvNet(eqx.Module):
         return self.head(x.ravel()), state
 
 
-def convnet_task(options: Options, study: hf.runner.Study) -> tuple[hf.Task, str]:
+def convnet_task(options: Options, study: hf.runner.Study) -> hf.Task:
     data = hf.runner.load_data(
         options.data or "mnist1d", most_examples=10**4, most_inputs=256, note=study.note
     )
@@ -108,12 +104,11 @@ def convnet_task(options: Options, study: hf.runner.Study) -> tuple[hf.Task, str
     (x, y), (x_test, y_test) = data.known
     test = x_test.reshape(-1, *shape), y_test
     data = hf.Dataset(x.reshape(-1, *shape), y, test, batch_size=min(64, len(y)))
-    init = functools.partial(
-        eqx.nn.make_with_state(ConvNet), shape, options.width, int(y.max()) + 1
-    )
+    classes = int(y.max()) + 1
+    init = functools.partial(eqx.nn.make_with_state(ConvNet), shape, options.width, classes)
     source = Path(options.data).name if options.data else "MNIST-1D (Greydanus and Kobak)"
-    text = f"The ConvNet classifies {source}, with inputs of shape {shape} in batches of 64."
-    return hf.Task(init(study.key), data=data, loss=cross_entropy, init=init), text
+    study.text(f"The ConvNet classifies {source}, with inputs of shape {shape} in batches of 64.")
+    return hf.Task(init(study.key), data=data, loss=cross_entropy, init=init)
 
 
 def read_text(path: Path | None) -> tuple[bytes, str]:
@@ -134,9 +129,7 @@ def split(text: bytes, context: int) -> list[tuple[np.ndarray, np.ndarray]]:
     """Disjoint windows to train on, from eight tenths, and to validate and test, from one each."""
     count = len(text) // (context + 1)
     if count < 20:
-        raise ValueError(
-            f"--text needs at least {20 * (context + 1)} bytes, but it has {len(text)}."
-        )
+        raise ValueError(f"--text needs at least {20 * (context + 1)} bytes, but has {len(text)}.")
     windows = np.frombuffer(text, np.uint8, count * (context + 1)).reshape(count, -1)
     training, *tenths = np.split(windows, [count - count // 10 * 2, count - count // 10])
     parts, seen = [training], training.tobytes()
@@ -149,7 +142,7 @@ def split(text: bytes, context: int) -> list[tuple[np.ndarray, np.ndarray]]:
     return [(part[:, :-1].astype(np.int32), part[:, 1:].astype(np.int32)) for part in parts]
 
 
-def decoder_task(options: Options, study: hf.runner.Study) -> tuple[hf.Task, str]:
+def decoder_task(options: Options, study: hf.runner.Study) -> hf.Task:
     text, source = read_text(options.text)
     (x, y), validation, test = split(text, options.context)
     data = hf.Dataset(x, y, test, validation=validation, batch_size=min(8, len(y)))
@@ -159,8 +152,8 @@ def decoder_task(options: Options, study: hf.runner.Study) -> tuple[hf.Task, str
     def init(key: jax.Array) -> hf.language.Decoder:
         return hf.language.Decoder(config, key=key)
 
-    about = f"The decoder predicts the bytes of {source}, {len(text):,} in all, in batches of 8."
-    return hf.Task(init(study.key), data=data, loss=cross_entropy, init=init), about
+    study.text(f"The decoder predicts the {len(text):,} bytes of {source}, in batches of 8.")
+    return hf.Task(init(study.key), data=data, loss=cross_entropy, init=init)
 
 
 # Each has the matrix that Muon and SOAP leave to Adam, as their authors do.
@@ -186,9 +179,8 @@ def aided(factory: Callable) -> Callable:
 
     def of_settings(learning_rate: jax.Array, weight_decay: jax.Array, steps: int) -> Any:
         if "steps" in inspect.signature(factory).parameters:
-            return hf.dynamics.Aids().own(factory)(
-                learning_rate, weight_decay=weight_decay, steps=steps
-            )
+            own = hf.dynamics.Aids().own(factory)
+            return own(learning_rate, weight_decay=weight_decay, steps=steps)
         held, warmup = steps // 2, max(1, steps // 10)
         aids = hf.dynamics.Aids(decay_steps=steps - held, hold_steps=held, warmup_steps=warmup)
         return aids.own(factory)(learning_rate, weight_decay=weight_decay)
@@ -206,16 +198,8 @@ def contenders(options: Options, exclude: str) -> dict[str, Callable]:
     return {name: aided(factory) for name, factory in entries.items()}
 
 
-def at_equal_seconds(
-    tune: hf.task.Tuning, task: hf.Task, factory: Callable, sweep: hf.dynamics.Sweep, seconds: float
-) -> hf.dynamics.Sweep:
-    """Runs of their own that last this long, tuned again from the best at equal steps."""
-    steps, rate = max(1, round(seconds / sweep.step_seconds)), sweep.settings["learning_rate"]
-    settings = {**tune.rates, "learning_rate": [rate, 2 * rate]}  # type: ignore[dict-item]
-    return dataclasses.replace(tune, steps=steps, rates=settings, stride=steps)(task, factory)
-
-
 def run(options: Options, study: hf.runner.Study) -> None:
+    study.evidence = hf.Evidence.MEASUREMENT
     tune = hf.task.Tuning(
         options.steps,
         {"learning_rate": options.learning_rates, "weight_decay": options.weight_decays},
@@ -229,57 +213,36 @@ def run(options: Options, study: hf.runner.Study) -> None:
     # A bad file or optimizer is refused before anything is trained.
     tasks = {name: WORKLOADS[name][0](options, study) for name in options.workloads}
     rivals = {name: contenders(options, WORKLOADS[name][1]) for name in tasks}
-    for workload, (task, _) in tasks.items():
+    for workload, task in tasks.items():
         tune.check(task, rivals[workload])
-    panels = {}
-    for workload, (task, about) in tasks.items():
-        study.text(about)
-        optimizers = rivals[workload]
-
-        def staged(
-            label: str, compute: Callable, names: list[str], workload: str = workload
-        ) -> dict:
-            title = f"{workload}, {label}"
-            return {
-                n: study.stage(f"{title}, {n}", functools.partial(compute, n))
-                for n in study.progress(names, title)
-            }
-
-        panels[workload] = compare(tune, task, optimizers, staged)
-        if options.budgets:
-            laws = staged(
-                "budgets",
-                functools.partial(law_of, tune, task, optimizers, options.budgets),
-                list(optimizers),
-            )
-            report_laws(study, workload, laws)
+    panels = {name: compare(study, tune, name, tasks[name], rivals[name]) for name in tasks}
     report(study, panels)
+    for workload, task in tasks.items() if options.budgets else ():
+        ends_only = dataclasses.replace(tune, stride=max(options.budgets))
+        search = functools.partial(ends_only.over_budgets, task, budgets=options.budgets)
+        laws = study.stages(f"{workload}, budgets", search, rivals[workload])
+        hf.runner.report_laws(study, laws, f"{workload}-budgets", f"On the {workload}")
 
 
 def compare(
-    tune: hf.task.Tuning, task: hf.Task, optimizers: dict, staged: Callable
+    study: hf.runner.Study, tune: hf.task.Tuning, workload: str, task: hf.Task, rivals: dict
 ) -> dict[str, hf.dynamics.Panel]:
-    sweeps = staged("equal steps", lambda name: tune(task, optimizers[name]), list(optimizers))
+    sweeps = study.stages(f"{workload}, equal steps", functools.partial(tune, task), rivals)
     seconds = tune.steps * sweeps[BASELINE].step_seconds
-    timed = staged(
-        "equal seconds",
-        lambda name: at_equal_seconds(tune, task, optimizers[name], sweeps[name], seconds),
-        list(optimizers)[1:],
-    )
-    timed = {BASELINE: sweeps[BASELINE], **timed}
-    return {"steps": hf.dynamics.Panel(sweeps), "seconds": hf.dynamics.Panel(timed)}
 
+    def at_equal_seconds(name: str) -> hf.dynamics.Sweep:
+        """Runs of their own that last this long, tuned again from the best at equal steps."""
+        steps = max(1, round(seconds / sweeps[name].step_seconds))
+        rate = sweeps[name].settings["learning_rate"]
+        rates = {**tune.rates, "learning_rate": [rate, 2 * rate]}  # type: ignore[dict-item]
+        return dataclasses.replace(tune, steps=steps, rates=rates, stride=steps)(task, rivals[name])
 
-def law_of(
-    tune: hf.task.Tuning, task: hf.Task, optimizers: dict, budgets: tuple, name: str
-) -> hf.dynamics.ScalingLaw:
-    return dataclasses.replace(tune, stride=max(budgets)).over_budgets(
-        task, optimizers[name], budgets
-    )
+    timed = study.stages(f"{workload}, equal seconds", at_equal_seconds, list(rivals)[1:])
+    return {"steps": hf.dynamics.Panel(sweeps), "seconds": hf.dynamics.Panel(sweeps | timed)}
 
 
 def report(study: hf.runner.Study, panels: dict[str, dict[str, hf.dynamics.Panel]]) -> None:
-    verdicts: dict[str, dict[str, str]] = {}
+    verdicts: dict[str, dict] = {}
     for workload, clock in ((w, clock) for w in panels for clock in panels[w]):
         panel, title = panels[workload][clock], f"{workload}, equal {clock}"
         names = list(panel.sweeps)
@@ -287,20 +250,16 @@ def report(study: hf.runner.Study, panels: dict[str, dict[str, hf.dynamics.Panel
         known = names[: names.index("SOAP") + 1]
         pairs = [(name, BASELINE) for name in known[1:]]
         pairs += [(name, other) for name in names[len(known) :] for other in known]
-        rows, found = panel.risks(pairs), []
-        for name, sweep in panel.sweeps.items():
-            found.append(f"{name} {sweep.risk:.3f} and {sweep.reported['accuracy']:.1%}")
-        study.answer(f"The {title}. Test loss and accuracy: {'; '.join(found)}.")
+        sweeps = panel.sweeps.items()
+        ends = (f"{name} {x.risk:.3f} and {x.reported['accuracy']:.1%}" for name, x in sweeps)
+        study.answer(f"The {title}. Test loss and accuracy: {'; '.join(ends)}.")
         study.answer(" ".join(panel.contrast(*pair) for pair in pairs))
-        for (name, other), row in zip(pairs, rows):
-            verdicts.setdefault(f"{name} against {other} at equal {clock}", {})[workload] = str(
-                row["verdict"]
-            )
+        for row in (rows := panel.risks(pairs)):
+            pair = f"{row['optimizer']} against {row['against']} at equal {clock}"
+            verdicts.setdefault(pair, {})[workload] = row["verdict"]
         for warning in panel.warnings:
             study.note(f"{title}: {warning}")
-        study.table(
-            f"{workload}-{clock}", panel.table(), caption=f"The {title}.", evidence=MEASURED
-        )
+        study.table(f"{workload}-{clock}", panel.table(), f"The {title}.")
         study.table(f"{workload}-{clock}-ratios", rows, report=False)
         study.summary(**{f"latex_{workload}_{clock}": panel.latex()})
     differing = [
@@ -325,37 +284,5 @@ def report(study: hf.runner.Study, panels: dict[str, dict[str, hf.dynamics.Panel
         hf.plot.sectors(each["steps"], ax=axis)
         axis.set(title=workload, ylabel="test loss")
         caption = f"The {workload}'s sensitivity to each setting. Rings mark the choice."
-        study.figure(
-            f"{workload}-settings",
-            hf.plot.tuning(each["steps"]),
-            caption=caption,
-            evidence=MEASURED,
-        )
-    study.figure(
-        "curves", figure, caption="Medians and quartiles at the best settings.", evidence=MEASURED
-    )
-
-
-def report_laws(
-    study: hf.runner.Study, workload: str, laws: dict[str, hf.dynamics.ScalingLaw]
-) -> None:
-    baseline, rows = laws[BASELINE], []
-    for name, law in laws.items():
-        for budget, risk, speedup in zip(law.budgets, law.risks, law.speedup(baseline)):
-            rows.append(
-                {"optimizer": name, "steps": budget}
-                | risk.columns("test_loss")
-                | speedup.columns("speedup")
-            )
-        trend, status = law.trend(baseline), law.status.then(baseline.status)
-        verdict = {1: "grows", -1: "shrinks", 0: "does not clearly change"}[trend.side()]
-        verdict += f" with the budget: a slope of {trend:.2f}"
-        if not status or np.isnan(trend.value):
-            verdict = f"has no known trend ({'too few budgets overlap' if status else status.name})"
-        if name != BASELINE:
-            study.answer(f"On the {workload}, the speed-up of {name} over {BASELINE} {verdict}.")
-    caption = (
-        f"The {workload}, tuned at each budget. A speed-up is unknown beyond {BASELINE}'s risks."
-    )
-    study.table(f"{workload}-budgets", rows, caption=caption, evidence=MEASURED)
-    study.figure(f"{workload}-speedups", hf.plot.budgets(laws), caption=caption, evidence=MEASURED)
+        study.figure(f"{workload}-settings", hf.plot.tuning(each["steps"]), caption)
+    study.figure("curves", figure, "Medians and quartiles at the best settings.")

@@ -4,7 +4,6 @@ One task goes to the closures and to simulation at several dimensions. The study
 two-time kernels, and what the theory gives without its memory term.
 """
 
-import dataclasses
 import functools
 from typing import Literal
 
@@ -15,11 +14,9 @@ import optax
 import hierflow as hf
 
 CURVES = ("train_loss", "test_loss", "overlap")
-BOTH = (hf.Evidence.CONJECTURE, hf.Evidence.MEASUREMENT)
 
 
-@dataclasses.dataclass(frozen=True)
-class Options:
+class Options(hf.runner.TeacherOptions):
     rule: Literal["muon", "descent"] = "muon"
     """The rule for V, U and A. Vectors take plain steps."""
     power: float = 0.0
@@ -36,10 +33,6 @@ class Options:
     """Training steps."""
     link: str = "saturating"
     """saturating, he2 or module:function. The built-in teacher takes it too."""
-    teacher: str = "hierarchy"
-    """hierarchy, or module:function."""
-    k: int = 3
-    """How many coordinates the teacher reads, if it is a plain function."""
     widths: tuple[int, int] = (3, 2)
     """The student's two widths."""
     samples: int = 10_000
@@ -54,27 +47,20 @@ class Options:
     def __post_init__(self) -> None:
         if len(self.dimensions) < 2 or (np.diff(self.dimensions) <= 0).any():
             raise ValueError("--dimensions must be two or more integers in rising order.")
-        if self.seeds < 2 or self.steps < 1:
-            raise ValueError("--seeds must be at least 2, and --steps at least 1.")
-        if not 0 < self.ratio < np.inf:
-            raise ValueError("--ratio must be positive and finite.")
+        if self.ratio <= 0:
+            raise ValueError("--ratio must be positive.")
 
 
-QUICK = {
-    "steps": 10,
-    "learning_rate": 0.04,
-    "ratio": 2.0,
-    "samples": 2000,
-    "dimensions": (60, 500),
-    "fresh_dimension": 500,
-}
+OPTION_RANGES = {"seeds": (2, np.inf), "steps": (1, np.inf)}
+QUICK: dict = {"steps": 10, "learning_rate": 0.04, "ratio": 2.0, "samples": 2000}
+QUICK |= {"dimensions": (60, 500), "fresh_dimension": 500}
 
 
 def build(
     options: Options, key: jax.Array, d: int, reuse: bool
 ) -> tuple[hf.Task, optax.GradientTransformation]:
     """The same start and steps at every dimension `d`."""
-    given = hf.runner.load_teacher(options.teacher, k=options.k, link=options.link)
+    given = options.load_teacher()
     # A start on few coordinates has overlaps of order one, which the limit of large d needs.
     used, links = given.k + 2 * sum(options.widths), hf.runner.load_link(options.link)
     if d < used:
@@ -90,14 +76,12 @@ def build(
         step = optax.sgd(rate)
     if not options.momentum:
         return task, step
+    is_matrix = functools.partial(jax.tree.map, lambda leaf: leaf.ndim == 2)
     return task, optax.chain(optax.masked(optax.trace(options.momentum), is_matrix), step)
 
 
-def is_matrix(model: hf.ThreeLayer) -> hf.ThreeLayer:
-    return jax.tree.map(lambda leaf: leaf.ndim == 2, model)
-
-
 def run(options: Options, study: hf.runner.Study) -> None:
+    study.evidence = hf.Evidence.CONJECTURE, hf.Evidence.MEASUREMENT
     (start_key, key), seeds = jax.random.split(study.key), options.seeds
     *_, large = options.dimensions
 
@@ -110,20 +94,15 @@ def run(options: Options, study: hf.runner.Study) -> None:
     closure, simulate = hf.dmft.Closure(options.samples, seeds, probes=0), hf.Simulate(seeds)
     # With too few samples, their own error would put the memory back.
     enough = max(options.samples, int(4.1 * options.steps * sum(options.widths) * options.ratio))
+    forgetful = hf.dmft.Closure(enough, seeds, memory=False, kernels=False, probes=0)
     work: dict[str, tuple] = {
         "reused theory": (closure, large),
-        "theory without memory": (
-            hf.dmft.Closure(enough, seeds, memory=False, kernels=False, probes=0),
-            large,
-        ),
+        "theory without memory": (forgetful, large),
         "fresh theory": (closure, options.fresh_dimension, False),
         "fresh training": (simulate, options.fresh_dimension, False),
         **{f"d = {d}": (simulate, d) for d in options.dimensions},
     }
-    found = {
-        name: study.stage(f"evolution, {name}", functools.partial(evolve, *work[name]))
-        for name in study.progress(work, "Solving")
-    }
+    found = study.stages("evolution", lambda case: evolve(*case), work)
     theory, real = found["reused theory"], found[f"d = {large}"]
     theories = {"reused": theory, "fresh": found["fresh theory"]}
     theories["no memory"] = found["theory without memory"]
@@ -142,28 +121,24 @@ def run(options: Options, study: hf.runner.Study) -> None:
         "term. The closures are conjectures checked numerically, not theorems."
     )
     if theory.status and np.isfinite(slope):
-        study.answer(
-            f"One run's distance from the theory goes as d^{slope:.2f}; concentration predicts "
-            "d^-0.5."
-        )
+        study.answer(f"A run's gap to theory goes as d^{slope:.2f}; concentration predicts d^-0.5.")
 
     caption = (
         f"Lines are theory, and points {seeds} runs at d = {large} on reused data and d = "
         f"{options.fresh_dimension} on fresh batches. Both have two standard errors."
     )
-    figure = hf.plot.curves(theory=theories, simulation=runs, quantities=CURVES)
-    study.figure("curves", figure, caption=caption, evidence=BOTH)
+    study.figure("curves", hf.plot.curves(theories, runs, quantities=CURVES), caption)
     rows = [{"theory": case, "comparison": each.summary} for case, each in agreements.items()]
-    study.table("agreement", rows, caption="Each theory against its simulation.", evidence=BOTH)
+    study.table("agreement", rows, "Each theory against its simulation.")
     measured = hf.dmft.Kernels.from_weights(real.runs["W"], theory.kernels.layers)
     figure = hf.plot.kernels(theory, measured, layers=[("V", "V"), ("U", "U"), ("V", "U")])
     caption = "The correlation and the response to a kick, over each block's diagonal."
-    study.figure("kernels", figure, caption=caption, evidence=BOTH)
+    study.figure("kernels", figure, caption)
     if np.isfinite(slope):
         caption = "How far a single run on reused data lies from the theory."
         laws = np.array(options.dimensions), {"measured": gaps}, {"measured": -0.5}
         figure = hf.plot.power_laws(*laws, xlabel="dimension $d$", ylabel="RMS gap in the overlaps")
-        study.figure("gap", figure, caption=caption, evidence=hf.Evidence.MEASUREMENT)
+        study.figure("gap", figure, caption, evidence=hf.Evidence.MEASUREMENT)
 
     study.summary(
         gap_over_allowance={case: max(each.excess.values()) for case, each in agreements.items()},

@@ -9,7 +9,6 @@ dict like that of `residual_network` below:
     hooks          optional; named lists of sites to compare, the main one first
 """
 
-import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -22,15 +21,12 @@ import optax
 
 import hierflow as hf
 
-MEASURED = hf.Evidence.MEASUREMENT
 INPUTS, WIDTH, CLASSES, BATCH_SIZE = 16, 32, 10, 32
 COLUMNS = {"range_residual": "saliency", "random_gate_residual": "random_gates", "gain": "gain"}
 COLUMNS |= {"random_field_residual": "random_field", "clipped_residual": "clipped"}
-LIMITS = {"batches": (1, 1000), "draws": (1, 1000), "depth": (1, 64), "training_steps": (0, 10**6)}
 
 
-@dataclasses.dataclass(frozen=True)
-class Options:
+class Options(hf.runner.Options):
     problem: str | None = None
     """Your own problem, as module:function or file.py:function; the top of this file says how."""
     budgets: tuple[int, ...] = (8, 24, 48, 96)
@@ -53,12 +49,10 @@ class Options:
     def __post_init__(self) -> None:
         if min(self.budgets, default=0) < 1:
             raise ValueError("Give one or more --budgets, each at least 1.")
-        for name, (least, most) in LIMITS.items():
-            if not least <= getattr(self, name) <= most:
-                flag = name.replace("_", "-")
-                raise ValueError(f"--{flag} must be at most {most:,}, and at least {least}.")
 
 
+OPTION_RANGES = {"batches": (1, 1000), "draws": (1, 1000), "depth": (1, 64)}
+OPTION_RANGES |= {"training_steps": (0, 10**6)}
 QUICK = {"budgets": (8, 32), "batches": 3, "draws": 2, "depth": 1, "training_steps": 30}
 
 
@@ -144,6 +138,7 @@ def settings(options: Options, hooks: dict, widths: dict) -> Iterator[tuple[str,
 
 
 def run(options: Options, study: hf.runner.Study) -> None:
+    study.evidence = hf.Evidence.MEASUREMENT
     thresholds = hf.control.Thresholds(epsilon=options.epsilon)
     problem = load_problem(options, study.key)
     model, loss, stream = problem["model"], problem["loss"], iter(problem["batches"])
@@ -186,8 +181,8 @@ def run(options: Options, study: hf.runner.Study) -> None:
         examples = study.stage("worked examples", lambda: hf.control.worked_examples(study.seed))
         study.heading("Worked examples")
         caption = "The range residual of each layer's step, where it is known in closed form."
-        levels = {"closed form": hf.Evidence.EXACT, "measured": MEASURED}
-        study.table("worked_examples", examples, caption=caption, evidence=levels)
+        levels = {"closed form": hf.Evidence.EXACT, "measured": hf.Evidence.MEASUREMENT}
+        study.table("worked_examples", examples, caption, evidence=levels)
     report(options, study, table, every)
 
 
@@ -210,8 +205,8 @@ def report(options: Options, study: hf.runner.Study, table: list, every: list) -
     labels = {"saliency": "salient gates", "random_gates": "random gates"}
     labels["random_field"] = "salient gates, random field"
     figure = hf.plot.residual_table(curve, labels, options.epsilon)
-    study.figure("budget", figure, caption="Residual against gate budget.", evidence=MEASURED)
+    study.figure("budget", figure, "Residual against gate budget.")
     caption = "Means over batches. `gain` is the paired difference of random and salient gates."
-    study.table("residuals", table, caption=caption, evidence=MEASURED)
-    study.table("diagnoses", every, evidence=MEASURED, report=False)
+    study.table("residuals", table, caption)
+    study.table("diagnoses", every, report=False)
     study.summary(residuals=table)

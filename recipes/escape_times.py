@@ -5,7 +5,6 @@ Jagannath (2021) give d, d log d and d^2 samples for online SGD on the sphere. E
 anew at each dimension, so no law is put in by hand.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable
 
@@ -25,11 +24,9 @@ LAWS = {
 }
 BASELINE = "SGD"
 RECORDS = 200
-MEASURED = hf.Evidence.MEASUREMENT
 
 
-@dataclasses.dataclass(frozen=True)
-class Options:
+class Options(hf.runner.Options):
     dimensions: tuple[int, ...] = (32, 64, 128, 256)
     """The input dimensions."""
     exponents: tuple[int, ...] = (1, 2, 3)
@@ -61,9 +58,8 @@ class Link(eqx.Module):
         hermite = np.polynomial.hermite_e.herme2poly(np.eye(exponent + 1)[-1])
         raw = cls(jnp.asarray(np.pad(hermite, (0, 3 - exponent))[::-1]))
         points, weights = hf.hermite.gauss_hermite(1, 64)
-        return cls(
-            raw.coefficients / np.sqrt(weights @ np.asarray(raw(jnp.asarray(points.T))) ** 2)
-        )
+        variance = weights @ np.asarray(raw(jnp.asarray(points.T))) ** 2
+        return cls(raw.coefficients / np.sqrt(variance))
 
     def __call__(self, z: jax.Array) -> jax.Array:
         return jnp.polyval(self.coefficients, 1.2**0.5 * z[0]) * jnp.exp(-0.1 * z[0] ** 2)
@@ -102,15 +98,11 @@ def twice(inner: optax.GradientTransformation) -> optax.GradientTransformation:
     return optax.GradientTransformationExtraArgs(inner.init, update)  # type: ignore[arg-type]
 
 
-def adam(rate: jax.Array) -> optax.GradientTransformation:
-    return on_sphere(hf.dynamics.Aids(0.0, clip=None).adam(rate))
-
-
 # None has momentum. On one row, Muon of any power normalises the gradient.
 OPTIMIZERS = {
     BASELINE: lambda rate: on_sphere(optax.sgd(rate)),
     "SGD, each batch twice": lambda rate: twice(on_sphere(optax.sgd(rate))),
-    "Adam": adam,
+    "Adam": lambda rate: on_sphere(hf.dynamics.Aids(0.0, clip=None).adam(rate)),
     "Muon": lambda rate: on_sphere(hf.muon(rate, scaling="orthogonal")),
 }
 
@@ -120,6 +112,7 @@ def miss(model: Unit, teacher: hf.Teacher) -> jax.Array:
 
 
 def run(options: Options, study: hf.runner.Study) -> None:
+    study.evidence = hf.Evidence.MEASUREMENT
     dimensions = sorted(set(options.dimensions))
     batches = [max(1, round(options.batch_share * d)) for d in dimensions]
     sweeps: dict[tuple[int, str], list[hf.dynamics.Sweep]] = {}
@@ -178,8 +171,7 @@ def report(study: hf.runner.Study, dimensions: list[int], batches: list[int], sw
         change = interval(slopes[k, name] - slopes[k, BASELINE])
         with np.errstate(invalid="ignore"):
             ratio = interval(draws[:, -1] / samples[k, BASELINE][:, -1])
-        row = {"exponent": k, "optimizer": name} | slope.columns("slope")
-        rows.append(row | ratio.columns("over SGD"))
+        rows.append({"exponent": k, "optimizer": name, "slope": slope, "over SGD": ratio})
         if not np.isfinite(slope.value):
             study.answer(f"Exponent {k}: at some d, most runs of {name} never left the saddle.")
         elif name == BASELINE:
@@ -194,13 +186,10 @@ def report(study: hf.runner.Study, dimensions: list[int], batches: list[int], sw
             study.answer(f"{name}: d to the {slope:.2f}, {comparisons[change.side()]} SGD.")
     study.answer(f"These are medians of {seeds} runs, with 95% intervals, for a single unit.")
 
-    caption = (
-        "Median samples after which the overlap stays above 1/2, with fitted power laws. Intervals "
-        "include the choice of rates."
-    )
-    study.figure("escape", hf.plot.scalings(dimensions, panels), caption=caption, evidence=MEASURED)
+    caption = "Median samples to a lasting overlap of 1/2. Intervals include the choice of rates."
+    study.figure("escape", hf.plot.scalings(dimensions, panels), caption)
     caption = f"Fitted powers of d, and the samples over those of SGD at d = {dimensions[-1]}."
-    study.table("slopes", rows, caption=caption, evidence=MEASURED)
+    study.table("slopes", rows, caption)
     runs = [
         {"exponent": k, "optimizer": name, "d": d, "rate": sweep.rate, "at edge": sweep.at_edge}
         | {"seed": seed, "samples": n}

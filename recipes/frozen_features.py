@@ -7,7 +7,6 @@ network, which mixes them, and changes the scaling law as Bordelon, Atanasov and
 (arXiv:2409.17858).
 """
 
-import dataclasses
 from typing import Any
 
 import equinox as eqx
@@ -23,8 +22,7 @@ UNLIMITED = 10**15
 FROZEN, MOVING = "unlimited data", "unlimited data, two layers"
 
 
-@dataclasses.dataclass(frozen=True)
-class Options:
+class Options(hf.runner.Options):
     alpha: float = 0.5
     """The variances fall as i^-(1 + alpha)."""
     modes: int = 1000
@@ -65,13 +63,10 @@ def train_rescaling(options: Options, variances: jax.Array, keys: jax.Array) -> 
         def test(model: dict) -> jax.Array:
             return (options.noise**2 + jnp.sum(variances * (1 - model["u"] * model["v"]) ** 2)) / 2
 
-        return hf.train(
-            {"u": jnp.ones_like(variances), "v": jnp.zeros_like(variances)},
-            train,
-            optax.sgd(options.learning_rate),
-            options.steps,
-            observables={"test": test},
-        ).records["test"]
+        start = {"u": jnp.ones_like(variances), "v": jnp.zeros_like(variances)}
+        descent = optax.sgd(options.learning_rate)
+        run = hf.train(start, train, descent, options.steps, observables={"test": test})
+        return run.records["test"]
 
     return jax.lax.map(one, keys)
 
@@ -124,7 +119,7 @@ def report_scaling(options: Options, study: hf.runner.Study) -> None:
         "The two-layer network follows gradient flow for the time of these steps."
     )
     levels = {"frozen": hf.Evidence.CONJECTURE, "two layers": hf.Evidence.MEASUREMENT}
-    study.figure("scaling", figure, caption=caption, evidence=levels)
+    study.figure("scaling", figure, caption, evidence=levels)
 
 
 def run(options: Options, study: hf.runner.Study) -> None:
@@ -133,10 +128,8 @@ def run(options: Options, study: hf.runner.Study) -> None:
     task["learning_rate"] = options.learning_rate
     theory = study.stage("theory", lambda: hf.dmft.frozen_features(spectrum, **task))
     theory.status.raise_if_failed("The frozen-feature theory")
-    direct = study.stage(
-        "direct",
-        lambda: hf.dmft.simulate_frozen(spectrum, key=study.key, seeds=options.seeds, **task),
-    )
+    sampled = task | {"key": study.key, "seeds": options.seeds}
+    direct = study.stage("direct", lambda: hf.dmft.simulate_frozen(spectrum, **sampled))
     direct.status.raise_if_failed("The direct solution")
     # The same keys give the moving model the same data sets.
     keys = jax.random.split(study.key, options.seeds)
@@ -174,17 +167,14 @@ def run(options: Options, study: hf.runner.Study) -> None:
         "errors. The summed response is 1 with unlimited data; its fall is how finite data slow "
         "every mode."
     )
-    study.figure("curves", hf.plot.frozen_curves(theory, direct), caption=caption, evidence=BOTH)
+    study.figure("curves", hf.plot.frozen_curves(theory, direct), caption, evidence=BOTH)
     both = {"frozen features": direct.test_loss, "each feature rescaled": moved}
     figure = hf.plot.power_laws(np.arange(options.steps + 1), both, ylabel="test loss")
-    caption = "Means over the same data sets."
-    study.figure("rescaling", figure, caption=caption, evidence=hf.Evidence.MEASUREMENT)
-    study.table("agreement", rows, caption="The gap is relative to direct.", evidence=BOTH)
+    study.figure("rescaling", figure, "Means on equal data sets.", evidence=hf.Evidence.MEASUREMENT)
+    study.table("agreement", rows, "The gap is relative to direct.", evidence=BOTH)
     study.summary(largest_gap=gap, uncertainty=uncertainty)
     study.arrays(moving_test_loss=moved, moving_test_loss_error=moved_error)
     study.arrays(modes=theory.modes, response=theory.response)
     for name in ("train_loss", "test_loss", "mode_square"):
         study.arrays(**{f"theory_{name}": getattr(theory, name)})
-        study.arrays(
-            **{f"direct_{each}": getattr(direct, each) for each in (name, f"{name}_error")}
-        )
+        study.arrays(**{f"direct_{x}": getattr(direct, x) for x in (name, f"{name}_error")})

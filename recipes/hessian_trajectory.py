@@ -4,10 +4,9 @@ Descent, Adam and Muon train on one reused data set. The Hessian of those sample
 ones, is predicted and measured along the way, and its outliers are mapped over step and ratio.
 """
 
-import dataclasses
 import functools
 import math
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import equinox as eqx
 import numpy as np
@@ -22,12 +21,7 @@ SIDES = {"left": "below the bulk", "right": "above the bulk"}
 HISTORY = 1800  # The determinant's rows, 3 m^2 for each step, up to which the region is mapped.
 
 
-@dataclasses.dataclass(frozen=True)
-class Options:
-    teacher: str = "hierarchy"
-    """hierarchy, or module:name or file.py:name of a teacher, table or function."""
-    k: int = 3
-    """How many coordinates the teacher reads, if it is a plain function."""
+class Options(hf.runner.TeacherOptions):
     link: str = "saturating"
     """saturating, he2 or your own, for the student and the built-in teacher."""
     widths: tuple[int, int] = (2, 1)
@@ -70,17 +64,8 @@ QUICK: dict = {"optimizers": ("Muon",), "ratios": (4.0,), "steps": 8, "checkpoin
 QUICK |= {"seeds": 2, "samples": 1024}
 
 
-class Course(NamedTuple):
-    """One optimizer's results. Spectra are listed by the kind of samples, and then by step."""
-
-    predicted: dict[str, dict[float, hf.spectra.Spectrum]]
-    measured: dict[str, dict[float, hf.spectra.Spectrum]]
-    region: hf.spectra.Region
-    sector_errors: np.ndarray
-
-
 def run(options: Options, study: hf.runner.Study) -> None:
-    *smaller, d = sorted(set(options.dimensions))
+    d, clip = max(options.dimensions), options.clip
     steps = range(0, options.steps + 1, options.steps // options.checkpoints)
     width = sum(options.widths)
     early = [t for t in steps if 3 * width**2 * t <= HISTORY]
@@ -89,64 +74,64 @@ def run(options: Options, study: hf.runner.Study) -> None:
     # The determinant needs eight coordinates for each direction that training reveals.
     copies = math.ceil(8 * (3 * width * (early[-1] + 1) + problem(d)[0].teacher.k) / d)
     limit, simulate = hf.Limit(max(copies, 2), solves=2, probes=0), hf.Simulate(options.seeds)
-    solve = functools.partial(hf.hessian_spectrum, clip=options.clip, leading=1)
+    solve = functools.partial(hf.hessian_spectrum, clip=clip, leading=1)
 
     def evolve(name: str, d: int, method: hf.task.AbstractMethod) -> hf.task.Evolution:
         task, optimizers = problem(d)
-        return study.stage(
-            f"{name}, {type(method).__name__} at d {d}",
-            lambda: hf.evolve(task, optimizers[name], steps[-1], key=study.key, method=method),
-        )
+        train = functools.partial(hf.evolve, task, optimizers[name], steps[-1], key=study.key)
+        return study.stage(f"{name}, {type(method).__name__}, d {d}", lambda: train(method=method))
 
     def spectra(label: str, evolution: hf.task.Evolution, steps: range) -> dict:
+        """By the kind of samples, and then by step."""
+
         def one(kind: Literal["training", "fresh"], t: int) -> hf.spectra.Spectrum:
             by_nodes = hf.spectra.Determinant(options.samples) if kind == "fresh" else None
             route = by_nodes if evolution.method is limit else None
             stage = f"{label}, {kind} spectrum at step {t}"
             return study.stage(stage, lambda: solve(evolution, kind, t, route=route))
 
-        paths = {kind: {t: one(kind, t) for t in steps} for kind in ("training", "fresh")}
-        note_troubles(study, label, paths)
-        return paths
-
-    def follow(name: str) -> Course:
-        theory, ratios = evolve(name, d, limit), [options.ratio, *options.ratios]
-        return Course(
-            spectra(f"{name}, predicted", theory, steps),
-            spectra(f"{name}, measured at d {d}", evolve(name, d, simulate), steps),
-            study.stage(
-                f"{name}, region",
-                lambda: hf.spectra.outlier_region(theory, ratios, early, clip=options.clip),
-            ),
-            study.stage(f"{name}, sectors", lambda: np.asarray(theory.sector_errors)[0]),
-        )
+        found = {kind: {t: one(kind, t) for t in steps} for kind in ("training", "fresh")}
+        note_troubles(study, label, found)
+        return found
 
     # Two solves say little about their own error, but the runs' scatter gives it too.
     runs_per_copy = options.seeds / (limit.solves * max(copies, 2))
-    names = study.progress(list(dict.fromkeys(options.optimizers)), "Optimizers")
-    courses, gaps = {name: follow(name) for name in names}, []
-    for name, course in courses.items():
-        gaps += gap_rows(name, d, course.predicted, course.measured, runs_per_copy)
-        for size in smaller:
-            real = evolve(name, size, simulate)
-            last = spectra(f"{name}, measured at d {size}", real, steps[-1:])
-            gaps += gap_rows(name, size, course.predicted, last, runs_per_copy * size / d)
+    paths, regions, sectors, gaps = {}, {}, {}, []
+    for name in study.progress(dict.fromkeys(options.optimizers), "Optimizers"):
+        theory, ratios = evolve(name, d, limit), [options.ratio, *options.ratios]
+        predicted = spectra(f"{name}, predicted", theory, steps)
+        for size in sorted(set(options.dimensions)):
+            real, at = evolve(name, size, simulate), steps if size == d else steps[-1:]
+            measured = spectra(f"{name}, measured at d {size}", real, at)
+            gaps += gap_rows(name, size, predicted, measured, runs_per_copy * size / d)
+        paths[name] = predicted, measured
+        region = functools.partial(hf.spectra.outlier_region, theory, ratios, early, clip=clip)
+        regions[name] = study.stage(f"{name}, region", region)
+        sectors[name] = study.stage(f"{name}, sectors", functools.partial(sector_errors, theory))
 
     energy = np.asarray(hf.PopulationRisk(problem(d)[0].teacher).teacher_energy)
-    answer_timing(study, options.ratio, courses, energy)
-    answer_agreement(study, [row for row in gaps if row["dimension"] == d], courses)
+    answer_timing(study, options.ratio, regions, sectors, energy)
+    answer_agreement(study, [row for row in gaps if row["dimension"] == d], paths)
     study.answer(
-        f"Blocks are {'raw' if options.clip is None else f'clipped at {options.clip:g}'}. The "
-        "rates are not tuned, so the steps rank no optimizer."
+        f"Blocks are {'raw' if clip is None else f'clipped at {clip:g}'}. The rates are "
+        "not tuned, so the steps rank no optimizer."
     )
-    draw(study, options, courses)
+    caption = (
+        f"At ratio {options.ratio:g}. Points are means over {options.seeds} runs. Those inside the "
+        "shading are outliers in a gap between two bands."
+    )
+    study.figure("trajectory", hf.plot.trajectories(paths), caption, evidence=LEVELS)
+    if len(set(ratios)) > 1:
+        caption = "The Hessian of the training samples. Dots mark the points that were solved."
+        figure = hf.plot.outlier_region(regions)
+        study.figure("region", figure, caption, evidence=hf.Evidence.CONJECTURE)
     study.table("gaps", gaps, report=False)
-    study.arrays(steps=steps, sector_errors=[course.sector_errors for course in courses.values()])
+    study.arrays(steps=steps, sector_errors=list(sectors.values()))
 
 
 def build(options: Options, study: hf.runner.Study, d: int) -> tuple[hf.Task, dict]:
     """The task and the optimizers. The start's overlaps and head are the same at every `d`."""
-    teacher = hf.runner.load_teacher(options.teacher, k=options.k, link=options.link)
+    teacher = options.load_teacher()
     k, width, random = teacher.k, sum(options.widths), np.random.default_rng(study.seed)
     if d <= k + width:
         raise ValueError(f"Each dimension must be over {k + width}, to leave room for a bulk.")
@@ -172,6 +157,11 @@ def build(options: Options, study: hf.runner.Study, d: int) -> tuple[hf.Task, di
     return hf.Task(hf.ThreeLayer.from_parts(W, head.head), teacher, data), clipped
 
 
+def sector_errors(evolution: hf.task.Evolution) -> np.ndarray:
+    """Their means. Reading them repeats the runs, which is worth a stage."""
+    return np.asarray(evolution.sector_errors)[0]
+
+
 def note_troubles(study: hf.runner.Study, label: str, paths: dict) -> None:
     """One note for each bad status, with the steps at which either kind of samples has it."""
     steps: dict[str, set[int]] = {}
@@ -183,9 +173,7 @@ def note_troubles(study: hf.runner.Study, label: str, paths: dict) -> None:
         study.note(f"{label}, at the steps {', '.join(map(str, sorted(at)))}: {message}.")
 
 
-def gap_rows(
-    name: str, d: int, predicted: dict, measured: dict, runs_per_copy: float
-) -> list[dict]:
+def gap_rows(name: str, d: int, predicted: dict, measured: dict, runs_per_copy: float) -> list:
     """The gaps of the extreme eigenvalues, as shares of the spectrum's width."""
     rows = []
     for kind, path in measured.items():
@@ -209,11 +197,11 @@ def when(found: hf.spectra.Detachment) -> str:
 
 
 def answer_timing(
-    study: hf.runner.Study, ratio: float, courses: dict[str, Course], energy: np.ndarray
+    study: hf.runner.Study, ratio: float, regions: dict, sectors: dict, energy: np.ndarray
 ) -> None:
     rows = []
     orders = [r for r in (2, 3, 4) if energy[r] > 1e-3 * energy[1:].sum()]
-    for name, (_, _, region, errors) in courses.items():
+    for (name, region), errors in zip(regions.items(), sectors.values()):
         times = hf.dynamics.learning_times(errors, energy / 2)
         risk = errors[:, 1:].sum(1) / energy[1:].sum()
         places = []
@@ -223,9 +211,9 @@ def answer_timing(
             first, error = (0, 0) if step.outcome == "already" else step.value
             around = np.interp([first - error, first, first + error], np.arange(len(risk)), risk)
             places.append(f"{SIDES[side]} {when(step)}")
-            row = {"optimizer": name, "side": side, "outcome": step.outcome}
-            row |= hf.Estimate(around[1], np.ptp(around) / 2).columns("risk")
-            row |= step.value.columns("step") | least.value.columns("last_ratio")
+            row: dict = {"optimizer": name, "side": side, "outcome": step.outcome}
+            row |= {"risk": hf.Estimate(around[1], np.ptp(around) / 2)}
+            row |= {"step": step.value, "last_ratio": least.value}
             rows.append(row | {f"order_{r}": times[r] for r in orders})
         if places:
             study.answer(f"Under {name}, an aligned outlier lies {', and '.join(places)}.")
@@ -238,30 +226,15 @@ def answer_timing(
         "then. last_ratio is the critical ratio at the last step, and order_r a learning time."
     )
     if rows:
-        study.table("timing", rows, caption=caption, evidence=hf.Evidence.CONJECTURE)
+        study.table("timing", rows, caption, evidence=hf.Evidence.CONJECTURE)
 
 
-def answer_agreement(study: hf.runner.Study, gaps: list[dict], courses: dict[str, Course]) -> None:
+def answer_agreement(study: hf.runner.Study, gaps: list[dict], paths: dict) -> None:
     agree = sum(row["gap"] <= 2 * row["gap_error"] + 0.02 for row in gaps)
-    paths = [course.predicted for course in courses.values()]
-    pairs = [(path["training"][t], path["fresh"][t]) for path in paths for t in path["fresh"]]
+    pairs = [(x["training"][t], x["fresh"][t]) for x, _ in paths.values() for t in x["fresh"]]
     study.answer(
         f"At d = {gaps[0]['dimension']}, {agree} of {len(gaps)} measured Hessians have both "
         "extremes within two errors plus 2% of the spectrum's width of the prediction; the worst "
         f"gap is {max(row['gap'] for row in gaps):.1%}. The predictions for training and for fresh "
         f"samples differ by up to {max(one.gap(other).mean for one, other in pairs):.1%}."
     )
-
-
-def draw(study: hf.runner.Study, options: Options, courses: dict[str, Course]) -> None:
-    rows = {name: (course.predicted, course.measured) for name, course in courses.items()}
-    regions = {name: course.region for name, course in courses.items()}
-    caption = (
-        f"At ratio {options.ratio:g}. Points are means over {options.seeds} runs. Those inside the "
-        "shading are outliers in a gap between two bands."
-    )
-    study.figure("trajectory", hf.plot.trajectories(rows), caption=caption, evidence=LEVELS)
-    if len(next(iter(regions.values())).ratios) > 1:
-        caption = "The Hessian of the training samples. Dots mark the points that were solved."
-        figure = hf.plot.outlier_region(regions)
-        study.figure("region", figure, caption=caption, evidence=hf.Evidence.CONJECTURE)

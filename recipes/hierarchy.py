@@ -5,7 +5,6 @@ with the same energies, and a shallow student with as many parameters. Plain gra
 shows why order 2 comes first, in the spectra of the Schur complements.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -19,18 +18,12 @@ import hierflow as hf
 
 ORDERS, HIGH_ORDERS = (2, 3, 4), (3, 4)
 PLAIN, DROPPED, FLAT, SHALLOW = "unchanged", "order 2 dropped", "flat teacher", "shallow student"
-MEASURED = hf.Evidence.MEASUREMENT
 
 Controls = dict[tuple[str, str], dict[str, hf.dynamics.Sweep]]
 """By what is counted and by optimizer, then by case."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Options:
-    teacher: str = "hierarchy"
-    """hierarchy, or module:name or file.py:name of a teacher, table or function."""
-    k: int = 3
-    """How many coordinates the teacher reads, if it is a plain function."""
+class Options(hf.runner.TeacherOptions):
     coupling: float = 2.0
     """Multiplies A in the built-in teacher."""
     width: int = 5
@@ -53,7 +46,8 @@ QUICK = {"dimension": 12, "duration": 40.0, "seeds": 4, "steps": 300, "extend": 
 
 
 def run(options: Options, study: hf.runner.Study) -> None:
-    teacher = hf.runner.load_teacher(options.teacher, k=options.k, coupling=options.coupling)
+    study.evidence = hf.Evidence.MEASUREMENT
+    teacher = options.load_teacher()
     risk = hf.PopulationRisk(teacher)
     if not np.isfinite(hf.dynamics.SectorCrossings(risk).thresholds)[2:].all():
         raise ValueError("This study needs a teacher with energy at each of orders 2, 3 and 4.")
@@ -86,6 +80,7 @@ def controls(options: Options, teacher: hf.Teacher, study: hf.runner.Study) -> C
     # Rates are tuned for orders 3 and 4 alone, in every case alike.
     levels = hf.dynamics.SectorCrossings(hf.PopulationRisk(table)).thresholds.at[:3].set(-np.inf)
     aids = hf.dynamics.Aids(decay_steps=options.steps, vectors=optax.adam(0.01))
+    optimizers = aids.standard({"Muon": 0})
     found: Controls = {}
     for (counting, case), each in study.progress(list(tasks.items()), "Controls"):
         tune = hf.task.Tuning(
@@ -99,9 +94,8 @@ def controls(options: Options, teacher: hf.Teacher, study: hf.runner.Study) -> C
             stride=max(1, options.steps // 100),
             mesh=study.mesh,
         )
-        for name, factory in aids.standard({"Muon": 0}).items():
-            work = functools.partial(tune, each, factory)
-            sweep = study.stage(f"{name}, counting {counting}, {case}", work)
+        sweeps = study.stages(f"{counting}, {case}", functools.partial(tune, each), optimizers)
+        for name, sweep in sweeps.items():
             found.setdefault((counting, name), {})[case] = sweep
     return found
 
@@ -118,8 +112,7 @@ def report_controls(study: hf.runner.Study, options: Options, found: Controls) -
     rows: list[dict] = [
         {"counting": counting, "optimizer": name, "case": case, "order": r, "rate": sweep.rate}
         | {"at edge": sweep.at_edge, "learned": sweep.learned[r], "diverged": sweep.diverged.sum()}
-        | sweep.time.at(r).columns("step")
-        | sweep.against(cases[PLAIN]).delay.at(r).columns("delay")
+        | {"step": sweep.time.at(r), "delay": sweep.against(cases[PLAIN]).delay.at(r)}
         | {"effect": "" if case == PLAIN else effect(sweep, cases[PLAIN], r)}
         for (counting, name), cases in found.items()
         for case, sweep in cases.items()
@@ -155,9 +148,9 @@ def report_controls(study: hf.runner.Study, options: Options, found: Controls) -
         axis.label_outer()
     hf.plot.legend(figure)
     caption = "Medians and quartiles over paired seeds, each at its own best rate."
-    study.figure("controls", figure, caption=caption, evidence=MEASURED)
+    study.figure("controls", figure, caption)
     caption = "Steps from which a sector stays learned. Intervals include the choice of rates."
-    study.table("controls", rows, caption=caption, evidence=MEASURED)
+    study.table("controls", rows, caption)
 
 
 def flows(options: Options, risk: hf.PopulationRisk, key: jax.Array) -> dict[str, np.ndarray]:
@@ -174,13 +167,8 @@ def flows(options: Options, risk: hf.PopulationRisk, key: jax.Array) -> dict[str
         return hf.dynamics.flow(model, risk, times, observables=observables)
 
     paths = jax.lax.map(one_seed, jax.random.split(key, options.seeds))
-    return paths.records["schur"] | {
-        "times": times,
-        "loss": paths.records["loss"],
-        "errors": paths.records["errors"],
-        "crossings": paths.crossing_times,
-        "ok": paths.status.ok,
-    }
+    curves = paths.records["schur"] | {name: paths.records[name] for name in ("loss", "errors")}
+    return curves | {"times": times, "crossings": paths.crossing_times, "ok": paths.status.ok}
 
 
 def report_flows(study: hf.runner.Study, paths: dict[str, np.ndarray], energy: np.ndarray) -> None:
@@ -209,5 +197,5 @@ def report_flows(study: hf.runner.Study, paths: dict[str, np.ndarray], energy: n
         "Medians and quartiles over seeds. The Schur complement S_r says how freely order r can "
         "move while lower orders stay fixed."
     )
-    evidence = {"values at each state": hf.Evidence.EXACT, "paths": MEASURED}
-    study.figure("flow", figure, caption=caption, evidence=evidence)
+    evidence = {"values at each state": hf.Evidence.EXACT, "paths": hf.Evidence.MEASUREMENT}
+    study.figure("flow", figure, caption, evidence=evidence)

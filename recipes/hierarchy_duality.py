@@ -5,7 +5,6 @@ between observables is distance in L2 of the Gaussian. Five Gauss-Hermite nodes 
 risk, the observable and the activation metric exact.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable
 
@@ -17,15 +16,11 @@ import optax
 import hierflow as hf
 
 COORDINATES, ORDERS = 3, range(5)
-MEASURED = hf.Evidence.MEASUREMENT
-LIMITS = {"steps": (1, 10**7), "checkpoints": (2, 1000), "seeds": (1, 1000)}
-LIMITS |= {"first_width": (1, 256), "second_width": (1, 256)}
 COLUMNS = ["loss", "range_residual", "random_field_residual"]
 COLUMNS += [f"{kind}_{order}" for kind in ("residual", "field_share") for order in ORDERS]
 
 
-@dataclasses.dataclass(frozen=True)
-class Options:
+class Options(hf.runner.Options):
     steps: int = 4000
     """Training steps on the exact risk."""
     checkpoints: int = 10
@@ -53,13 +48,9 @@ class Options:
     ridge: float = 1e-10
     """The absolute ridge. It is small because a young student's gates are nearly collinear."""
 
-    def __post_init__(self) -> None:
-        for name, (least, most) in LIMITS.items():
-            if not least <= getattr(self, name) <= most:
-                flag = name.replace("_", "-")
-                raise ValueError(f"--{flag} must be at most {most:,}, and at least {least}.")
 
-
+OPTION_RANGES = {"steps": (1, 10**7), "checkpoints": (2, 1000), "seeds": (1, 1000)}
+OPTION_RANGES |= {"first_width": (1, 256), "second_width": (1, 256)}
 QUICK = {"steps": 400, "checkpoints": 3, "seeds": 3}
 
 
@@ -92,6 +83,7 @@ def coefficients(model: hf.ThreeLayer, batch: dict, tap: Callable) -> jax.Array:
 
 
 def run(options: Options, study: hf.runner.Study) -> None:
+    study.evidence = hf.Evidence.MEASUREMENT
     thresholds = hf.control.Thresholds(epsilon=options.epsilon)
     teacher = hf.models.hierarchy_teacher(options.coupling)
     batch, widths = quadrature(teacher), (options.first_width, options.second_width)
@@ -136,20 +128,16 @@ def run(options: Options, study: hf.runner.Study) -> None:
                 rows.append(labels | result.by_group(orders) | result.summary())
         return rows
 
-    results = {}
-    for name in study.progress(list(optimizers), "Optimizers"):
-        rows = study.stage(name, functools.partial(follow, name))
-        if not rows:
-            raise RuntimeError(f"Every run of {name} diverged; lower its rate.")
-        if lost := options.seeds - len({row["seed"] for row in rows}):
-            study.note(f"{lost} of {options.seeds} runs of {name} diverged and are left out.")
-        results[name] = rows
-    report(options, study, results)
+    report(options, study, study.stages("Following", follow, list(optimizers)))
 
 
 def report(options: Options, study: hf.runner.Study, results: dict[str, list[dict]]) -> None:
     tables: dict[str, list[dict]] = {}
     for name, rows in results.items():
+        if not rows:
+            raise RuntimeError(f"Every run of {name} diverged; lower its rate.")
+        if lost := options.seeds - len({row["seed"] for row in rows}):
+            study.note(f"{lost} of {options.seeds} runs of {name} diverged and are left out.")
         table = tables[name] = []
         for step in sorted({row["step"] for row in rows}):
             here = [row for row in rows if row["step"] == step]
@@ -176,11 +164,10 @@ def report(options: Options, study: hf.runner.Study, results: dict[str, list[dic
         "the overshoot. The support and the calibration are both the whole Gaussian population."
     )
     figure = hf.plot.sector_residuals(tables, options.epsilon)
-    caption = "Medians and quartiles over seeds."
-    study.figure("sectors", figure, caption=caption, evidence=MEASURED)
+    study.figure("sectors", figure, "Medians and quartiles over seeds.")
     lines = [line for table in tables.values() for line in table]
     hidden = ("_low", "_high", *(f"share_{r}" for r in ORDERS))
     shown = [{key: line[key] for key in line if not key.endswith(hidden)} for line in lines]
-    study.table("sectors", shown, caption="Medians over seeds.", evidence=MEASURED)
-    study.table("diagnoses", sum(results.values(), []), evidence=MEASURED, report=False)
+    study.table("sectors", shown, "Medians over seeds.")
+    study.table("diagnoses", sum(results.values(), []), report=False)
     study.summary(sectors=lines)

@@ -12,13 +12,10 @@ import jax
 
 import hierflow as hf
 
-MEASURED = hf.Evidence.MEASUREMENT
 HELD_OUT, SCORED, SECANT_EXAMPLES, BOX, LOCKED_ETA = 128, 20, 3, 2.0, 1e-4
-LIMITS = {"batches": 100, "support_rows": 10**4, "fit_steps": 10**5, "locked_steps": 1000}
 
 
-@dataclasses.dataclass(frozen=True)
-class Options:
+class Options(hf.runner.Options):
     model: str = "distilbert/distilgpt2"
     """A hub name, a folder, or `toy` for a small untrained model that needs no download."""
     tasks: tuple[str, ...] = ("routing",)
@@ -61,13 +58,12 @@ class Options:
     """The largest residual that counts as dual."""
 
     def __post_init__(self) -> None:
-        for name, limit in LIMITS.items():
-            if not 1 <= getattr(self, name) <= limit:
-                raise ValueError(f"--{name.replace('_', '-')} must be from 1 to {limit:,}.")
         if not (self.tasks and self.families and self.budgets) or min(self.budgets) < 1:
             raise ValueError("Give one or more --tasks, --families and positive --budgets.")
 
 
+OPTION_RANGES = {"batches": (1, 100), "support_rows": (1, 10**4), "fit_steps": (1, 10**5)}
+OPTION_RANGES |= {"locked_steps": (1, 1000)}
 QUICK = {"model": "toy", "tasks": ("harbour",), "budgets": (8, 48), "gates": 8, "top_k": 8}
 QUICK |= {"support_rows": 3, "warm_up": 2, "fit_steps": 6, "locked_steps": 2}
 DTYPE = "float32"
@@ -79,6 +75,7 @@ def is_block_matrix(path: str) -> bool:
 
 
 def run(options: Options, study: hf.runner.Study) -> None:
+    study.evidence = hf.Evidence.MEASUREMENT
     language, thresholds = hf.language, hf.control.Thresholds(epsilon=options.epsilon)
     # The fits see the very tokens of the weight step, which has no end token.
     packing = language.Packing(options.batch_tokens, chat=options.chat, end_token=False)
@@ -207,10 +204,9 @@ def report(
         hf.plot.gate_budget(*repeats, family=family, fields=fields, title=title, ax=row[1])
         hf.plot.residual_and_loss([own for own in fits if own["task"] == task], ax=row[2])
     caption = "Means and ranges over splits. On the right, a line joins the budgets of one split."
-    study.figure("budget", figure, caption=caption, evidence=MEASURED)
-    study.table("fits", fits, caption="Each fit, beside its gates' residual.", evidence=MEASURED)
-    caption = "By optimizer; `matrices` is the blocks' matrices' part."
-    study.table("steps", steps, caption=caption, evidence=MEASURED)
-    study.table("locked", first["locked"], caption="Each field-locked step.", evidence=MEASURED)
-    study.table("diagnoses", first["verdicts"], evidence=MEASURED, report=False)
+    study.figure("budget", figure, caption)
+    study.table("fits", fits, "Each fit, beside its gates' residual.")
+    study.table("steps", steps, "By optimizer; `matrices` is the blocks' matrices' part.")
+    study.table("locked", first["locked"], "Each field-locked step.")
+    study.table("diagnoses", first["verdicts"], report=False)
     study.summary(fits=fits, by_size=by_size, by_sites=by_sites)

@@ -5,7 +5,6 @@ optimizers, each with a tuned rate for matrices and one for vectors. `sector-tim
 question at high dimension.
 """
 
-import dataclasses
 import functools
 import itertools
 from collections.abc import Callable
@@ -25,14 +24,7 @@ FINALISTS = 3
 """So many pairs of rates go on from the tuning seeds to the paired seeds."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Options:
-    optimizer: tuple[str, ...] = ()
-    """A factory f(learning_rate) of your own, as module:function or file.py:function."""
-    teacher: str = "hierarchy"
-    """hierarchy, or module:name or file.py:name of a teacher, table or function."""
-    k: int = 3
-    """How many coordinates the teacher reads, if it is a plain function."""
+class Options(hf.runner.TeacherOptions, hf.runner.OptimizerOptions):
     coupling: float = 2.0
     """Multiplies A in the built-in teacher, and so strengthens orders 3 and 4."""
     link: str = "he2"
@@ -64,9 +56,7 @@ class Options:
         if self.noise and self.data == "exact":
             raise ValueError("Label noise needs samples: add --data fresh or --data reused.")
         if not 0 < self.rate_range[0] < self.rate_range[1] or self.rates < 2:
-            raise ValueError(
-                "--rate-range needs two rising positive rates, and --rates at least 2."
-            )
+            raise ValueError("--rate-range must be positive and rise, and --rates be at least 2.")
 
 
 QUICK = {"steps": 300, "seeds": 8, "rate_range": (0.003, 0.05), "rates": 3}
@@ -96,7 +86,7 @@ def run(options: Options, study: hf.runner.Study) -> None:
     )
     panel = hf.runner.tune_panel(study, tune, task, optimizers)
     for name, sweep in panel.sweeps.items():  # To a search, rows are candidates and no grid.
-        if len(grid) > 1 and np.isin(sweep.rate, grid[[0, -1]]).any():
+        if np.isin(sweep.rate, grid[[0, -1]]).any():
             study.note(f"The best rates of {name} lie at the edge of the grid.")
     report(study, panel)
 
@@ -120,9 +110,7 @@ def aided_muon(rate: float) -> optax.GradientTransformation:
 
 
 def build_task(options: Options, key: jax.Array) -> hf.Task:
-    teacher = hf.runner.load_teacher(
-        options.teacher, k=options.k, coupling=options.coupling, link=options.link
-    )
+    teacher = options.load_teacher()
     init = functools.partial(
         hf.ThreeLayer.init,
         dimension=teacher.dimension if options.dimension is None else options.dimension,
@@ -152,4 +140,4 @@ def report_teacher(study: hf.runner.Study, risk: hf.PopulationRisk, student: hf.
     ]
     rows.append({"order": "above 4 (the floor)", "teacher's energy": risk.floor})
     caption = "The teacher, and the error of each sector's quadrature at one trained student."
-    study.table("teacher", rows, caption=caption, evidence=exactness.evidence)
+    study.table("teacher", rows, caption, evidence=exactness.evidence)

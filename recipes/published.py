@@ -31,6 +31,10 @@ class Check(NamedTuple):
     reference: str = FORMULA
     method: str = "Simulate"
 
+    @property
+    def label(self) -> str:
+        return f"{self.name} ({self.method})"
+
 
 class Committee(eqx.Module):
     """`f(x) = readout . link(W x)`, with a fixed readout."""
@@ -54,15 +58,9 @@ def run(options: object, study: hf.runner.Study) -> None:
             parts[name] = functools.partial(on_mnist1d, name)
     else:
         study.note("The checks on MNIST-1D are skipped. They need pip install 'hierflow[data]'.")
-    checks = []
-    for name in study.progress(list(parts), "Recomputing"):
-        rows = study.stage(name, functools.partial(as_rows, parts[name], study.key))
-        checks += [Check(*row) for row in rows]
-    report(study, checks)
-
-
-def as_rows(part: Callable[[jax.Array], list[Check]], key: jax.Array) -> list[tuple]:
-    return [tuple(check) for check in part(key)]
+    # A checkpoint holds plain tuples, so that it opens without this file.
+    found = study.stages("Recomputing", lambda part: list(map(tuple, part(study.key))), parts)
+    report(study, [Check(*row) for rows in found.values() for row in rows])
 
 
 def report(study: hf.runner.Study, checks: list[Check]) -> None:
@@ -75,18 +73,14 @@ def report(study: hf.runner.Study, checks: list[Check]) -> None:
     )
     for check in failed:
         study.answer(
-            f"Not reproduced: {label(check)}, after {check.source}, is {check.computed:.4g}, "
+            f"Not reproduced: {check.label}, after {check.source}, is {check.computed:.4g}, "
             f"against {check.published:.4g} ± {check.tolerance:.2g}."
         )
     caption = "Each difference from the published value, in units of its tolerance."
-    gaps = {label(check): (check.computed - check.published) / check.tolerance for check in checks}
-    study.figure("checks", hf.plot.deviations(gaps), caption=caption)
-    study.table("checks", [check._asdict() for check in checks], caption="Tolerances are absolute.")
-    study.summary(failed=[label(check) for check in failed])
-
-
-def label(check: Check) -> str:
-    return f"{check.name} ({check.method})"
+    gaps = {check.label: (check.computed - check.published) / check.tolerance for check in checks}
+    study.figure("checks", hf.plot.deviations(gaps), caption)
+    study.table("checks", [check._asdict() for check in checks], "Tolerances are absolute.")
+    study.summary(failed=[check.label for check in failed])
 
 
 def committee(key: jax.Array) -> list[Check]:
@@ -115,13 +109,8 @@ def reused_data(key: jax.Array) -> list[Check]:
     model = Committee(jnp.eye(2, 5000, 2), jax.nn.relu, (0.5**0.5, -(0.5**0.5)))
     teacher = hf.Teacher(lambda z: jnp.tanh(z[0] + z[1] ** 3 - 3 * z[1]), k=2)
     task = Task(model, teacher, hf.Gaussian(15_000))
-    methods = (
-        hf.Simulate(32),
-        hf.Limit(solves=8, probes=0),
-        hf.dmft.Closure(solves=8, kernels=False),
-    )
-    checks = []
-    for method in methods:
+    closure, checks = hf.dmft.Closure(solves=8, kernels=False), []
+    for method in (hf.Simulate(32), hf.Limit(solves=8, probes=0), closure):
         evolution = hf.evolve(task, optax.sgd(0.6), 6, key=key, method=method)
         first, second = evolution.overlap.mean[-1, 0]
         how = AUTHORS, type(method).__name__
@@ -171,15 +160,10 @@ def least_squares(key: jax.Array) -> list[Check]:
     with_ridge = (np.sqrt(shift**2 + 4 * gamma * best) - shift) / (2 * gamma)
     without = 1 - 1 / gamma + noise**2 / (gamma - 1)
     hastie = "Hastie, Montanari, Rosset and Tibshirani (2022)"
+    dobriban = "Dobriban and Wager (2018)"
     return [
         Check("regression: risk of the least norm", hastie, without, risk(0.0), 0.025),
-        Check(
-            "regression: risk at the best ridge",
-            "Dobriban and Wager (2018)",
-            with_ridge,
-            risk(best),
-            0.02,
-        ),
+        Check("regression: risk at the best ridge", dobriban, with_ridge, risk(best), 0.02),
     ]
 
 
@@ -260,11 +244,10 @@ def on_mnist1d(name: str, key: jax.Array) -> list[Check]:
 
     def draw(key: jax.Array) -> Callable:
         keys = jax.random.split(key, 4)
+        layers: list
         if name == "ConvNet":
             sizes = (1, 25, 5), (25, 25, 3), (25, 25, 3)
-            layers: list = [
-                eqx.nn.Conv1d(*x, stride=2, padding=1, key=k) for x, k in zip(sizes, keys)
-            ]
+            layers = [eqx.nn.Conv1d(*x, stride=2, padding=1, key=k) for x, k in zip(sizes, keys)]
         else:
             layers = [eqx.nn.Linear(d, 100, key=k) for d, k in zip((40, 100), keys)]
         last = eqx.nn.Linear({"linear": 40, "MLP": 100, "ConvNet": 125}[name], 10, key=keys[3])

@@ -4,7 +4,6 @@ For each Hermite sector, find the number of samples from which a tuned optimizer
 end of a long run, and fit that number against the dimension.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Literal
@@ -17,11 +16,9 @@ import hierflow as hf
 
 DTYPE = "float32"
 BASELINE, MUON = "SGD", "Muon a=0"
-MEASURED = hf.Evidence.MEASUREMENT
 
 
-@dataclasses.dataclass(frozen=True)
-class Options:
+class Options(hf.runner.Options):
     dimensions: tuple[int, ...] = (16, 32, 64)
     """The input dimensions."""
     ratios: tuple[float, ...] = (2.5, 5, 10, 20, 40, 80, 160)
@@ -53,6 +50,7 @@ QUICK |= {"widths": (5, 5)}
 
 
 def run(options: Options, study: hf.runner.Study) -> None:
+    study.evidence = hf.Evidence.MEASUREMENT
     teacher: Callable = hf.models.hierarchy_teacher(2.0)
     if options.without_order_two:
         teacher = hf.hermite.table_of(teacher, [1, 1, 0, 1, 1])
@@ -80,18 +78,14 @@ def run(options: Options, study: hf.runner.Study) -> None:
         sizes = [unit * max(1, round(ratio * task.dimension / unit)) for ratio in options.ratios]
         return tune.over_samples(task_of, factory, sizes)
 
-    dimensions = sorted(set(options.dimensions))
-    found: dict[str, list] = {name: [] for name in optimizers}
+    draw = functools.partial(hf.ThreeLayer.init, widths=options.widths, row_norm=0.3)
+    dimensions, by_size = sorted(set(options.dimensions)), []
     for d in study.progress(dimensions, "Searching"):
-        init = functools.partial(
-            hf.ThreeLayer.init, dimension=d, widths=options.widths, row_norm=0.3
-        )
+        init = functools.partial(draw, dimension=d)
         model = jax.jit(init)(study.key)
         task = hf.Task(model, teacher, hf.Gaussian(1), init=init, random_frame=True)
-        for name, factory in optimizers.items():
-            work = functools.partial(search, task, factory)
-            found[name].append(study.stage(f"{name}, d = {d}", work))
-    report(study, dimensions, found)
+        by_size.append(study.stages(f"d = {d}", functools.partial(search, task), optimizers))
+    report(study, dimensions, {name: [each[name] for each in by_size] for name in optimizers})
 
 
 def report(study: hf.runner.Study, dimensions: list[int], found: dict[str, list]) -> None:
@@ -125,43 +119,30 @@ def report(study: hf.runner.Study, dimensions: list[int], found: dict[str, list]
         "value is nan, and an end infinite, where a threshold left the range searched."
     )
 
-    rows = [
-        {"against": name, "order": r} | ratio.at(r).columns("ratio")
-        for name, ratio in ratios.items()
-        for r in orders
-    ]
+    rows = [{"against": n, "order": r, "ratio": ratios[n].at(r)} for n in ratios for r in orders]
     caption = f"The samples of {MUON} over those of the others, as a geometric mean over d."
-    study.table("ratios", rows, caption=caption, evidence=MEASURED)
-    panels = {
-        f"order {r}": {name: interval(n[..., r].T) for name, n in draws.items()} for r in orders
-    }
-    figure = hf.plot.scalings(dimensions, panels)
+    study.table("ratios", rows, caption)
+    by_order = {f"order {r}": {n: interval(draws[n][..., r].T) for n in draws} for r in orders}
     caption = "The samples from which each sector is learned, with 95% intervals and power laws."
-    study.figure("thresholds", figure, caption=caption, evidence=MEASURED)
+    study.figure("thresholds", hf.plot.scalings(dimensions, by_order), caption)
     rows = [
-        {"optimizer": name, "order": r, "d": d} | each.samples.at(r).columns("samples")
+        {"optimizer": name, "order": r, "d": d, "samples": each.samples.at(r)}
         for name, series in found.items()
         for r in orders
         for d, each in zip(dimensions, series)
     ]
-    study.table(
-        "thresholds", rows, caption="Zero and inf lie outside the search.", evidence=MEASURED
-    )
+    study.table("thresholds", rows, "Zero and inf lie outside the search.")
     rows = [
-        {"optimizer": name, "order": r} | slope.at(r).columns("exponent")
-        for name, slope in slopes.items()
-        for r in orders
+        {"optimizer": n, "order": r, "exponent": slopes[n].at(r)} for n in found for r in orders
     ]
-    study.table("exponents", rows, caption="Fitted powers of d.", evidence=MEASURED)
+    study.table("exponents", rows, "Fitted powers of d.")
     rows = [
         {"optimizer": name, "d": d, "samples": n, "rate": tuned.rate, "at edge": tuned.at_edge}
-        | tuned.risk.columns("risk")
+        | {"risk": tuned.risk}
         for name, series in found.items()
         for d, each in zip(dimensions, series)
         for n, tuned in zip(each.sizes, each.sweeps)
     ]
     if edges := sum(bool(row["at edge"]) for row in rows):
-        study.note(
-            f"In {edges} of {len(rows)} tunings the best rate is at an edge; see search.csv."
-        )
+        study.note(f"{edges} of {len(rows)} best rates lie at an edge; see search.csv.")
     study.table("search", rows, report=False)

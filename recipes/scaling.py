@@ -6,7 +6,6 @@ the leading eigenvectors of mean(y (F F^T - I)) over n = r D samples. The model 
 Wortsman-Zurich, Tabanelli, Dandi, Krzakala and Loureiro (arXiv:2605.14567).
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, Literal
@@ -22,13 +21,11 @@ MAX_ENTRIES = MAX_SAMPLES = 2**28
 MAX_SEEDS = 1000
 LARGE_RATIO = 128
 TOLERANCE = 0.25
-EVIDENCE = {"measured": hf.Evidence.MEASUREMENT, "predicted": hf.Evidence.CONJECTURE}
 
 dot = functools.partial(jnp.matmul, precision="highest")
 
 
-@dataclasses.dataclass(frozen=True)
-class Options:
+class Options(hf.runner.Options):
     exponents: tuple[float, ...] = (0.75, 1.0, 1.5)
     """The exponents gamma of the feature strengths, each above 1/2."""
     features: int = 64
@@ -183,11 +180,11 @@ def estimate(options: Options, key: jax.Array, mesh: Mesh) -> dict[str, np.ndarr
 
 
 def run(options: Options, study: hf.runner.Study) -> None:
-    seeds = []
-    for seed in study.progress(range(options.seeds), "Seeds"):
-        key = jax.random.fold_in(study.key, seed)
-        work = functools.partial(estimate, options, key, study.mesh)
-        seeds.append(study.stage(f"seed-{seed}", work))
+    def one(seed: int) -> dict[str, np.ndarray]:
+        return estimate(options, jax.random.fold_in(study.key, seed), study.mesh)
+
+    study.evidence = {"measured": hf.Evidence.MEASUREMENT, "predicted": hf.Evidence.CONJECTURE}
+    seeds = list(study.stages("Seeds", one, range(options.seeds)).values())
     found = {name: np.stack([seed[name] for seed in seeds]) for name in seeds[0]}
     study.arrays(**found, ratios=options.ratios, strengths=strengths(options))
     if options.degree > 1:
@@ -223,7 +220,7 @@ def report(options: Options, study: hf.runner.Study, errors: np.ndarray) -> None
         for e, gamma in enumerate(options.exponents)
         for i, ratio in enumerate(options.ratios)
     ]
-    study.table("errors", rows, caption="The mean squared error at each ratio.", evidence=EVIDENCE)
+    study.table("errors", rows, "The mean squared error at each ratio.")
 
 
 def plot(options: Options, study: hf.runner.Study, found: dict) -> None:
@@ -249,4 +246,4 @@ def plot(options: Options, study: hf.runner.Study, found: dict) -> None:
         "(dotted). Right: every feature's squared overlap with the eigenvectors beyond the noise "
         "edge at every r, and the predicted curve. Points are means over seeds."
     )
-    study.figure("scaling", figure, caption=caption, evidence=EVIDENCE)
+    study.figure("scaling", figure, caption)

@@ -3,7 +3,6 @@
 Linear optimizers are computed on random features, and all are simulated on matrix least squares.
 """
 
-import dataclasses
 import functools
 from typing import Any
 
@@ -19,10 +18,7 @@ RATE = 0.14  # Of the theory. Descent is stable at this rate in every phase.
 LAWS = {(0.75, 0.25): 0.4, (1.25, 0.75): 0.75, (1.0, 2.0): 0.75}  # Its exponent by alpha and beta.
 
 
-@dataclasses.dataclass(frozen=True)
-class Options:
-    optimizer: tuple[str, ...] = ()
-    """A factory f(learning_rate) of your own, as module:function or file.py:function."""
+class Options(hf.runner.OptimizerOptions):
     features: tuple[int, ...] = (4000, 8000, 16_000, 32_000)
     """The sizes of each frontier."""
     sizes: tuple[int, ...] = (32, 64)
@@ -51,7 +47,7 @@ def run(options: Options, study: hf.runner.Study) -> None:
                 continue
             found = hf.task.Frontier.of(runs)
             study.answer(f"{name} at {alpha=}, {beta=} (descent's law is {law}): {found.summary}")
-            exponents = found.loss_exponent.columns("loss") | found.size_exponent.columns("size")
+            exponents = {"loss": found.loss_exponent, "size": found.size_exponent}
             rows.append({"optimizer": name, "alpha": alpha, "beta": beta, "law": law} | exponents)
             if name == "descent":
                 hf.plot.frontier(found, ax=axis)
@@ -99,17 +95,11 @@ def simulate(n: int, budgets: tuple[int, ...], own: dict, study: hf.runner.Study
     task, method = hf.Task(model, data=hf.task.Sampler(draw, n)), hf.Simulate(test_samples=1)
     risk = {"risk": lambda model: jnp.sum((root.T @ (model.args[0] - target)) ** 2) / 2}
     tune = hf.task.Tuning(1, [0.04, 0.06], key=study.key, method=method, errors=risk, stride=2**30)
-    laws, further = {}, (min(budgets) // 2, 2 * max(budgets), 5 * max(budgets))
-    for name in study.progress(list(rules), f"Tuning at size {n}"):
+    further = min(budgets) // 2, 2 * max(budgets), 5 * max(budgets)
+
+    def search(name: str) -> hf.dynamics.ScalingLaw:
         steps = [*budgets, *further] if name == "SGD" else budgets
-        search = functools.partial(tune.over_budgets, task, functools.partial(decaying, name))
-        laws[name] = study.stage(f"{name} at {n}", functools.partial(search, steps))
-    for name, law in list(laws.items())[1:]:
-        trend, status = law.trend(laws["SGD"]), law.status.then(laws["SGD"].status)
-        verdict = ("has no resolved trend", "grows", "shrinks")[trend.side() if status else 0]
-        speedups = ", ".join(f"{each:.2f}" for each in law.speedup(laws["SGD"]))
-        study.answer(
-            f"At size {n}, {name}'s speed-up over SGD {verdict}: it is {speedups} at {budgets} "
-            f"steps, and its slope in logarithms is {trend:.2f}. The status is {status.name}."
-        )
-    study.figure(f"budgets-{n}", hf.plot.budgets(laws), evidence=hf.Evidence.MEASUREMENT)
+        return tune.over_budgets(task, functools.partial(decaying, name), steps)
+
+    laws = study.stages(f"At size {n}", search, list(rules))
+    hf.runner.report_laws(study, laws, f"budgets-{n}", f"At size {n}")

@@ -5,7 +5,6 @@ rate. Muon at the spectral power 1 only normalises each matrix, so it separates 
 normalising from that of reshaping the spectrum.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Literal
@@ -21,16 +20,13 @@ DTYPE = "float32"
 BASELINE, MUON, CONTROL = "SGD", "Muon a=0", "Muon a=1"
 
 
-@dataclasses.dataclass(frozen=True)
-class Options:
+class Options(hf.runner.OptimizerOptions):
     dimension: int = 1000
     """The input dimension."""
     data: Literal["fresh", "reused"] = "fresh"
     """A new batch at each step, or one data set for all steps."""
     samples: int | None = None
     """The size of each fresh batch (by default 2,000), or of the data set (160 for each input)."""
-    optimizer: tuple[str, ...] = ()
-    """A factory f(learning_rate) of your own, as module:function or file.py:function."""
     powers: tuple[float, ...] = ()
     """Further spectral powers of Muon, beside 0 and 1."""
     momentum: float = 0.9

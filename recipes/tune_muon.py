@@ -4,7 +4,6 @@ A rule on each gradient's effective rank meets the best constant and the best sc
 searches of equal cost. Each search's finalists are judged on seeds that it did not use.
 """
 
-import dataclasses
 import functools
 from typing import Any
 
@@ -17,7 +16,6 @@ import hierflow as hf
 
 BLOCKS = ("V", "U", "A")
 CONSTANT, SCHEDULE, RULE = "constant", "schedule", "rule on the rank"
-MEASURED = hf.Evidence.MEASUREMENT
 
 # A setting has the shape (power or log10 rate, block, term), and each of its values is a sum of
 # three terms: a level, a slope in time and a slope in the rank. A family frees some of the terms.
@@ -26,12 +24,7 @@ SETTING_SHAPE = (2, len(BLOCKS), 3)
 FIRST_GUESS, FIRST_SPREAD = np.array([[[0.3, 0, 0]], [[-2, 0, 0]]]), 0.4
 
 
-@dataclasses.dataclass(frozen=True)
-class Options:
-    teacher: str = "hierarchy"
-    """hierarchy, or module:name or file.py:name of a teacher, table or function."""
-    k: int = 3
-    """How many coordinates the teacher reads, if it is a plain function."""
+class Options(hf.runner.TeacherOptions):
     coupling: float = 2.0
     """Multiplies A in the built-in teacher."""
     widths: tuple[int, int] = (6, 4)
@@ -55,7 +48,8 @@ QUICK |= {"seeds": 8}
 
 
 def run(options: Options, study: hf.runner.Study) -> None:
-    teacher = hf.runner.load_teacher(options.teacher, k=options.k, coupling=options.coupling)
+    study.evidence = hf.Evidence.MEASUREMENT
+    teacher = options.load_teacher()
     d, factory = options.dimension, functools.partial(varying_muon, options.steps)
     init = functools.partial(hf.ThreeLayer.init, dimension=d, widths=options.widths, row_norm=0.3)
     data = hf.Gaussian(2 * d, reuse=False)
@@ -75,11 +69,7 @@ def run(options: Options, study: hf.runner.Study) -> None:
         finalists = searching.refine(task, factory, options.generations)
         return tuning(finalists, test_key, options.seeds)(task, factory)
 
-    sweeps = {
-        family: study.stage(f"{family}, finalists", functools.partial(search, family))
-        for family in study.progress(list(FAMILIES), "Searching")
-    }
-    report(study, hf.dynamics.Panel(sweeps))
+    report(study, hf.dynamics.Panel(study.stages("Finalists", search, list(FAMILIES))))
 
 
 def varying_muon(steps: int, setting: jax.Array) -> optax.GradientTransformation:
@@ -129,9 +119,9 @@ def report(study: hf.runner.Study, panel: hf.dynamics.Panel) -> None:
     study.summary(rule_against={name: each.risk_verdict for name, each in found.items()})
 
     caption = "The best setting of each family, on seeds that its search did not use."
-    study.figure("rules", hf.plot.sectors(panel), caption=caption, evidence=MEASURED)
+    study.figure("rules", hf.plot.sectors(panel), caption)
     pairs = [(RULE, CONSTANT), (RULE, SCHEDULE), (SCHEDULE, CONSTANT)]
-    study.table("risks", panel.risks(pairs), caption="Median final test losses.", evidence=MEASURED)
+    study.table("risks", panel.risks(pairs), "Median final test losses.")
     rows = [
         {"family": family, "of": quantity, "block": block}
         | dict(zip(("level", "by time", "by rank"), terms))
@@ -139,5 +129,4 @@ def report(study: hf.runner.Study, panel: hf.dynamics.Panel) -> None:
         for quantity, blocks in zip(("power", "log10 rate"), sweep.rate.reshape(SETTING_SHAPE))
         for block, terms in zip(BLOCKS, blocks)
     ]
-    caption = "Time runs from -1 to 1, and the share of full rank from -2 to 2."
-    study.table("rules", rows, caption=caption, evidence=MEASURED)
+    study.table("rules", rows, "Time runs from -1 to 1, and the share of full rank from -2 to 2.")

@@ -1,4 +1,7 @@
-"""A figure for each result, in one style. Matplotlib is imported by the first figure."""
+"""A figure for each result, in one style.
+
+Each function returns a new figure, or draws on `ax`: one axes for each panel, row by row.
+"""
 
 from .duality import diagnosis, gate_budget, residual_and_loss, residual_table, sector_residuals
 from .evolutions import curves

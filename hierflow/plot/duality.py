@@ -1,31 +1,24 @@
-"""Figures of the duality test. Each function draws on `ax` if given, and returns the figure."""
+"""Figures of the duality test."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
-from .lines import legend, panels
-from .style import literal, series, subplots
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
-
-    from ..control import Diagnosis, GateBudget, Secant
+from ..control import Diagnosis, GateBudget, Secant
+from .lines import Panels, panels, with_legend
+from .style import literal, series
 
 Rows = Sequence[Mapping[str, float | str]]
 _MARKERS_ON_A_CURVE = 8
+_LADDER = ("range", "realized", "clipped")
 
 
-def diagnosis(
-    result: "Diagnosis", secant: "Secant | None" = None, *, ax: "Sequence[Axes] | None" = None
-) -> "Figure":
+def diagnosis(result: Diagnosis, secant: Secant | None = None, *, ax: Panels = None) -> Figure:
     """The residuals beside their controls, the `eta` sweep, and any secant, a panel each."""
     figure, axes = panels(ax, 2 if secant is None else 3)
-    ladder = {
-        name: getattr(result, f"{name}_residual") for name in ("range", "realized", "clipped")
-    }
+    ladder = {kind: getattr(result, f"{kind}_residual") for kind in _LADDER}
     controls = {f"random gates {i}": r for i, r in enumerate(result.random_gate_residuals, 1)}
     controls["random field"] = result.random_field_residual
     axes[0].barh(list(ladder), np.array(list(ladder.values())), color="C0")
@@ -49,12 +42,12 @@ def diagnosis(
 
 
 def gate_budget(
-    *budgets: "GateBudget",
+    *budgets: GateBudget,
     family: str | None = None,
     fields: Mapping[str, str | None] | None = None,
     title: str = "",
-    ax: "Axes | None" = None,
-) -> "Figure":
+    ax: Axes | None = None,
+) -> Figure:
     """The held-out residual against the number of gates, for each family of sites.
 
     Args:
@@ -62,7 +55,6 @@ def gate_budget(
         family: Show this family alone, with a curve for each of the `fields`.
         fields: Labels for names in the budget's `others`, and for `None`, its own step.
         title: The panel's title.
-        ax: Where to draw.
     """
     (figure, [axis]), first = panels(ax, 1), budgets[0]
     kind = "sites" if family is None else "field"
@@ -82,9 +74,8 @@ def gate_budget(
         values, gates = np.array([curve[1:end] for curve in repeats]), np.arange(1, end)
         marked = np.unique(np.geomspace(1, end - 1, _MARKERS_ON_A_CURVE).round().astype(int)) - 1
         axis.plot(gates, values.mean(0), label=literal(label), markevery=list(marked), **style)
-        axis.fill_between(
-            gates, values.min(0), values.max(0), color=style["color"], alpha=0.15, lw=0
-        )
+        low, high = values.min(0), values.max(0)
+        axis.fill_between(gates, low, high, color=style["color"], alpha=0.15, linewidth=0)
     axis.axhline(first.thresholds.epsilon, color="black", linestyle=":", label="epsilon")
     axis.set(xscale="log", xlabel="gates", ylabel="held-out residual", ylim=(0, 1.3))
     axis.set(title=literal(title))
@@ -93,8 +84,8 @@ def gate_budget(
 
 
 def residual_table(
-    rows: Rows, labels: Mapping[str, str], epsilon: float, *, ax: "Axes | None" = None
-) -> "Figure":
+    rows: Rows, labels: Mapping[str, str], epsilon: float, *, ax: Axes | None = None
+) -> Figure:
     """The means and errors of `hf.control.summarise` against each row's gate count `k`.
 
     `labels` names the columns to draw.
@@ -110,19 +101,15 @@ def residual_table(
     return figure
 
 
-def sector_residuals(
-    tables: Mapping[str, Rows], epsilon: float, *, ax: "np.ndarray | None" = None
-) -> "Figure":
+def sector_residuals(tables: Mapping[str, Rows], epsilon: float, *, ax: Panels = None) -> Figure:
     """Each order's residual, above its share of the field, against the training step.
 
     Each table makes a column of two panels. Its rows have a `step`, and the quartiles from
     `hf.control.summarise` of `range_residual`, `residual_0`, ... and `field_share_0`, ...
     """
-    is_own = ax is None
-    if ax is None:
-        ax = subplots(2, len(tables), sharex=True, sharey="row", squeeze=False)[1]
-    figure = panels(list(ax.flat), 2 * len(tables))[0]
-    for (title, rows), top, bottom in zip(tables.items(), *ax):
+    figure, axes = panels(ax, 2 * len(tables), 2, sharex=True, sharey="row")
+    tops, bottoms = axes[: len(tables)], axes[len(tables) :]
+    for (title, rows), top, bottom in zip(tables.items(), tops, bottoms):
         steps = _column(rows, "step")
         orders = [order for order in range(len(rows[0])) if f"residual_{order}" in rows[0]]
         curves = {f"residual_{order}": series(order) for order in orders}
@@ -137,13 +124,12 @@ def sector_residuals(
         top.set(title=literal(title), yscale="log")
         bottom.set_xscale("symlog", linthresh=10 ** np.floor(np.log10(steps[1])), linscale=0.5)
         bottom.set(xlabel="training step", xlim=(0, 1.2 * steps[-1]))
-    ax[0, 0].set(ylabel="residual of the order")
-    ax[1, 0].set(ylabel="share of the squared field")
-    legend(figure, [ax[0, 0]], own=is_own)
-    return figure
+    tops[0].set(ylabel="residual of the order")
+    bottoms[0].set(ylabel="share of the squared field")
+    return with_legend(figure, tops[:1], ax)
 
 
-def residual_and_loss(rows: Rows, *, ax: "Axes | None" = None) -> "Figure":
+def residual_and_loss(rows: Rows, *, ax: Axes | None = None) -> Figure:
     """The `loss` of each fit against its `residual`, joined along the budgets of one `family`."""
     figure, [axis] = panels(ax, 1)
     for index, family in enumerate(dict.fromkeys(row["family"] for row in rows)):
@@ -161,6 +147,6 @@ def _column(rows: Rows, name: str) -> np.ndarray:
     return np.array([row[name] for row in rows], float)
 
 
-def _legend(ax: "Axes", title: str | None = None) -> None:
+def _legend(ax: Axes, title: str | None = None) -> None:
     """Below the panel, where it covers no data."""
     ax.legend(title=title, loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=2, frameon=False)

@@ -2,22 +2,20 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import jax
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 from .._core.checks import check_choice
 from .._core.results import Estimate, Status, earliest
 from .._core.trees import flatten_named
 from ..dynamics import Run
 from ..task import Evolution
-from .lines import band, legend, panels, plain_ticks
+from .lines import Panels, band, panels, plain_ticks, points, with_legend
 from .style import literal, series
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
 
 Evolutions = Evolution | Run | Mapping[str, Evolution | Run] | None
 
@@ -40,8 +38,8 @@ def curves(
     *,
     quantities: str | Sequence[str] | None = None,
     x: Literal["steps", "seconds"] = "steps",
-    ax: "Axes | Sequence[Axes] | None" = None,
-) -> "Figure":
+    ax: Panels = None,
+) -> Figure:
     """Means over runs, with two standard errors. Equal names share a style.
 
     A curve whose status is bad has a cross where the trouble begins, and says so in the legend.
@@ -52,7 +50,6 @@ def curves(
         quantities: Names of records, one for each panel; by default the test loss, or else the
             training loss. An array is drawn by its norm, and a dict as a line for each entry.
         x: "seconds" are the steps times `step_seconds`.
-        ax: As many axes as quantities. By default the figure is new.
     """
     check_choice("x", x, ("steps", "seconds"))
     kinds = {"theory": _named("theory", theory), "simulation": _named("simulation", simulation)}
@@ -60,9 +57,8 @@ def curves(
     if not results:
         raise ValueError("Give theory=, simulation= or both.")
     if quantities is None:
-        quantities = next(
-            q for q in ("test_loss", "train_loss", "loss") if q in _records(results[0][2])
-        )
+        recorded = _records(results[0][2])
+        quantities = next(name for name in ("test_loss", "train_loss", "loss") if name in recorded)
     quantities = [quantities] if isinstance(quantities, str) else list(quantities)
     figure, axes = panels(ax, len(quantities))
     has_both, styles = all(kinds.values()), {}  # type: ignore[var-annotated]
@@ -75,46 +71,33 @@ def curves(
             for entry, (steps, (mean, error)) in _scalars(each, quantity).items():
                 index = styles.setdefault((name, entry), len(styles))
                 label = ", ".join(filter(None, [name, entry, kind if has_both else ""])) or kind
-                label += "" if status else f" ({_trouble(status)})"
                 along = steps * _seconds(each) if x == "seconds" else steps
+                label += "" if status else f" ({_trouble(status)})"
                 if has_both and kind == "simulation":
-                    _points(axis, along, mean, error, index, label)
+                    at = [*range(0, len(mean) - 1, math.ceil(len(mean) / _MOST_MARKS)), -1]
+                    points(axis, along[at], mean[at], error[at], index, label=literal(label))
                 else:
+                    style = {"marker": ""} if kind == "theory" else {}
                     spread = mean, mean - 2 * error, mean + 2 * error
-                    band(
-                        axis,
-                        along,
-                        spread,
-                        index,
-                        label,
-                        **{"marker": ""} if kind == "theory" else {},
-                    )
-                if not status:  # The cross is at the last finite point, if that comes first.
-                    at = np.flatnonzero(np.isfinite(mean) & (steps <= max(int(status.step), 0)))[
-                        -1:
-                    ]
-                    style = {"color": series(index)["color"], "markeredgecolor": "black"}
-                    axis.plot(along[at], mean[at], "X", zorder=5, markersize=11, **style)
+                    band(axis, along, spread, index, label, **style)
+                if not status:
+                    _cross(axis, along, mean, steps <= max(int(status.step), 0), index)
                 means.append(mean)
         values = np.concatenate(means)
         low, high = np.nanmin(values, initial=np.inf), np.nanmax(values, initial=0)
-        axis.set(
-            xlabel="step" if x == "steps" else x, ylabel=_LABELS.get(quantity, literal(quantity))
-        )
+        axis.set_xlabel("step" if x == "steps" else x)
+        axis.set_ylabel(_LABELS.get(quantity, literal(quantity)))
         axis.set_yscale("log" if 0 < _LOG_RANGE * low < high else "linear")
         if x == "steps" and axis.get_xscale() == "linear":
             axis.xaxis.get_major_locator().set_params(integer=True)
         plain_ticks(axis)
-    legend(figure, axes, own=ax is None)
-    return figure
+    return with_legend(figure, axes, ax)
 
 
-def _points(
-    axis: "Axes", x: np.ndarray, mean: np.ndarray, error: np.ndarray, index: int, label: str
-) -> None:
-    shown = np.append(np.arange(0, len(mean) - 1, math.ceil(len(mean) / _MOST_MARKS)), -1)
-    style: dict = series(index) | {"linestyle": "", "markerfacecolor": "white", "elinewidth": 0.8}
-    axis.errorbar(x[shown], mean[shown], 2 * error[shown], label=literal(label), **style)
+def _cross(axis: Axes, x: np.ndarray, mean: np.ndarray, is_early: np.ndarray, index: int) -> None:
+    """Where the trouble begins, or at the last finite point if that comes first."""
+    at = np.flatnonzero(np.isfinite(mean) & is_early)[-1:]
+    axis.plot(x[at], mean[at], "X", color=series(index)["color"], mec="black", ms=11, zorder=5)
 
 
 def _trouble(status: Status) -> str:
@@ -124,17 +107,13 @@ def _trouble(status: Status) -> str:
 def _named(kind: str, given: Evolutions) -> dict[str, Evolution | Run]:
     named = {} if given is None else dict(given) if isinstance(given, Mapping) else {"": given}
     if not all(isinstance(each, Evolution | Run) for each in named.values()):
-        raise TypeError(
-            f"{kind} must be a result of hf.evolve or hf.train, or a dict of them by name."
-        )
+        raise TypeError(f"{kind} must be a result of hf.evolve or hf.train, or a dict of them.")
     return named
 
 
 def _seconds(result: Evolution | Run) -> float:
     if not np.isfinite(seconds := getattr(result, "step_seconds", np.nan)):
-        raise ValueError(
-            'x="seconds" needs runs of hf.evolve with hf.Simulate, whose steps are timed.'
-        )
+        raise ValueError('x="seconds" needs runs of hf.evolve with hf.Simulate, which are timed.')
     return seconds
 
 
@@ -146,10 +125,8 @@ def _records(result: Evolution | Run) -> dict:
     """Each run's records, with the runs on axis 0."""
     if isinstance(result, Evolution):
         return result.runs
-    is_single = result.records["loss"].ndim == 1
-    return jax.tree.map(
-        lambda x: np.asarray(x)[None] if is_single else np.asarray(x), result.records
-    )
+    records = jax.tree.map(np.asarray, result.records)
+    return jax.tree.map(lambda x: x[None], records) if records["loss"].ndim == 1 else records
 
 
 def _scalars(result: Evolution | Run, quantity: str) -> dict[str, tuple[np.ndarray, Estimate]]:

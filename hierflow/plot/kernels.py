@@ -1,28 +1,18 @@
 """Two-time kernels as maps over pairs of steps."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 from jaxtyping import Float
+from matplotlib.figure import Figure
 
 from .._core.checks import check_choice
 from ..dmft import Kernels
 from ..task import Evolution
-from .lines import panels
-from .style import literal, styled, subplots
+from .lines import Panels, panels
+from .style import literal, styled
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
-
-_TITLES = {
-    "correlation": "correlation",
-    "response": "response",
-    "memory": "memory",
-    "gradient_response": "gradient response",
-    "noise_covariance": "noise covariance",
-}
+_KERNELS = ("correlation", "response", "memory", "gradient_response", "noise_covariance")
 _CAUSAL = ("response", "memory", "gradient_response")
 _PANEL_INCHES = (3.1, 2.5)
 
@@ -33,8 +23,8 @@ def kernels(
     *,
     quantities: str | Sequence[str] = ("correlation", "response"),
     layers: Sequence[tuple[str, str]] | None = None,
-    ax: "Axes | Sequence[Axes] | None" = None,
-) -> "Figure":
+    ax: Panels = None,
+) -> Figure:
     """Each kernel over the steps `t` and `s`, as the mean of the diagonal of its matrix.
 
     Args:
@@ -45,23 +35,20 @@ def kernels(
             out.
         layers: Pairs such as `("V", "U")`, one for each row. By default there is one row, for all
             of `W`.
-        ax: As many axes as panels, row by row. By default the figure is new.
     """
     theory = _kernels_of(result)
     measured = None if simulation is None else _kernels_of(simulation)
     quantities = [quantities] if isinstance(quantities, str) else list(quantities)
     for name in quantities:
-        check_choice("Each quantity", name, _TITLES)
+        check_choice("Each quantity", name, _KERNELS)
     quantities = [name for name in quantities if getattr(theory, name) is not None]
     if not quantities:
         raise ValueError("A simulation measures only the kernel 'correlation'.")
     pairs: Sequence[tuple[str, str] | None] = layers or (None,)
     rows = [_row(theory, measured, quantities, pair) for pair in pairs]
-    if ax is None:
-        size = _PANEL_INCHES[0] * len(rows[0]), _PANEL_INCHES[1] * len(rows)
-        ax = subplots(len(rows), len(rows[0]), figsize=size)[1]
+    size = _PANEL_INCHES[0] * len(rows[0]), _PANEL_INCHES[1] * len(rows)
     maps = [each for row in rows for each in row]
-    figure, axes = panels(ax, len(maps))
+    figure, axes = panels(ax, len(maps), len(rows), figsize=size)
     with styled():
         for axis, (title, values, (low, high)) in zip(axes, maps):
             figure.colorbar(axis.imshow(values, origin="lower", vmin=low, vmax=high), ax=axis)
@@ -93,7 +80,7 @@ def _row(
         maps = {label: _map(each, name, pair) for label, each in sources.items()}
         finite = np.concatenate([values[np.isfinite(values)] for values in maps.values()])
         limits = (finite.min(), finite.max()) if finite.size else (0, 1)
-        row += [(prefix + _TITLES[name] + label, x, limits) for label, x in maps.items()]
+        row += [(prefix + name.replace("_", " ") + label, x, limits) for label, x in maps.items()]
     return row
 
 

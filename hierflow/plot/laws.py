@@ -1,19 +1,16 @@
 """Curves on logarithmic axes: power laws, and learning on frozen features."""
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
 
 import numpy as np
 from jaxtyping import ArrayLike, Float
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 from ..dmft import FrozenCurves
 from ..task import Frontier
-from .lines import band, legend, panels
-from .style import literal, series, styled
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
+from .lines import Panels, band, panels, points, with_legend
+from .style import series, styled
 
 _MARKS = 14
 
@@ -25,8 +22,8 @@ def power_laws(
     *,
     xlabel: str = "step",
     ylabel: str = "",
-    ax: "Axes | None" = None,
-) -> "Figure":
+    ax: Axes | None = None,
+) -> Figure:
     """Named curves against `x`. One with an exponent gets that law, through its last point."""
     figure, (axis,) = panels(ax, 1)
     x = np.asarray(x, float)
@@ -37,11 +34,10 @@ def power_laws(
         law = np.asarray(values[name])[-1] * (x[x > 0] / x[-1]) ** exponent
         style = {"color": "black", "linewidth": 0.8, "linestyle": series(index + 3)["linestyle"]}
         axis.plot(x[x > 0], law, label=f"exponent {exponent:.3g}", **style)
-    legend(figure, [axis], own=ax is None)
-    return figure
+    return with_legend(figure, [axis], ax)
 
 
-def frontier(found: Frontier, *, ax: "Axes | None" = None) -> "Figure":
+def frontier(found: Frontier, *, ax: Axes | None = None) -> Figure:
     """Each size's test loss against compute, with the takeovers and the law that they follow."""
     figure, (axis,) = panels(ax, 1)
     axis.set(xscale="log", yscale="log", xlabel="compute", ylabel="test loss")
@@ -53,16 +49,12 @@ def frontier(found: Frontier, *, ax: "Axes | None" = None) -> "Figure":
         ends = np.log(compute[[0, -1]] * [0.01, 100])
         law = np.exp(np.log(loss * compute**power).mean() - power * ends)
         axis.plot(np.exp(ends), law, "k", linewidth=0.8, label=f"exponent {power:.3f}")
-    legend(figure, [axis], own=ax is None)
-    return figure
+    return with_legend(figure, [axis], ax)
 
 
 def frozen_curves(
-    theory: FrozenCurves,
-    simulation: FrozenCurves | None = None,
-    *,
-    ax: "Sequence[Axes] | None" = None,
-) -> "Figure":
+    theory: FrozenCurves, simulation: FrozenCurves | None = None, *, ax: Panels = None
+) -> Figure:
     """Three panels: the losses, the squared error of each followed mode, and the summed response.
 
     Lines are `dmft.frozen_features`, and points `dmft.simulate_frozen` with two standard errors.
@@ -73,16 +65,12 @@ def frozen_curves(
     steps = np.arange(1, len(theory.test_loss))
     marks = np.unique(np.geomspace(1, max(len(steps), 1), _MARKS).round().astype(int))
 
-    def draw(axis: "Axes", name: str, pick: tuple, index: int, label: str) -> None:
-        def column(result: FrozenCurves, name: str) -> np.ndarray:
-            return np.asarray(getattr(result, name))[pick]
-
-        style = series(index)
-        axis.loglog(steps, column(theory, name)[1:], label=literal(label), **style | {"marker": ""})
+    def draw(axis: Axes, name: str, pick: tuple, index: int, label: str) -> None:
+        line = np.asarray(getattr(theory, name))[pick]
+        axis.loglog(steps, line[1:], label=label, **series(index) | {"marker": ""})
         if simulation is not None:
-            mean, error = (column(simulation, name + end)[marks] for end in ("", "_error"))
-            points: dict = {"linestyle": "", "markerfacecolor": "white", "elinewidth": 0.8}
-            axis.errorbar(marks, mean, 2 * error, **style | points)
+            mean, error = (np.asarray(getattr(simulation, name + end)) for end in ("", "_error"))
+            points(axis, marks, mean[pick][marks], error[pick][marks], index)
 
     for index, name in enumerate(("test_loss", "train_loss")):
         draw(losses, name, (...,), index, name.replace("_", " "))

@@ -1,16 +1,17 @@
 """What the figures share: a panel to draw on, a line with its band, and a legend beside them."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import numpy as np
 from jaxtyping import ArrayLike, Float
+from matplotlib import ticker
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 from .style import literal, series, styled, subplots
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
+Panels = Axes | Sequence[Axes] | np.ndarray | None
 
 _MOST_POINTS = 150
 """A longer curve is drawn by its means over bins, so that an oscillation shows as a band."""
@@ -18,20 +19,17 @@ _MOST_POINTS = 150
 _MARKERS_PER_LINE = 7
 
 
-def panels(
-    ax: "Axes | Sequence[Axes] | None", count: int, **keywords: Any
-) -> tuple["Figure", list]:
-    """The user's axes and their figure, or a new row of `count` panels."""
+def panels(ax: Panels, count: int, rows: int = 1, **keywords: Any) -> tuple[Figure, list]:
+    """The user's axes and their figure, or `count` new panels in `rows` rows."""
     if ax is None:
-        figure, made = subplots(1, count, squeeze=False, **keywords)
-        return figure, list(made[0])
+        ax = subplots(rows, count // rows, **keywords)[1]
     axes = list(np.ravel(np.array(ax, object)))
     if len(axes) != count:
         raise ValueError(f"This figure has {count} panels, but ax holds {len(axes)}.")
-    return cast("Figure", axes[0].get_figure(root=True)), axes
+    return cast(Figure, axes[0].get_figure(root=True)), axes
 
 
-def legend(figure: "Figure", axes: Sequence["Axes"] | None = None, *, own: bool = True) -> None:
+def legend(figure: Figure, axes: Sequence[Axes] | None = None, *, own: bool = True) -> None:
     """One legend for all panels. It stands above them, clear of the data, in a figure of our `own`.
 
     In a user's figure it goes inside the first of `axes`.
@@ -50,13 +48,19 @@ def legend(figure: "Figure", axes: Sequence["Axes"] | None = None, *, own: bool 
             axes[0].legend(*given)
 
 
+def with_legend(figure: Figure, axes: Sequence[Axes], given: Panels) -> Figure:
+    """The figure with its `legend`. It is our own unless the user has `given` the axes."""
+    legend(figure, axes, own=given is None)
+    return figure
+
+
 def bands(
     times: Float[ArrayLike, " time"],
     runs: Mapping[Any, Float[ArrayLike, "runs time"] | None],
     *,
     level: float | None = None,
-    ax: "Axes | None" = None,
-) -> "Figure":
+    ax: Axes | None = None,
+) -> Figure:
     """Medians and quartiles of positive records by name, on logarithmic axes.
 
     Args:
@@ -78,7 +82,7 @@ def bands(
 
 
 def band(
-    ax: "Axes",
+    ax: Axes,
     x: Float[ArrayLike, " points"],
     middle_low_high: Sequence[ArrayLike] | np.ndarray,
     index: int,
@@ -103,16 +107,22 @@ def band(
     ax.fill_between(x, low, high, color=style["color"], alpha=0.15, linewidth=0)
 
 
+def points(
+    ax: Axes, x: np.ndarray, mean: np.ndarray, error: np.ndarray, index: int, **style: Any
+) -> None:
+    """Open markers in the style of series `index`, with bars of two errors."""
+    style |= series(index) | {"linestyle": "", "markerfacecolor": "white", "elinewidth": 0.8}
+    ax.errorbar(x, mean, 2 * error, **style)
+
+
 def quartiles(values: Float[ArrayLike, "runs points"]) -> Float[np.ndarray, "3 points"]:
     """The median and the quartiles over runs, for `band`. A run that diverged counts as largest."""
     values = np.where(np.isnan(values), np.inf, values)
     return np.quantile(values, [0.5, 0.25, 0.75], axis=0, method="nearest")
 
 
-def plain_ticks(axis: "Axes") -> None:
+def plain_ticks(axis: Axes) -> None:
     """Over a decade or two, Matplotlib's labels on a logarithmic axis are too few, or overlap."""
-    from matplotlib import ticker
-
     for side in (axis.xaxis, axis.yaxis):
         low, high = sorted(side.get_view_interval())
         if side.get_scale() == "log" and high / low < 300:

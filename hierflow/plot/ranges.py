@@ -1,16 +1,12 @@
 """The mean and the range over seeds, for a few contenders against several axes."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 from jaxtyping import ArrayLike, Float
+from matplotlib.figure import Figure
 
-from .lines import band, legend, panels
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
+from .lines import Panels, band, panels, with_legend
 
 Runs = tuple[Float[ArrayLike, " points"], Float[ArrayLike, "seeds points"]]
 
@@ -22,8 +18,8 @@ def ranges(
     *,
     ylabel: str = "",
     grids: Sequence[str] = (),
-    ax: "Axes | Sequence[Axes] | None" = None,
-) -> "Figure":
+    ax: Panels = None,
+) -> Figure:
     """One panel for each label of the horizontal axis, with `(x, values)` by contender.
 
     Values at `x = 0` set no vertical limit, since a shared start would dwarf the differences.
@@ -33,7 +29,6 @@ def ranges(
         ylabel: Of all panels.
         grids: The labels of the panels whose `x` is a grid of rates. They get a logarithmic axis
             with a tick at each.
-        ax: As many axes as panels. By default the figure is new.
     """
     figure, axes = panels(ax, len(curves))
     for axis, (xlabel, contenders) in zip(axes, curves.items()):
@@ -49,5 +44,4 @@ def ranges(
             axis.set_xticks(x, [f"{rate:g}" for rate in x])
             axis.minorticks_off()
     axes[0].set_ylabel(ylabel)
-    legend(figure, axes, own=ax is None)
-    return figure
+    return with_legend(figure, axes, ax)

@@ -1,20 +1,18 @@
 """One spectrum in a figure: the density of its bulk, and a mark for each outlier."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import ArrayLike, Float
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 from .. import spectra
 from .._core.results import Estimate, Evidence
-from .lines import legend, panels
+from .lines import panels, with_legend
 from .style import literal, series
 from .transitions import ALIGNED, outlier_region, ratio_axis
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
 
 Result = (
     spectra.Spectrum
@@ -53,8 +51,8 @@ def spectrum(
     result: Result | Mapping[str, Result],
     *,
     x: Float[ArrayLike, " points"] | None = None,
-    ax: "Axes | None" = None,
-) -> "Figure":
+    ax: Axes | None = None,
+) -> Figure:
     """Draw any result of `hf.spectra`, or several by name. Calls on one `ax` add up.
 
     A density is a line, and outliers are marks with two standard errors, filled if their alignment
@@ -64,7 +62,6 @@ def spectrum(
     Args:
         result: A dict's keys become the labels.
         x: Where to draw a density. A `BulkSolution` needs the points at which it was solved.
-        ax: By default the figure is new.
     """
     if isinstance(result, spectra.Region):
         return outlier_region(result, ax=ax)
@@ -81,17 +78,13 @@ def spectrum(
         else:
             parts = _parts(each, x)
             _draw(axis, parts._replace(label=literal(name or parts.label)), style)
-    legend(figure, [axis], own=ax is None)
-    return figure
+    return with_legend(figure, [axis], ax)
 
 
 def _parts(result: Result, x: ArrayLike | None) -> _Parts:
     def over(low: ArrayLike, high: ArrayLike) -> np.ndarray:
-        return (
-            np.linspace(np.asarray(low), np.asarray(high), _POINTS)
-            if x is None
-            else np.asarray(x, float)
-        )
+        spread = np.linspace(np.asarray(low), np.asarray(high), _POINTS)
+        return spread if x is None else np.asarray(x, float)
 
     def exact(values: ArrayLike | list) -> Estimate:
         return Estimate(np.asarray(values), np.zeros(np.shape(values)))
@@ -144,7 +137,7 @@ def _histogram(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.repeat(bins, 2)[1:-1], np.repeat(heights / max(values.size, 1) / np.diff(bins), 2)
 
 
-def _draw(axis: "Axes", parts: _Parts, style: dict) -> None:
+def _draw(axis: Axes, parts: _Parts, style: dict) -> None:
     (points, density), (marks, errors) = np.asarray(parts.curve), np.asarray(parts.marks, float)
     style |= {"markerfacecolor": "white", "marker": style["marker"] if marks.size else ""}
     row = sum(line.get_gid() == _TAG for line in axis.lines)
@@ -167,7 +160,7 @@ def _draw(axis: "Axes", parts: _Parts, style: dict) -> None:
         axis.plot([], [], "o", color="0.2", label=f"filled: aligned with {parts.along}")
 
 
-def _margins(axis: "Axes", found: spectra.Detachment, name: str | None, style: dict) -> None:
+def _margins(axis: Axes, found: spectra.Detachment, name: str | None, style: dict) -> None:
     mean, error = found.margins
     axis.plot(found.points, mean, label=literal(name or f"{found.side} edge"), **style)
     axis.vlines(found.points, mean - 2 * error, mean + 2 * error, style["color"], linewidth=0.8)

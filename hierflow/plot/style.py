@@ -1,13 +1,12 @@
-"""Figures in one colour-blind-safe style. Matplotlib is imported by the first figure."""
+"""Figures in one colour-blind-safe style."""
 
 import contextlib
-import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
 
 from .._core.scope import keep_for_the_study
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 # Okabe and Ito's palette, with its faint yellow replaced by three of Paul Tol's muted colours.
 _COLOURS = (
@@ -36,7 +35,15 @@ _DASHES = ("-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1)), (0, (8, 2)), (0, (1, 3
 _MARKERS = "osD^vP*Xh<"
 
 
-def subplots(rows: int = 1, columns: int = 1, **keywords: Any) -> tuple["Figure", Any]:
+class _StyledFigure(Figure):
+    """Fonts are chosen when a figure is saved, so the style must hold then too."""
+
+    def savefig(self, *arguments: Any, **keywords: Any) -> None:
+        with styled():
+            super().savefig(*arguments, **keywords)
+
+
+def subplots(rows: int = 1, columns: int = 1, **keywords: Any) -> tuple[Figure, Any]:
     """A figure and its axes, as from `pyplot.subplots` but with no window and no global figure.
 
     The size follows the grid unless `figsize` is given. `"C0"` to `"C9"` are colour-blind-safe.
@@ -51,7 +58,7 @@ def subplots(rows: int = 1, columns: int = 1, **keywords: Any) -> tuple["Figure"
     width, height = _PANEL_INCHES
     size = keywords.pop("figsize", (max(width * columns, 5.6), max(height * rows, 3.3)))
     with styled():
-        figure = _styled_figure()(figsize=size, layout=keywords.pop("layout", "constrained"))
+        figure = _StyledFigure(figsize=size, layout=keywords.pop("layout", "constrained"))
         return figure, figure.subplots(rows, columns, **keywords)
 
 
@@ -69,20 +76,4 @@ def literal(text: object) -> str:
 
 def styled() -> contextlib.AbstractContextManager[None]:
     """Matplotlib's settings for the style, within a block."""
-    import matplotlib
-
     return matplotlib.rc_context(_STYLE)
-
-
-@functools.cache
-def _styled_figure() -> type["Figure"]:
-    from matplotlib.figure import Figure
-
-    class StyledFigure(Figure):
-        """Fonts are chosen when a figure is saved, so the style must hold then too."""
-
-        def savefig(self, *arguments: Any, **keywords: Any) -> None:
-            with styled():
-                super().savefig(*arguments, **keywords)
-
-    return StyledFigure

@@ -1,19 +1,16 @@
 """Figures of tuned optimizers: their sector errors, learning times and sensitivity to the rate."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 from jaxtyping import Float
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 from .._core.checks import ArrayOrList
 from ..dynamics import Interval, Panel, ScalingLaw, Sweep, Transfer, fit_exponent
-from .lines import band, legend, panels, plain_ticks, quartiles
+from .lines import Panels, band, legend, panels, plain_ticks, quartiles, with_legend
 from .style import literal, series
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
 
 _ERROR_RANGE = (3e-2, 40.0)
 """In units of the threshold."""
@@ -28,7 +25,7 @@ _LIGHTEST = 0.3
 _RING: dict = {"marker": "o", "markersize": 10, "markerfacecolor": "none"}
 
 
-def sectors(panel: Panel, *, ax: "Axes | Sequence[Axes] | None" = None) -> "Figure":
+def sectors(panel: Panel, *, ax: Panels = None) -> Figure:
     """Each error along training at the best rates, as medians and quartiles.
 
     Hermite sectors are shown in units of their thresholds, and other errors as they are.
@@ -52,11 +49,10 @@ def sectors(panel: Panel, *, ax: "Axes | Sequence[Axes] | None" = None) -> "Figu
         plain_ticks(axis)
     if relative:
         axes[0].set_ylabel("sector error / threshold")
-    legend(figure, axes, own=ax is None)
-    return figure
+    return with_legend(figure, axes, ax)
 
 
-def crossings(panel: Panel, *, ax: "Axes | Sequence[Axes] | None" = None) -> "Figure":
+def crossings(panel: Panel, *, ax: Panels = None) -> Figure:
     """Median learning times with their intervals, over the runs. Unfinished runs are counted."""
     if not panel.orders:
         raise ValueError("Learning times need thresholds. hf.plot.sectors draws the errors.")
@@ -78,7 +74,7 @@ def crossings(panel: Panel, *, ax: "Axes | Sequence[Axes] | None" = None) -> "Fi
     return figure
 
 
-def tuning(panel: Panel, *, ax: "Axes | Sequence[Axes] | None" = None) -> "Figure":
+def tuning(panel: Panel, *, ax: Panels = None) -> Figure:
     """The goal against each setting, with the others at their best. Rings mark the choice.
 
     The lines are on the validation set if the choice was, and of the pilot's runs if there was one.
@@ -87,19 +83,16 @@ def tuning(panel: Panel, *, ax: "Axes | Sequence[Axes] | None" = None) -> "Figur
     tried = {name: [*map(x.settings_at, range(len(x.rates)))] for name, x in searched.items()}
     every = [setting for settings in tried.values() for setting in settings]
     keys = list(dict.fromkeys(key for setting in every for key in setting))
-    keys = [
-        key for key in keys if len({str(each[key]) for each in every if key in each}) > 1
-    ] or keys[:1]
+    varied = [key for key in keys if len({str(each[key]) for each in every if key in each}) > 1]
+    keys = varied or keys[:1]
     figure, axes = panels(ax, len(keys), sharey=True)
     goals = [_goal_by_rate(sweep) for sweep in searched.values()]
     for key, axis in zip(keys, axes):
         values = [setting[key] for setting in every if key in setting]
         is_number = all(isinstance(x, int | float) and not isinstance(x, bool) for x in values)
         place = float if is_number else lambda value: literal(str(value))
-        axis.set(
-            xscale=_scale_for([np.array(values)]) if is_number else "linear",
-            yscale=_scale_for(goals),
-        )
+        axis.set_xscale(_scale_for([np.array(values)]) if is_number else "linear")
+        axis.set_yscale(_scale_for(goals))
         for index, (name, sweep) in enumerate(panel.sweeps.items()):
             if key in sweep.settings:
                 pairs = [(place(each[key]), goal) for each, goal in zip(tried[name], goals[index])]
@@ -113,16 +106,12 @@ def tuning(panel: Panel, *, ax: "Axes | Sequence[Axes] | None" = None) -> "Figur
     for axis in axes:
         plain_ticks(axis)
     axes[0].set_ylabel(_goal_label(panel.first))
-    legend(figure, axes, own=ax is None)
-    return figure
+    return with_legend(figure, axes, ax)
 
 
 def transfer(
-    transfers: Transfer | Mapping[str, Transfer],
-    *,
-    size: str = "size",
-    ax: "Axes | Sequence[Axes] | None" = None,
-) -> "Figure":
+    transfers: Transfer | Mapping[str, Transfer], *, size: str = "size", ax: Panels = None
+) -> Figure:
     """The goal against the rate. Colour is the optimizer, and a darker shade a larger size.
 
     Rings mark the best rates, with their intervals. Where they line up, the rate carries.
@@ -159,9 +148,7 @@ def transfer(
     return figure
 
 
-def budgets(
-    laws: Mapping[str, ScalingLaw], *, ax: "Axes | Sequence[Axes] | None" = None
-) -> "Figure":
+def budgets(laws: Mapping[str, ScalingLaw], *, ax: Panels = None) -> Figure:
     """The tuned risk against the number of steps, and beside it the speed-up over the first law."""
     figure, axes = panels(ax, min(len(laws), 2))
     baseline_name, baseline = next(iter(laws.items()))
@@ -171,18 +158,12 @@ def budgets(
         for index, (name, law) in enumerate(laws.items()):
             label = name if law.status else f"{name} ({law.status.name.replace('_', ' ')})"
             found = np.transpose(of_law(law))  # An open end is drawn at the value.
-            band(
-                axis,
-                law.budgets,
-                np.where(np.isfinite(found) & (found > 0), found, found[0]),
-                index,
-                label,
-            )
+            found = np.where(np.isfinite(found) & (found > 0), found, found[0])
+            band(axis, law.budgets, found, index, label)
         plain_ticks(axis)
     for axis in axes[1:]:
         axis.set_ylabel(f"speed-up over {literal(baseline_name)}")
-    legend(figure, axes, own=ax is None)
-    return figure
+    return with_legend(figure, axes, ax)
 
 
 def scalings(
@@ -191,15 +172,14 @@ def scalings(
     *,
     xlabel: str = "dimension $d$",
     ylabel: str = "samples",
-    ax: "Axes | Sequence[Axes] | None" = None,
-) -> "Figure":
+    ax: Panels = None,
+) -> Figure:
     """Values with intervals against a size, on logarithmic axes, with their fitted power laws.
 
     Args:
         sizes: Such as dimensions.
         values: By panel title, then by series name, one `Interval` with an entry for each size.
         xlabel: With `ylabel`, the names of the axes.
-        ax: One for each panel.
     """
     sizes = np.asarray(sizes, float)
     figure, axes = panels(ax, len(values))
@@ -224,11 +204,10 @@ def scalings(
         axis.set_xticks(sizes, [f"{size:g}" for size in sizes])
         axis.set_xticks([], minor=True)
     axes[0].set_ylabel(ylabel)
-    legend(figure, axes, own=ax is None)
-    return figure
+    return with_legend(figure, axes, ax)
 
 
-def deviations(gaps: Mapping[str, float], *, ax: "Axes | None" = None) -> "Figure":
+def deviations(gaps: Mapping[str, float], *, ax: Axes | None = None) -> Figure:
     """Named differences in units of their tolerance. One beyond it is a cross."""
     figure, (axis,) = panels(ax, 1, figsize=(6.4, 0.9 + 0.22 * len(gaps)))
     axis.axvspan(-1, 1, color="grey", alpha=0.15, linewidth=0)
@@ -242,9 +221,8 @@ def deviations(gaps: Mapping[str, float], *, ax: "Axes | None" = None) -> "Figur
 
 def _goal_by_rate(sweep: Sweep) -> Float[np.ndarray, " rates"]:
     if sweep.goal == "risk":
-        return np.median(
-            sweep.risks if sweep.validation_risks is None else sweep.validation_risks, axis=1
-        )
+        risks = sweep.risks if sweep.validation_risks is None else sweep.validation_risks
+        return np.median(risks, axis=1)
     return np.exp(sweep.scores.mean(1))
 
 
@@ -261,7 +239,7 @@ def _scale_for(values: Sequence[np.ndarray]) -> str:
     return "linear" if any((each <= 0).any() for each in values) else "log"
 
 
-def _show_the_lowest(axis: "Axes", curves: Sequence[np.ndarray]) -> None:
+def _show_the_lowest(axis: Axes, curves: Sequence[np.ndarray]) -> None:
     """A rate that nearly diverges would flatten the differences between the good ones."""
     best = [curve.min() for curve in curves if np.isfinite(curve.min())]
     if best and axis.get_yscale() == "log" and axis.get_ylim()[1] > _WORST_SHOWN * max(best):

@@ -1,20 +1,18 @@
 """Spectra along a ratio or along training: the outliers' branches, and where they exist."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Iterable, Mapping
+from typing import Literal
 
 import numpy as np
 from jaxtyping import Float
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
 from ..spectra import Agreement, Prediction, Region, Spectrum
-from .lines import legend, panels
-from .style import literal, subplots
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.axis import Axis
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import Locator
+from .lines import Panels, panels, with_legend
+from .style import literal
 
 Path = Mapping[float, Spectrum | Prediction]
 Points = Mapping[float, Spectrum | Agreement]
@@ -22,6 +20,8 @@ Points = Mapping[float, Spectrum | Agreement]
 ALIGNED = 0.1
 """From this teacher alignment on, an outlier is drawn as aligned."""
 _FINE = 64
+_DOTS: dict = {"fmt": "o", "color": "C1", "markerfacecolor": "white", "markersize": 3, "capsize": 0}
+_THIN: dict = {"color": "0.35", "linewidth": 0.7, "linestyle": "--", "label": "other outlier"}
 _REGIONS = {"left": ("C0", "///", "below the bulk"), "right": ("C1", "\\\\\\\\", "above the bulk")}
 
 
@@ -30,8 +30,8 @@ def branches(
     measured: Points | None = None,
     *,
     against: Literal["step", "ratio"] = "step",
-    ax: "Axes | None" = None,
-) -> "Figure":
+    ax: Axes | None = None,
+) -> Figure:
     """The predicted bulk and its outliers as lines, over measured eigenvalues as points.
 
     Outliers are joined by their rank from the outside, and a branch is bold where its alignment
@@ -43,46 +43,37 @@ def branches(
         predicted: By step or by ratio.
         measured: Likewise. Their edges and outliers are drawn with two standard errors.
         against: What the keys are.
-        ax: By default the figure is new.
     """
     figure, (axis,) = panels(ax, 1)
     _draw_path(axis, predicted, measured or {})
     _eigenvalue_axis(axis, predicted.values())
     if against == "ratio":
         ratio_axis(axis.xaxis)
-    legend(figure, [axis], own=ax is None)
-    return figure
+    return with_legend(figure, [axis], ax)
 
 
 def trajectories(
-    runs: Mapping[str, tuple[Mapping[str, Path], Mapping[str, Points]]],
-    *,
-    ax: "Sequence[Axes] | None" = None,
-) -> "Figure":
+    runs: Mapping[str, tuple[Mapping[str, Path], Mapping[str, Points]]], *, ax: Panels = None
+) -> Figure:
     """A grid of `branches` along training, with a column for each run.
 
     Args:
         runs: By name, the predicted and the measured paths, each by the kind of samples.
-        ax: One for each panel, row by row. By default the figure is new.
     """
     cells = [(name, kind) for kind in next(iter(runs.values()))[0] for name in runs]
-    if ax is None:
-        grid = subplots(len(cells) // len(runs), len(runs), sharex=True, sharey=True)[1]
-    figure, axes = panels(grid if ax is None else ax, len(cells))
+    figure, axes = panels(ax, len(cells), len(cells) // len(runs), sharex=True, sharey=True)
     for axis, (name, kind) in zip(axes, cells):
         _draw_path(axis, runs[name][0][kind], runs[name][1].get(kind, {}))
         axis.set_title(literal(f"{name}, {kind} samples"))
+    every = [each for name, kind in cells for each in runs[name][0][kind].values()]
     for axis in axes:
-        _eigenvalue_axis(
-            axis, [each for name, kind in cells for each in runs[name][0][kind].values()]
-        )
+        _eigenvalue_axis(axis, every)
         if ax is None:
             axis.label_outer()
-    legend(figure, axes, own=ax is None)
-    return figure
+    return with_legend(figure, axes, ax)
 
 
-def _draw_path(axis: "Axes", predicted: Path, measured: Points) -> None:
+def _draw_path(axis: Axes, predicted: Path, measured: Points) -> None:
     x, path = np.array(sorted(predicted), float), [predicted[key] for key in sorted(predicted)]
     unpacked = [_unpack(each) for each in path]
     edges = np.array([each[0] for each in unpacked])
@@ -106,22 +97,13 @@ def _draw_path(axis: "Axes", predicted: Path, measured: Points) -> None:
             _branch(axis, table, start, getattr(path[0], "along", "the teacher"))
     for key, found in measured.items():
         mean, error = np.hstack([found.edges, found.outliers])
-        dots: dict = {
-            "fmt": "o",
-            "color": "C1",
-            "markerfacecolor": "white",
-            "markersize": 3,
-            "capsize": 0,
-        }
-        axis.errorbar(key + 0 * mean, mean, 2 * error, elinewidth=0.7, label="measured", **dots)
+        axis.errorbar(key + 0 * mean, mean, 2 * error, elinewidth=0.7, label="measured", **_DOTS)
+    _step_axis(axis)
+
+
+def _step_axis(axis: Axes) -> None:
     axis.set_xlabel("step")
-    axis.xaxis.set_major_locator(_whole_numbers())
-
-
-def _whole_numbers() -> "Locator":
-    from matplotlib.ticker import MaxNLocator
-
-    return MaxNLocator(6, integer=True, steps=[1, 2, 4, 5, 10])
+    axis.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 4, 5, 10]))
 
 
 def _unpack(found: Spectrum | Prediction) -> tuple[np.ndarray, ...]:
@@ -138,29 +120,22 @@ def _ends(found: Spectrum | Prediction) -> np.ndarray:
     return found.extremes.mean if isinstance(found, Spectrum) else np.asarray(found.edges)
 
 
-def _branch(axis: "Axes", table: Float[np.ndarray, "points 4"], start: float, along: str) -> None:
+def _branch(axis: Axes, table: Float[np.ndarray, "points 4"], start: float, along: str) -> None:
     """One outlier, from rows of `(x, edge, location or NaN, alignment)`. It may `start` between."""
     x, edge, values, alignments = table.T
     if x[0] < start < x[-1]:
         place, height = np.searchsorted(x, start), np.interp(np.log(start), np.log(x), edge)
-        x, edge, values, alignments = np.insert(
-            table, place, np.array([start, height, np.nan, 0]), 0
-        ).T
+        row = np.array([start, height, np.nan, 0])
+        x, edge, values, alignments = np.insert(table, place, row, 0).T
         axis.plot(start, height, "D", color="0.1", markersize=3, zorder=4, label="critical ratio")
     there = np.isfinite(values)
     values, aligned = np.where(there, values, edge), alignments >= ALIGNED
+    bold: dict = {"color": "C0", "linewidth": 1.5, "label": f"outlier aligned with {along}"}
     for i in np.flatnonzero(there[:-1] | there[1:]):
-        bold: dict = {"color": "C0", "linewidth": 1.5, "label": f"outlier aligned with {along}"}
-        thin: dict = {
-            "color": "0.35",
-            "linewidth": 0.7,
-            "linestyle": "--",
-            "label": "other outlier",
-        }
-        axis.plot(x[i : i + 2], values[i : i + 2], **bold if aligned[i : i + 2].any() else thin)
+        axis.plot(x[i : i + 2], values[i : i + 2], **bold if aligned[i : i + 2].any() else _THIN)
 
 
-def _eigenvalue_axis(axis: "Axes", path: Iterable[Spectrum | Prediction]) -> None:
+def _eigenvalue_axis(axis: Axes, path: Iterable[Spectrum | Prediction]) -> None:
     """Linear up to the edge nearer zero, and with ticks of like spacing on both sides of zero."""
     edges = np.abs([np.clip(_unpack(each)[0], *_ends(each)) for each in path])
     size = max(np.quantile(edges.min(1), 0.25), np.median(edges.max(1)) / 20)
@@ -175,16 +150,13 @@ def _eigenvalue_axis(axis: "Axes", path: Iterable[Spectrum | Prediction]) -> Non
     axis.set_ylabel("eigenvalue")
 
 
-def outlier_region(
-    region: Region | Mapping[str, Region], *, ax: "Axes | Sequence[Axes] | None" = None
-) -> "Figure":
+def outlier_region(region: Region | Mapping[str, Region], *, ax: Panels = None) -> Figure:
     """The steps and ratios with an outlier that is aligned with the teacher, hatched by its side.
 
     Dots mark the points that were solved, and the boundary is interpolated between them.
 
     Args:
         region: From `hf.spectra.outlier_region`, or several by name, one for each panel.
-        ax: By default the figure is new.
     """
     named = dict(region) if isinstance(region, Mapping) else {"": region}
     figure, axes = panels(ax, len(named), sharey=True)
@@ -203,19 +175,16 @@ def outlier_region(
         solved = np.reshape(np.meshgrid(each.steps, each.ratios), (2, -1))
         axis.plot(*solved, ".", color="0.2", markersize=3, clip_on=False)
         ratio_axis(axis.yaxis)
-        axis.set(xlabel="step", yticks=each.ratios, title=literal(name))
-        axis.xaxis.set_major_locator(_whole_numbers())
+        axis.set(yticks=each.ratios, title=literal(name))
+        _step_axis(axis)
         axis.grid(False)
         if ax is None:
             axis.label_outer()
-    legend(figure, axes, own=ax is None)
-    return figure
+    return with_legend(figure, axes, ax)
 
 
-def ratio_axis(axis: "Axis") -> None:
+def ratio_axis(axis: Axis) -> None:
     """A logarithmic axis of the ratio, whose ticks are plain numbers."""
-    from matplotlib.ticker import LogLocator, NullLocator
-
     axis.axes.set(**{f"{axis.axis_name}scale": "log"})  # type: ignore[attr-defined]
     axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axis.set_major_formatter("{x:g}")

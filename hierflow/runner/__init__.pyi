@@ -7,6 +7,7 @@ from .options import OptimizerOptions as OptimizerOptions
 from .options import Options as Options
 from .options import TeacherOptions as TeacherOptions
 from .panels import answer_panel as answer_panel
+from .panels import report_laws as report_laws
 from .panels import report_panel as report_panel
 from .panels import tune_panel as tune_panel
 from .plugins import load_link as load_link

@@ -17,17 +17,8 @@ from jax.experimental import multihost_utils
 from .. import __version__
 from .._core.checks import check_choice, check_count
 
-_LIBRARIES = (
-    "jax",
-    "jaxlib",
-    "equinox",
-    "optax",
-    "lineax",
-    "diffrax",
-    "optimistix",
-    "numpy",
-    "scipy",
-)
+_SOLVERS = ("optax", "lineax", "diffrax", "optimistix")
+_LIBRARIES = ("jax", "jaxlib", "equinox", *_SOLVERS, "numpy", "scipy")
 # With one of these, the user has already said which GPUs a process takes.
 _GPU_CHOICES = ("JAX_LOCAL_DEVICE_IDS", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
@@ -160,11 +151,9 @@ def is_writer() -> bool:
 
 def to_host(array: Any) -> np.ndarray:
     """`np.asarray`, also for an array spread over processes, all of which must then call this."""
-    if isinstance(array, jax.Array) and not (
-        array.is_fully_addressable or array.is_fully_replicated
-    ):
-        return np.asarray(multihost_utils.process_allgather(array, tiled=True))
-    return np.asarray(array)
+    if not isinstance(array, jax.Array) or array.is_fully_addressable or array.is_fully_replicated:
+        return np.asarray(array)
+    return np.asarray(multihost_utils.process_allgather(array, tiled=True))
 
 
 def from_writer(produce: Callable[[], Any]) -> Any:

@@ -125,16 +125,12 @@ def _opened(
                 "so its numbers may differ from an uninterrupted run's."
             )
         if settings.quick:
-            study.note(
-                "This is a --quick run. Its sizes check the recipe, and are too small to cite."
-            )
+            study.note("This --quick run checks the recipe. Its sizes are too small to cite.")
         try:
             with study_scope():
                 yield study, options
             from_writer(study._finish)  # Every process returns only once the folder is complete.
         except BaseException as error:
             if folder and folder.checkpoints:
-                error.add_note(
-                    f"The checkpoints in {settings.out} are safe; continue with --resume."
-                )
+                error.add_note(f"Checkpoints in {settings.out} are safe; continue with --resume.")
             raise

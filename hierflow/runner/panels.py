@@ -7,7 +7,7 @@ import numpy as np
 
 from .. import plot
 from .._core.results import Evidence
-from ..dynamics import Panel
+from ..dynamics import Panel, ScalingLaw
 from ..task import Task, Tuning
 from .study import Study
 
@@ -59,25 +59,45 @@ def report_panel(
         times: The name of the table of learning times.
     """
     pairs = list(pairs)
-
-    def figure(name: str, draw: Callable, caption: str) -> None:
-        study.figure(name, draw(panel), caption=caption, evidence=Evidence.MEASUREMENT)
-
-    def table(name: str, rows: list, caption: str) -> None:
-        if rows:
-            study.table(name, rows, caption=caption, evidence=Evidence.MEASUREMENT)
-
+    figure = functools.partial(study.figure, evidence=Evidence.MEASUREMENT)
+    table = functools.partial(study.table, evidence=Evidence.MEASUREMENT)
     level = " Below the grey line, it is learned." if panel.orders else ""
-    figure("sectors", plot.sectors, f"Medians and quartiles at the best rates.{level}")
+    figure("sectors", plot.sectors(panel), f"Medians and quartiles at the best rates.{level}")
     if panel.orders:
-        caption = "Median learning times and 95% intervals. Ticks are runs."
-        figure("crossings", plot.crossings, caption)
+        figure("crossings", plot.crossings(panel), "Medians and 95% intervals. Ticks are runs.")
+        table(times, panel.times(), "Median learning times, with 95% intervals.")
+    if rows := panel.differences(pairs):
+        caption = "Mean paired differences in steps. Never learning counts as the last step."
+        table("differences", rows, caption)
     never = " Never counts as twice the steps." if panel.first.goal == "time" else ""
-    figure("rates", plot.tuning, f"The goal by rate. Rings mark the choice.{never}")
-
-    table(times, panel.times(), "Median learning times, with 95% intervals.")
-    caption = "Mean paired differences in steps. A run that never learns counts as the last step."
-    table("differences", panel.differences(pairs), caption)
-    table("risks", panel.risks(pairs), "Median final risks compared, with 95% intervals.")
+    figure("rates", plot.tuning(panel), f"The goal by rate. Rings mark the choice.{never}")
+    if pairs:
+        table("risks", panel.risks(pairs), "Median final risks compared, with 95% intervals.")
     table("tuning", panel.tuning(), "The best rates, and the median final risks.")
     study.table("seeds", panel.runs(), report=False)
+
+
+def report_laws(study: Study, laws: Mapping[str, ScalingLaw], name: str, setting: str) -> None:
+    """Answer whether each speed-up over the first law changes with the budget.
+
+    Each sentence begins with `setting`, such as "At size 64". The table and figure are `name`.
+    """
+    (first, baseline), *others = laws.items()
+    for optimizer, law in others:
+        trend, status = law.trend(baseline), law.status.then(baseline.status)
+        verdict = {1: "grows", -1: "shrinks", 0: "has no resolved trend"}[trend.side()]
+        if not status or np.isnan(trend.value):
+            verdict = f"has no known trend ({'too few budgets overlap' if status else status.name})"
+        speedups = ", ".join(f"{each:.2f}" for each in law.speedup(baseline))
+        study.answer(
+            f"{setting}, {optimizer}'s speed-up over {first} {verdict}: it is {speedups} at "
+            f"{law.budgets.tolist()} steps, and its slope in logarithms is {trend:.2f}."
+        )
+    rows = [
+        {"optimizer": optimizer, "steps": steps, law.sweeps[0].risk_name: risk, "speedup": speedup}
+        for optimizer, law in laws.items()
+        for steps, risk, speedup in zip(law.budgets, law.risks, law.speedup(baseline))
+    ]
+    caption = f"{setting}, tuned at each budget. A speed-up is unknown beyond {first}'s risks."
+    study.table(name, rows, caption, evidence=Evidence.MEASUREMENT)
+    study.figure(name, plot.budgets(laws), caption, evidence=Evidence.MEASUREMENT)

@@ -82,9 +82,7 @@ class Recipe:
         cls = getattr(self._module, "Options", _NoOptions)
         if not dataclasses.is_dataclass(cls):
             raise TypeError(f"Options in {self.path} must be a dataclass.")
-        if taken := [
-            name for name in names_of(cls) if name in (*names_of(Flags), "traceback", "help")
-        ]:
+        if taken := sorted({*names_of(Flags), "traceback", "help"}.intersection(names_of(cls))):
             raise ValueError(f"Options in {self.path} must leave {taken} to the runner.")
         return cls
 
@@ -99,10 +97,9 @@ class Recipe:
         self._check_names(values, "The call")
         chosen = {**(self.quick_defaults() if quick else {}), **values}
         for field in dataclasses.fields(self.options_class):
-            if isinstance(field.default, tuple) and field.name in chosen:
-                value = chosen[field.name]
-                if isinstance(value, list | str):
-                    chosen[field.name] = (value,) if isinstance(value, str) else tuple(value)
+            value = chosen.get(field.name)
+            if isinstance(field.default, tuple) and isinstance(value, list | str):
+                chosen[field.name] = (value,) if isinstance(value, str) else tuple(value)
         return self.options_class(**chosen)
 
     def check(self, options: Any) -> None:

@@ -67,7 +67,7 @@ def test_the_convnet_learns_a_users_images(tmp_path):
     x = np.random.default_rng(0).normal(size=(60, 4, 4)) + 2 * y[:, None, None]
     np.savez(tmp_path / "own.npz", x_train=x[:40], y_train=y[:40], x_test=x[40:], y_test=y[40:])
     with hf.runner.open_study(tmp_path / "run", "test") as study:
-        task = recipe.convnet_task(recipe.Options(data=tmp_path / "own.npz", width=16), study)[0]
+        task = recipe.convnet_task(recipe.Options(data=tmp_path / "own.npz", width=16), study)
     optimizer = recipe.contenders(recipe.Options(), "*.head")["AdamW"](0.01, 0.1, 20)
     run = hf.evolve(task, optimizer, 20, key=jax.random.key(0), method=hf.Simulate(1))
     assert run.test_loss.mean[-1] < 0.1 and task.data.x.shape == (40, 4, 4)

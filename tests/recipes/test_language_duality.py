@@ -25,6 +25,6 @@ def test_gates_predict_part_of_a_step_and_a_refuted_step_does_not_stop_a_fit(tmp
 
 @pytest.mark.parametrize("sizes", [{"batches": 10**9}, {"budgets": (0,)}, {"fit_steps": 0}])
 def test_absurd_sizes_are_refused_before_any_work(tmp_path, sizes):
-    with pytest.raises(ValueError, match="must be from|positive --budgets"):
+    with pytest.raises(ValueError, match="must be at (least|most)|positive --budgets"):
         hf.runner.run_recipe("language-duality", tmp_path / "run", quick=True, **sizes)
     assert not (tmp_path / "run").exists()

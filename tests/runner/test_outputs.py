@@ -168,3 +168,8 @@ def test_stages_intervals_and_the_level_of_evidence_reach_the_report(tmp_path):
     text = Page(tmp_path / "report.html").text
     assert "Caption. imported theorem t.csv" in text and " exact algebra u.csv" in text
     assert len(list((tmp_path / "checkpoints").iterdir())) == 3
+
+
+def test_ranges_draws_the_mean_for_copies_of_the_first_releases_recipes():
+    figure = hf.plot.ranges({"rate": {"a": ([0.1, 1], [[1, 2], [3, 4]])}}, grids=["rate"])
+    assert figure.axes[0].lines[0].get_ydata().tolist() == [2, 3]

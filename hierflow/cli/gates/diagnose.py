@@ -8,7 +8,6 @@ from ... import control, language, runner
 from ...control.duality.solvers import Solver
 from .console import Console
 from .options import Experiment, File, Outcome, flags_of
-from .report import write_report
 
 _SOLVERS = {
     "auto": control.AutoSolver,
@@ -38,6 +37,8 @@ class Diagnose(_Budget, _Controls, _Goal, _Solve, _Probe, _Step, _Support, Exper
     """Leave out the gate budget, which costs one backward pass for each observed number."""
 
     def run(self, console: Console) -> Outcome:
+        from .report import write_report  # The other commands do not need Matplotlib.
+
         self.refuse_both("families", "no_budget")
         budget = None if self.no_budget else language.Budget(**self.given(language.Budget))
         options: dict[str, Any] = {
