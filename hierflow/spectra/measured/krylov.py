@@ -115,8 +115,8 @@ def extend(
         # "twice is enough").
         coordinates, lengths = jnp.zeros(len(basis), basis.dtype), []
         for _ in range(2):
-            parts = jnp.where(earlier, dot(basis, vector), 0)
-            vector = vector - dot(parts, basis)
+            parts = jnp.where(earlier, _times(basis, vector, axis=1), 0)
+            vector = vector - _times(basis, parts, axis=0)
             coordinates += parts
             lengths.append(norm(vector))
         is_new = lengths[1] >= lengths[0] / 2
@@ -130,6 +130,14 @@ def extend(
     # Once the basis spans everything, the rows that follow must stay empty.
     unit = jnp.where(row < len(vector), jnp.nan_to_num(unit), 0)
     return basis.at[row].set(unit), coordinates.at[row].set(length)
+
+
+def _times(basis: Array, vector: Array, axis: int) -> Array:
+    """The product of `vector` with that axis of `basis`, which is most of a step's own work."""
+    # On a CPU, JAX 0.12 takes this `dot` five times slower than the sum, and 0.10 twice as fast.
+    if jax.__version_info__ < (0, 12):
+        return dot(basis, vector) if axis else dot(vector, basis)
+    return jnp.sum(basis * jnp.expand_dims(vector, 1 - axis), axis)
 
 
 def is_asymmetric(projected: Float[Array, "rows rows"], eps: float) -> Bool[Array, ""]:
