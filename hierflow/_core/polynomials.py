@@ -31,7 +31,7 @@ _NO_LARGER = frozenset(
 Rule = Callable[[JaxprEqn, list[float]], float]
 
 
-def polynomial_degree(function: Callable[..., Array], *inputs: PyTree) -> int | None:
+def polynomial_degree(function: Callable[..., PyTree], *inputs: PyTree) -> int | None:
     """A bound on the total degree of `function` in `inputs`, or `None` if none shows."""
     program = jax.make_jaxpr(function)(*inputs).jaxpr
     degree = max(_degrees(program, [1.0] * len(program.invars), _degree_after))

@@ -9,7 +9,6 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
-import operator
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar, cast
@@ -22,6 +21,7 @@ from jaxtyping import Array, PyTree
 
 from .checks import is_traced
 from .programs import digest_of_arrays, is_being_traced
+from .tangents import jvp
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -122,10 +122,18 @@ def jit_for_a_loop(function: Function) -> Function:
     return cast(Function, call)
 
 
-def version_of(function: Callable[..., PyTree], *arguments: PyTree) -> Hashable:
-    """What the call computes now. As a static field, it makes `jit` notice a changed global."""
-    program = trace(operator.call, function, *arguments)[0]
+def version_of(function: Callable[..., PyTree], point: PyTree, *others: PyTree) -> Hashable:
+    """What the call computes now. As a static field, it makes `jit` notice a changed global.
+
+    The derivative in `point` is traced too, since a custom rule may read globals of its own.
+    """
+    program = trace(_with_derivative, function, point, *others)[0]
     return program.code, is_being_traced() or digest_of_arrays(program.constants)
+
+
+def _with_derivative(function: Callable[..., PyTree], point: PyTree, *others: PyTree) -> PyTree:
+    floats, rest = eqx.partition(point, eqx.is_inexact_array)
+    return jvp(lambda floats: function(eqx.combine(floats, rest), *others), [floats], [floats])
 
 
 @contextlib.contextmanager

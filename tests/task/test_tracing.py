@@ -68,3 +68,20 @@ def test_a_limit_with_kinks_has_no_derivative():
     task = hf.Task(model, hf.Teacher(lambda z: z[0], k=1), hf.Gaussian(None))
     with pytest.raises(ValueError, match="has kinks"):
         jax.eval_shape(jax.grad(final_loss(task, hf.Simulate(1))), 0.05)
+
+
+def test_curvature_and_kernels_see_a_global_that_only_a_custom_derivative_reads():
+    @jax.custom_vjp
+    def surrogate(x):
+        return x
+
+    surrogate.defvjp(lambda x: (x, None), lambda _, slope: (factor * slope,))
+    loss = lambda w: jnp.sum(surrogate(w**2)) / 2
+    observable = lambda w, x, tap: surrogate(x @ w)
+    start, x = jnp.ones(2), jnp.eye(2)
+    for factor in (2.0, 3.0):
+        np.testing.assert_allclose(hf.spectra.hessian(loss, start).as_matrix(), factor * x)
+        kernel = hf.control.ntk(start, x, observable=observable)
+        np.testing.assert_allclose(kernel.matrix, factor**2 * x)
+        trained = hf.train(start, loss, optax.sgd(0.1), 1).model
+        np.testing.assert_allclose(trained, 1 - 0.1 * factor)

@@ -217,7 +217,8 @@ def _on_model(
         leading_size("data", data)
         example = jax.tree.map(lambda leaf: leaf[0], data)
         refuse_training_mode(lambda model: context.score(model, example), parameters, rebuild)
-    version = version_of(lambda own, x: own.score(own.model_at(own.point), x), context, example)
+    arguments = context.point, context, example
+    version = version_of(lambda point, own, x: own.score(own.model_at(point), x), *arguments)
     mean = _Mean(eqx.Partial(product, context), data, chunk_size, mesh, version)
     return TracedOperator(mean, context.point)
 
