@@ -160,9 +160,12 @@ def budgets(laws: Mapping[str, ScalingLaw], *, ax: Panels = None) -> Figure:
             found = np.transpose(of_law(law))  # An open end is drawn at the value.
             found = np.where(np.isfinite(found) & (found > 0), found, found[0])
             band(axis, law.budgets, found, index, label)
+        if axis is not axes[0]:
+            # Alone, the baseline's speed-up of 1 would fill the panel with its rounding.
+            low, high = axis.get_ylim()
+            axis.set_ylim(min(low, 0.8), max(high, 1.25))
+            axis.set_ylabel(f"speed-up over {literal(baseline_name)}")
         plain_ticks(axis)
-    for axis in axes[1:]:
-        axis.set_ylabel(f"speed-up over {literal(baseline_name)}")
     return with_legend(figure, axes, ax)
 
 

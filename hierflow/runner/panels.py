@@ -88,11 +88,11 @@ def report_laws(study: Study, laws: Mapping[str, ScalingLaw], name: str, setting
         verdict = {1: "grows", -1: "shrinks", 0: "has no resolved trend"}[trend.side()]
         if not status or np.isnan(trend.value):
             verdict = f"has no known trend ({'too few budgets overlap' if status else status.name})"
-        speedups = ", ".join(f"{each:.2f}" for each in law.speedup(baseline))
-        study.answer(
-            f"{setting}, {optimizer}'s speed-up over {first} {verdict}: it is {speedups} at "
-            f"{law.budgets.tolist()} steps, and its slope in logarithms is {trend:.2f}."
-        )
+        if not np.isnan(trend.value):
+            speedups = ", ".join(f"{each:.2f}" for each in law.speedup(baseline))
+            verdict += f": it is {speedups} at {law.budgets.tolist()} steps"
+            verdict += f", and its slope in logarithms is {trend:.2f}"
+        study.answer(f"{setting}, {optimizer}'s speed-up over {first} {verdict}.")
     rows = [
         {"optimizer": optimizer, "steps": steps, law.sweeps[0].risk_name: risk, "speedup": speedup}
         for optimizer, law in laws.items()

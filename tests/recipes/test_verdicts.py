@@ -88,6 +88,23 @@ def test_tune_muon():
     assert "loses to the best constant" in answer(0.1, 0.5, 0.2)
 
 
+def test_the_trend_of_a_speed_up():
+    def law(budgets, power, factor=1.0):
+        risks = lambda n: factor * n**-power * np.linspace(1, 1.01, 8).reshape(1, 8, 1, 1)
+        sweeps = [hf.dynamics.Sweep.of([0.1], risks(n), None, [n], goal="risk") for n in budgets]
+        return hf.dynamics.ScalingLaw(np.array(budgets), tuple(sweeps))
+
+    def answer(mine):
+        laws = {"SGD": law([1, 100, 10_000], 1.0), "Mine": mine}
+        return said(hf.runner.report_laws, laws, "budgets", "Here")
+
+    assert "Here, Mine's speed-up over SGD grows: it is 3.16" in answer(law([10, 100], 1.5))
+    assert "shrinks" in answer(law([10, 100], 0.5))
+    assert answer(law([10, 100], 1.0, 1e-9)).endswith("(too few budgets overlap).\n")
+    figure = hf.plot.budgets({"SGD": law([20, 40], 1.0), "Mine": law([20, 40], 1.0, 1e-9)})
+    assert figure.axes[1].get_ylim() == (0.8, 1.25)
+
+
 def test_published():
     answer = lambda value: said(published.report, [published.Check("x", "y", 1.0, value, 0.1)])
     assert answer(1.05).startswith("1 of 1") and "Not reproduced" not in answer(1.05)
