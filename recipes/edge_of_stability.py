@@ -18,6 +18,7 @@ RIVALS = ("descent", "heavy ball", "Nesterov", "Adam", "SOAP")
 OTHERS, BARE, WITH_MOMENTUM = "Other optimizers", "Muon without momentum", "Muon with momentum"
 AT_EDGE = 0.15  # An optimizer is at the edge if its margin settles this close to 1.
 FIRST_MARGIN = 0.65  # Of the descents: below the edge, and near enough for training to reach it.
+HEAVY_BALL_SHARE = 0.85  # Of that. Any nearer, its first swing throws some starts off for good.
 MUON_RATE, SLOWER = 0.002, 4  # The control runs Muon this many times more slowly.
 
 
@@ -108,7 +109,7 @@ def optimizers(
     rate = speed * FIRST_MARGIN * 2 / sharpness
     built_in = {
         "descent": optax.sgd(rate),
-        "heavy ball": optax.sgd(rate * (1 + momentum), momentum),
+        "heavy ball": optax.sgd(HEAVY_BALL_SHARE * rate * (1 + momentum), momentum),
         "Nesterov": optax.sgd(rate * (1 + momentum) / (1 + 2 * momentum), momentum, True),
         "Adam": optax.adam(0.01 * speed),
         "SOAP": hf.optim.soap(0.003 * speed),

@@ -95,7 +95,7 @@ def sweep(task):
     with jax.log_compiles():
         hf.task.Tuning(20, [1e-4, 1e-3, 1e-2], key=KEY, stride=10)(task, optax.adam)
     added = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
-    count = sum(message.startswith("Compiling jit(_compiled_loop)") for message in messages)
+    count = sum(message.startswith("Compiling jit(_loop)") for message in messages)
     size = task.data.x.nbytes / 2**20
     print(f"3 rates, 8 seeds, {size:.0f} MiB of data: {count} loop compiled, peak +{added:.0f} MiB")
 

@@ -115,7 +115,7 @@ def matched(
 
     Each leaf's update gets a factor that matches its `FunctionStep` at the start. A pace, common to
     all leaves, then keeps the change of the outputs alike as training begins. A rate that was tuned
-    on `base` then suits `task`. Print the result to see the factors and the pace.
+    on `base` then tends to suit `task`. Print the result to see the factors and the pace.
 
     Args:
         factory: Any function from a rate to an optimizer.
