@@ -20,7 +20,7 @@ MOST_EXTENSIONS = 20
 # 0.3% is not worth a run, and noise of more than 2% must not hide a real difference.
 _FLAT = (0.003, 0.02)
 
-_FLAT_RUN = 4
+_FLAT_RUN = 6
 """A setting such as weight decay is flat while it is far too small, so the search goes up through
 this many equal scores before it believes that the setting does nothing."""
 
