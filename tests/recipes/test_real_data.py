@@ -20,6 +20,7 @@ def test_the_curves_part_in_the_order_of_the_ladder(tmp_path):
 
 def test_curves_part_at_their_last_crossing_of_the_margin():
     lower, shares = np.tile([4.0, 3, 2, 2], (5, 1)), np.array([0, 0.2, 0.05, 0.15])
+    lower[:, 0] += np.arange(5) / 100  # Seeds that are all one run would have no interval.
     early, found, never = (
         hf.dynamics.Parting.of(lower * (1 + shares), lower, [0, 10, 20, 30], margin)
         for margin in (0.01, 0.1, 0.3)
