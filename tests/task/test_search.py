@@ -154,6 +154,8 @@ def test_each_budget_completes_its_schedule_and_a_fixed_one_is_refused():
         Aids(decay_steps=9).sgd,
         lambda rate: optax.sgd(optax.linear_schedule(rate, 0, 9)),
         lambda rate: optax.inject_hyperparams(optax.sgd)(optax.linear_schedule(rate, 0, 9)),
+        lambda rate: hf.muon(optax.linear_schedule(rate, 0, 9)),
+        lambda rate: hf.optim.soap(optax.linear_schedule(rate, 0, 9)),
     ):
         with pytest.raises(ValueError, match="same schedule at every budget"):
             tune.over_budgets(task, fixed, [2, 4])

@@ -171,7 +171,10 @@ class Tuning(eqx.Module):
         length = getattr(short, "decay_steps", None)
         state = eqx.filter_eval_shape(Stepper(short).init, task.parameters)
         is_fixed = length is not None and length == getattr(long, "decay_steps", None)
-        if is_fixed or (follows_schedule(state) and not names_steps(factory)):
+        # The optimizers of `hf.optim` hold a schedule in their rule, and not in their state.
+        own_rate = getattr(getattr(short, "rule", None), "learning_rate", None)
+        is_scheduled = follows_schedule(state) or callable(own_rate)
+        if is_fixed or (is_scheduled and not names_steps(factory)):
             raise ValueError(
                 "This optimizer has the same schedule at every budget, so most runs would stop in "
                 "the middle of it. Let the factory name steps, as in lambda rate, steps: "
