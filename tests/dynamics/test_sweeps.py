@@ -71,7 +71,7 @@ def test_no_verdict_against_a_baseline_that_mostly_diverged_or_never_finished():
 
 def test_a_sample_threshold_interpolates_a_known_power_law():
     sizes = np.array([10, 40, 160])
-    final = lambda n: np.broadcast_to([(50 / n) ** 2, 1e-2, 7.0], (1, 6, 1, 3))
+    final = lambda n: np.reshape([[(50 / n) ** 2, 1e-2, 7.0 + s] for s in range(6)], (1, 6, 1, 3))
     sweeps = tuple(Sweep.of([0.1], final(n), 1.0, [9], goal="risk") for n in sizes)
     found = hf.dynamics.SampleThreshold(sizes, sweeps).samples
     np.testing.assert_allclose(found, [[50, 0, np.inf]] * 3)

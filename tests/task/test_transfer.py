@@ -22,9 +22,10 @@ class Sum(eqx.Module):
         return jnp.sum(self.rows @ x)
 
 
-def sum_task(width):
+def sum_task(width, spread=0.0):
     data = hf.Dataset(3**0.5 * np.eye(3), np.array([1.0, -2.0, 0.5]))
-    return hf.Task(Sum(jnp.zeros((width, 3))), data=data)
+    init = lambda key: Sum(spread * jax.random.normal(key, (width, 3)))
+    return hf.Task(Sum(jnp.zeros((width, 3))), data=data, init=init if spread else None)
 
 
 def made_up(optima, noise, rng):
@@ -61,18 +62,24 @@ def test_a_best_rate_at_the_edge_gives_no_exponent():
     assert transfer.status.name == "not_converged"
 
 
+def test_seeds_that_are_all_one_run_bound_no_interval():
+    transfer = made_up([0.1, 0.05], 0, np.random.default_rng(0))
+    assert transfer.exponent[1:] == transfer.given_up[1][1:] == (-np.inf, np.inf)
+
+
 def test_the_search_finds_the_known_law_and_matching_removes_it():
     # One step multiplies the residual by 1 - width * rate, and the floor keeps the optimum smooth.
     def residual(model):
         return 0.1 + jnp.sum((3**0.5 * model.rows.sum(0) - jnp.array([1.0, -2.0, 0.5])) ** 2)
 
     tune = hf.task.Tuning(1, [0.1, 0.2], key=KEY, method=hf.Simulate(4), errors=residual)
-    plain = tune.over_sizes(sum_task, optax.sgd, [32, 2])
+    task_of = lambda width: sum_task(width, spread=1e-4)  # Only seeds that differ give intervals.
+    plain = tune.over_sizes(task_of, optax.sgd, [32, 2])
     assert plain.status and plain.sizes.tolist() == [2, 32]
     assert [rate.side(1 / width) for rate, width in zip(plain.rates, (2, 32))] == [0, 0]
     assert -1.2 < plain.exponent.low < -1 < plain.exponent.high < -0.8
     assert plain.given_up[0].value == 0 and plain.given_up[1].low > 100
-    matched = tune.over_sizes(sum_task, optax.sgd, [2, 32], match=True)
+    matched = tune.over_sizes(task_of, optax.sgd, [2, 32], match=True)
     assert matched.exponent.side() == 0 and matched.exponent.high < 0.2
     np.testing.assert_allclose(matched.given_up[1], 0, atol=1e-6)
 

@@ -45,7 +45,7 @@ class SampleThreshold(AbstractResult):
     @property
     def samples(self) -> Interval:
         """The threshold of each sector. Its interval includes the choice of rates."""
-        return Interval.of(self.draws, self.sweeps[0].seeds)
+        return Interval.of(self.draws, max(sweep.independent for sweep in self.sweeps))
 
     @property
     def status(self) -> Status:

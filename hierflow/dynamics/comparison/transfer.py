@@ -62,7 +62,7 @@ class Transfer(AbstractResult):
         return listing(self, [*lines, f"exponent={self.exponent:.2f}", f"status={self.status!r}"])
 
     def _interval(self, draws: np.ndarray) -> Interval:
-        return Interval.of(draws, self.sweeps[0].seeds)
+        return Interval.of(draws, max(sweep.independent for sweep in self.sweeps))
 
     def _rate_draws(self) -> Float[np.ndarray, "sizes draws"]:
         return np.stack([best_rate_draws(sweep, i) for i, sweep in enumerate(self.sweeps)])
