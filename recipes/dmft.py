@@ -113,7 +113,7 @@ def run(options: Options, study: hf.runner.Study) -> None:
     }
     misses = [found[f"d = {d}"].runs["overlap"] - theory.overlap.mean for d in options.dimensions]
     gaps = np.sqrt([np.mean(miss**2) for miss in misses])
-    slope = float(np.polyfit(np.log(options.dimensions), np.log(gaps), 1)[0])
+    slope = float(hf.dynamics.fit_exponent(options.dimensions, gaps))
     verdicts = {case: each.verdict for case, each in agreements.items()}
     study.answer(
         f"Theory against simulation at d = {large}: {verdicts['reused']} on reused data, "

@@ -161,7 +161,10 @@ def escape(
 def report(study: hf.runner.Study, dimensions: list[int], batches: list[int], sweeps: dict) -> None:
     seeds = next(iter(sweeps.values()))[0].seeds
     interval = functools.partial(hf.dynamics.Interval.of, seeds=seeds)
-    samples = {case: median_steps(found) * batches for case, found in sweeps.items()}
+    samples = {
+        case: np.hstack([each.medians(each.times) for each in found]) * batches
+        for case, found in sweeps.items()
+    }
     slopes = {case: hf.dynamics.fit_exponent(dimensions, n.T) for case, n in samples.items()}
     panels: dict[str, dict] = {}
     rows, comparisons = [], {-1: "flatter than", 0: "consistent with", 1: "steeper than"}
@@ -200,8 +203,3 @@ def report(study: hf.runner.Study, dimensions: list[int], batches: list[int], sw
     study.table("runs", runs, report=False)
     if any(run["at edge"] for run in runs):
         study.note("Some best rates lie at the edge of those tried; see runs.csv.")
-
-
-def median_steps(sweeps: list[hf.dynamics.Sweep]) -> np.ndarray:
-    """Draws of the median time to escape, with one column for each dimension."""
-    return np.stack([np.median(each.resample(each.times)[..., 0], 1) for each in sweeps], axis=1)

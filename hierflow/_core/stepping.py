@@ -6,6 +6,7 @@ lookahead.
 """
 
 import dataclasses
+import functools
 import logging
 import operator
 from collections.abc import Callable
@@ -59,6 +60,14 @@ class Constant:
     """A leaf of a state that is no number, hidden so that a compiled loop can carry the rest."""
 
     value: Any
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class OnSchedule:
+    """A schedule of `length` steps sets the rate. In a state, this shows through any wrapper."""
+
+    length: int | None = None
 
 
 class Traits(NamedTuple):
@@ -260,11 +269,39 @@ def relies_on_its_steps(state: PyTree) -> str | None:
     return next((name for name, kind in _RELYING_STATES.items() if nodes_of(state, kind)), None)
 
 
-def follows_schedule(state: PyTree) -> bool:
-    """Whether one of Optax's schedules sets its rate."""
+def schedules(state: PyTree) -> set[int | None]:
+    """The lengths of the schedules that set its rate, with `None` for one that does not tell."""
     injected = nodes_of(state, optax.InjectStatefulHyperparamsState)
     is_injected = any("learning_rate" in part.hyperparams_states for part in injected)
-    return is_injected or bool(nodes_of(state, optax.ScaleByScheduleState))
+    of_optax = {None} if is_injected or nodes_of(state, optax.ScaleByScheduleState) else set()
+    return of_optax | {mark.length for mark in nodes_of(state, OnSchedule)}
+
+
+def update_with(
+    optimizer: Any, gradient: PyTree, state: PyTree, params: PyTree, extras: dict
+) -> tuple[PyTree, PyTree]:
+    """The update of a wrapped optimizer, with those of Optax's extra arguments that it takes."""
+    return optimizer.update(gradient, state, params, **accepted(optimizer.update, extras, 3))
+
+
+def update_part(
+    optimizer: Any, part: Callable, gradient: PyTree, state: PyTree, params: PyTree, extras: dict
+) -> tuple[PyTree, PyTree]:
+    """`update_with` on the leaves that `part(tree)` keeps. The loss holds the others fixed."""
+
+    def restricted(name: str) -> Callable:
+        @functools.wraps(extras[name])  # Line searches read the names of its arguments.
+        def of_part(leaves: PyTree, *arguments: Any, **keywords: Any) -> PyTree:
+            result = extras[name](eqx.combine(leaves, fast_weights(params)), *arguments, **keywords)
+            return part(result) if name == "grad_fn" else result
+
+        return of_part
+
+    own = {name: restricted(name) for name in ("value_fn", "obj_fn", "grad_fn") if name in extras}
+    if "grad" in extras:
+        own["grad"] = part(extras["grad"])
+    own_params = None if params is None else on_fast_and_slow(part, params)
+    return update_with(optimizer, part(gradient), state, own_params, extras | own)
 
 
 def has_lookahead(state: PyTree) -> bool:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, PyTree
 
-from .._core.signatures import accepted
+from .._core.stepping import OnSchedule, update_part
 from .leaves import flatten, is_absent
 from .plan import Leaf
 from .settings import Moment, Scheduled, Setting, check_not_negative, evaluate, is_known
@@ -43,6 +43,10 @@ class AbstractMatrixOptimizer(eqx.Module):
         """The option that multiplies a leaf's step, by name and value."""
         return "clocks", 1.0
 
+    @property
+    def _schedule_mark(self) -> OnSchedule | None:
+        return OnSchedule() if callable(self.learning_rate) else None
+
     def _is_own(self, leaf: Leaf) -> bool:
         """Whether this optimizer steps the leaf itself, rather than the vector optimizer."""
         return leaf.trained and (leaf.view is not None or self.vector_optimizer is None)
@@ -67,7 +71,8 @@ class AbstractMatrixOptimizer(eqx.Module):
         structure, other = flatten(moment.gradient)[2], self.vector_optimizer
         steps: list = [None] * len(plan)
         if other is not None:
-            of_vectors, vectors = _step_vectors(other, plan, moment, vectors, extra_args)
+            part, (_, gradient, params) = functools.partial(_vectors_of, plan), moment
+            of_vectors, vectors = update_part(other, part, gradient, vectors, params, extra_args)
             steps = structure.flatten_up_to(of_vectors)
         decay, weights = self.weight_decay, None
         if decay is not None and moment.params is not None:
@@ -100,32 +105,6 @@ def _keep(plan: list[Leaf], tree: PyTree, is_kept: Callable[[Leaf], bool]) -> Py
 def _vectors_of(plan: list[Leaf], tree: PyTree) -> PyTree:
     """The part of `tree` that a vector optimizer sees."""
     return _keep(plan, tree, lambda leaf: leaf.trained and leaf.view is None)
-
-
-def _step_vectors(
-    optimizer: optax.GradientTransformation,
-    plan: list[Leaf],
-    moment: Moment,
-    state: optax.OptState,
-    extra_args: dict,
-) -> tuple[PyTree, optax.OptState]:
-    """The vector optimizer's update. Optax's extra arguments reach it with the matrices held."""
-
-    def on_vectors(name: str, function: Callable) -> Callable:
-        @functools.wraps(function)  # Line searches read the names of its arguments.
-        def restricted(vectors: PyTree, *args: PyTree, **keywords: PyTree) -> PyTree:
-            result = function(eqx.combine(vectors, moment.params), *args, **keywords)
-            return _vectors_of(plan, result) if name == "grad_fn" else result
-
-        return restricted
-
-    extras = dict(accepted(optimizer.update, extra_args, 3))
-    for name in {"value_fn", "obj_fn", "grad_fn"} & set(extras):
-        extras[name] = on_vectors(name, extras[name])
-    if "grad" in extras:
-        extras["grad"] = _vectors_of(plan, extras["grad"])
-    vectors = None if moment.params is None else _vectors_of(plan, moment.params)
-    return optimizer.update(_vectors_of(plan, moment.gradient), state, vectors, **extras)
 
 
 def _no_update(gradient: PyTree) -> PyTree:

@@ -11,6 +11,7 @@ from jaxtyping import Array, Int, PyTree
 from .._core.checks import check_positive
 from .._core.patterns import best_match, check_patterns
 from .._core.results import Status
+from .._core.stepping import OnSchedule
 from .descent import AbstractMatrixOptimizer
 from .layout import Layout
 from .leaves import flatten
@@ -28,6 +29,7 @@ class MuonState(NamedTuple):
     status: Status
     velocity: PyTree
     vectors: optax.OptState
+    schedule: OnSchedule | None = None
 
 
 class Muon(AbstractMatrixOptimizer):
@@ -63,7 +65,8 @@ class Muon(AbstractMatrixOptimizer):
         """Check the options against `params`, and start at rest."""
         plan = self.plan(params)
         velocity = None if self.momentum is None else self._zero_buffers(plan, params)
-        return MuonState(*self.spectral.init(params), velocity, self._init_vectors(plan, params))
+        vectors = self._init_vectors(plan, params)
+        return MuonState(*self.spectral.init(params), velocity, vectors, self._schedule_mark)
 
     def update(
         self, updates: PyTree, state: MuonState, params: PyTree = None, **extra_args: PyTree
@@ -87,7 +90,7 @@ class Muon(AbstractMatrixOptimizer):
         progress = SpectralState(state.count, state.status)
         mapped, progress = self.spectral.apply(plan, own, progress, moment)
         steps, vectors = self._descend(plan, own | mapped, moment, state.vectors, extra_args)
-        return steps, MuonState(*progress, velocity, vectors)
+        return steps, MuonState(*progress, velocity, vectors, state.schedule)
 
 
 def muon(

@@ -12,6 +12,7 @@ import optax
 from jaxtyping import Array, ArrayLike, Int, PyTree
 
 from .._core.checks import check_count, check_positive
+from .._core.stepping import OnSchedule
 from .._core.trees import nodes_of
 from .descent import AbstractMatrixOptimizer
 from .kronecker import AbstractKroneckerRule, MatrixState, ShampooRule, SoapRule, Step
@@ -36,6 +37,7 @@ class PreconditionedState(NamedTuple):
     count: Int[Array, ""]  # type: ignore[assignment]  # Optax's name hides `tuple.count`.
     matrices: MatrixState
     vectors: optax.OptState
+    schedule: OnSchedule | None = None
 
 
 def refuse_earlier_state(state: optax.OptState) -> None:
@@ -83,7 +85,8 @@ class Preconditioned(AbstractMatrixOptimizer):
         # Separate arrays, since a driver may donate each of them.
         momentum, squares = (self._zero_buffers(plan, params) for _ in range(2))
         matrices = MatrixState(momentum, squares, factors(), factors())
-        return PreconditionedState(jnp.int32(0), matrices, self._init_vectors(plan, params))
+        vectors = self._init_vectors(plan, params)
+        return PreconditionedState(jnp.int32(0), matrices, vectors, self._schedule_mark)
 
     def update(
         self, updates: PyTree, state: PreconditionedState, params: PyTree = None, **extra: PyTree
@@ -105,7 +108,7 @@ class Preconditioned(AbstractMatrixOptimizer):
         momenta, squares = structure.unflatten(momenta), structure.unflatten(squares)
         matrices = MatrixState(momenta, squares, factors, held)
         count = jnp.asarray(optax.safe_increment(state.count))
-        return steps, PreconditionedState(count, matrices, vectors)
+        return steps, PreconditionedState(count, matrices, vectors, state.schedule)
 
     def _zero_sides(self, leaf: Leaf) -> tuple[Array | None, ...]:
         if (view := leaf.view) is None:

@@ -156,6 +156,9 @@ def test_each_budget_completes_its_schedule_and_a_fixed_one_is_refused():
         lambda rate: optax.inject_hyperparams(optax.sgd)(optax.linear_schedule(rate, 0, 9)),
         lambda rate: hf.muon(optax.linear_schedule(rate, 0, 9)),
         lambda rate: hf.optim.soap(optax.linear_schedule(rate, 0, 9)),
+        lambda rate: optax.chain(optax.clip(1), hf.muon(optax.linear_schedule(rate, 0, 9))),
+        lambda rate: optax.apply_if_finite(hf.optim.soap(optax.linear_schedule(rate, 0, 9)), 1),
+        lambda rate, steps: optax.chain(optax.clip(1), Aids(decay_steps=9).own(optax.sgd)(rate)),
     ):
         with pytest.raises(ValueError, match="same schedule at every budget"):
             tune.over_budgets(task, fixed, [2, 4])

@@ -28,19 +28,19 @@ def sum_task(width, spread=0.0):
     return hf.Task(Sum(jnp.zeros((width, 3))), data=data, init=init if spread else None)
 
 
-def made_up(optima, noise, rng):
+def made_up(optima, noise, rng, offsets=0):
     """Six seeds, whose log risk grows with the squared log distance from each size's optimum."""
     rates, sweeps = 2.0 ** np.arange(-8, 1), []
     for optimum in optima:
-        logs = 0.3 * np.log(rates / optimum)[:, None] ** 2 + noise * rng.normal(
-            size=(len(rates), 6)
-        )
+        scatter = offsets + noise * rng.normal(size=(len(rates), 6))
+        logs = 0.3 * np.log(rates / optimum)[:, None] ** 2 + scatter
         sweeps.append(Sweep.of(rates, np.exp(logs)[..., None, None], None, [9], goal="risk"))
     return Transfer(4 ** np.arange(1, len(optima) + 1), tuple(sweeps))
 
 
 def test_the_best_rate_is_read_between_the_rates_and_the_carried_one_costs_what_it_should():
-    transfer = made_up([0.1, 0.05, 0.025], 0, np.random.default_rng(0))
+    offsets = np.array([-0.2, -0.1, 0, 0, 0.1, 0.2])
+    transfer = made_up([0.1, 0.05, 0.025], 0, np.random.default_rng(0), offsets)
     np.testing.assert_allclose([rate.value for rate in transfer.rates], [0.1, 0.05, 0.025])
     assert transfer.exponent.value == pytest.approx(-0.5) and transfer.status
     carried = np.exp(0.3 * np.log([1.25, 2.5, 5]) ** 2)
@@ -65,6 +65,7 @@ def test_a_best_rate_at_the_edge_gives_no_exponent():
 def test_seeds_that_are_all_one_run_bound_no_interval():
     transfer = made_up([0.1, 0.05], 0, np.random.default_rng(0))
     assert transfer.exponent[1:] == transfer.given_up[1][1:] == (-np.inf, np.inf)
+    assert transfer.status.name == "one_run"
 
 
 def test_the_search_finds_the_known_law_and_matching_removes_it():

@@ -21,11 +21,8 @@ from .factories import Factory, built, names_steps
 from .wrappers import Optimizer
 
 
-class Aided(optax.GradientTransformationExtraArgs):
-    """An optimizer from `Aids`, which can tell a `Tuning` two things about itself."""
-
-    per_row = False
-    decay_steps: int | None = None
+class PerRow(optax.GradientTransformationExtraArgs):
+    """An optimizer whose rate is the length of a row's step. Tables say so."""
 
 
 class Aids(eqx.Module):
@@ -122,15 +119,14 @@ class Aids(eqx.Module):
     def around(self, optimizer: Optimizer) -> Optimizer:
         """As `own`, for an optimizer that is already built. The decay then scales its steps."""
         if self._is_scheduled:
-            optimizer = wrappers.with_decaying_steps(optimizer, self._share)
+            optimizer = wrappers.with_decaying_steps(optimizer, self._share, self.decay_steps)
         return self._with_vectors_and_clipping(optimizer)
 
     def _aided(
         self, optimizer: Optimizer, rate: Any, weight_decay: ArrayLike | None, per_row: bool = True
     ) -> Optimizer:
         aided = self.around(self._shrinking(optimizer, rate, weight_decay))
-        aided.per_row = per_row  # type: ignore[attr-defined]
-        return aided
+        return PerRow(*aided) if per_row else aided  # type: ignore[arg-type]
 
     def _shrinking(
         self, optimizer: Optimizer, rate: Any, weight_decay: ArrayLike | None
@@ -159,17 +155,15 @@ class Aids(eqx.Module):
 
         if not self._is_scheduled:
             return self._with_vectors_and_clipping(at(rate))
-        return self._with_vectors_and_clipping(wrappers.with_decaying_rate(at, rate, self._share))
+        decaying = wrappers.with_decaying_rate(at, rate, self._share, self.decay_steps)
+        return self._with_vectors_and_clipping(decaying)
 
     def _with_vectors_and_clipping(self, optimizer: Optimizer) -> Optimizer:
         if (vectors := self.vectors) is not None:
             if self._is_scheduled:
-                vectors = wrappers.with_decaying_steps(vectors, self._share)
+                vectors = wrappers.with_decaying_steps(vectors, self._share, self.decay_steps)
             optimizer = wrappers.with_own_vectors(optimizer, vectors, self._is_matrix)
-        optimizer = optimizer if self.clip is None else wrappers.clipped(optimizer, self.clip)
-        aided = Aided(optimizer.init, optimizer.update)  # type: ignore[arg-type]
-        aided.decay_steps = self.decay_steps
-        return aided
+        return optimizer if self.clip is None else wrappers.clipped(optimizer, self.clip)
 
     @property
     def _is_scheduled(self) -> bool:

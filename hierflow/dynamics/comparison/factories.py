@@ -11,7 +11,8 @@ import numpy as np
 import optax
 from jaxtyping import Array, PyTree
 
-from ..._core.signatures import accepted, named, required
+from ..._core.signatures import named, required
+from ..._core.stepping import update_with
 
 Factory = Callable[..., optax.GradientTransformation]
 """Maps a rate, a row or named settings to an optimizer, as `optax.adam` does."""
@@ -72,5 +73,4 @@ class _AtRate(eqx.Module):
         return built(self.factory, self.setting).init(params)
 
     def update(self, gradient: PyTree, state: PyTree, params: Any = None, **extras: Any) -> tuple:
-        update = built(self.factory, self.setting).update
-        return update(gradient, state, params, **accepted(update, extras, 3))
+        return update_with(built(self.factory, self.setting), gradient, state, params, extras)

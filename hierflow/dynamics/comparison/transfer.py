@@ -50,12 +50,13 @@ class Transfer(AbstractResult):
     @property
     def status(self) -> Status:
         """The first trouble at any size. It is "not_converged" if a best rate is at an edge."""
+        one_run = Status.of("one_run", where=all(x.independent < x.seeds for x in self.sweeps))
         return Status.first(
             Status.of("diverged", where=sweep.diverged.any())
             .then(sweep.trouble)
             .then(Status.of("not_converged", where=sweep.at_edge))
             for sweep in self.sweeps
-        )
+        ).then(one_run)
 
     def __repr__(self) -> str:
         lines = [f"sizes={self.sizes.tolist()}", f"rates=({', '.join(map(format, self.rates))})"]

@@ -16,8 +16,7 @@ from jaxtyping import Array, ArrayLike, PyTree
 
 from ..._core import stepping
 from ..._core.programs import depends_on_inputs
-from ..._core.signatures import accepted
-from ..._core.stepping import Stepper, fast_weights, on_fast_and_slow, relies_on_its_steps
+from ..._core.stepping import OnSchedule, Stepper, fast_weights, relies_on_its_steps, update_with
 from ..._core.trees import all_finite, select
 from .factories import Factory
 
@@ -33,7 +32,7 @@ def clipped(optimizer: Optimizer, norm: float) -> Optimizer:
     def update(gradient: PyTree, state: PyTree, params: PyTree = None, **extras: Any) -> tuple:
         if grad_fn := extras.get("grad_fn"):
             extras["grad_fn"] = lambda *arguments: clip(grad_fn(*arguments))
-        return _update(optimizer, clip(gradient), state, params, extras)
+        return update_with(optimizer, clip(gradient), state, params, extras)
 
     return _optimizer(optimizer.init, update)
 
@@ -47,31 +46,35 @@ def with_weight_decay(optimizer: Optimizer, shrinking: Array) -> Optimizer:
                 f"Weight decay cannot be added to the steps of {name}. Let your factory take "
                 "weight_decay, and apply it inside."
             )
-        steps, state = _update(optimizer, gradient, state, params, extras)
+        steps, state = update_with(optimizer, gradient, state, params, extras)
         return optax.tree.cast_like(optax.tree.add_scale(steps, -shrinking, params), steps), state
 
     return _optimizer(optimizer.init, update)
 
 
-def with_decaying_steps(optimizer: Optimizer, share: optax.Schedule) -> Optimizer:
+def with_decaying_steps(
+    optimizer: Optimizer, share: optax.Schedule, length: int | None
+) -> Optimizer:
     """Multiply each step by `share(count)`. For most optimizers that is a decay of the rate."""
 
     def update(gradient: PyTree, state: tuple, params: PyTree = None, **extras: Any) -> tuple:
-        count, inner = state
+        count, inner, *marks = state
         if name := relies_on_its_steps(inner):
             raise ValueError(
                 f"The steps of {name} cannot be scaled, so its rate must decay. Give Aids.own a "
                 "factory that passes on one traced rate, such as lambda rate: sam(optax.sgd(rate), "
                 "...), or leave out decay_steps and warmup_steps."
             )
-        steps, inner = _update(optimizer, gradient, inner, params, extras)
+        steps, inner = update_with(optimizer, gradient, inner, params, extras)
         scaled = optax.tree.cast_like(optax.tree.scale(share(count), steps), steps)
-        return scaled, (optax.safe_increment(count), inner)
+        return scaled, (optax.safe_increment(count), inner, *marks)
 
-    return _optimizer(functools.partial(_counted_init, optimizer), update)
+    return _optimizer(functools.partial(_counted_init, optimizer, length), update)
 
 
-def with_decaying_rate(factory: Factory, rate: ArrayLike, share: optax.Schedule) -> Optimizer:
+def with_decaying_rate(
+    factory: Factory, rate: ArrayLike, share: optax.Schedule, length: int | None
+) -> Optimizer:
     """Step with `factory(share(count) * rate)`, or scale the steps where that would not work.
 
     Of a row of settings, only the first is a rate.
@@ -85,12 +88,13 @@ def with_decaying_rate(factory: Factory, rate: ArrayLike, share: optax.Schedule)
 
     def update(gradient: PyTree, state: tuple, params: PyTree = None, **extras: Any) -> tuple:
         if not _reads_rate_at_each_step(factory, rate, gradient):
-            return _update(with_decaying_steps(first, share), gradient, state, params, extras)
-        count, inner = state
-        steps, inner = _update(factory(decayed(count)), gradient, inner, params, extras)
-        return steps, (optax.safe_increment(count), inner)
+            scaled = with_decaying_steps(first, share, length)
+            return update_with(scaled, gradient, state, params, extras)
+        count, inner, *marks = state
+        steps, inner = update_with(factory(decayed(count)), gradient, inner, params, extras)
+        return steps, (optax.safe_increment(count), inner, *marks)
 
-    return _optimizer(functools.partial(_counted_init, first), update)
+    return _optimizer(functools.partial(_counted_init, first, length), update)
 
 
 def with_own_vectors(
@@ -112,18 +116,22 @@ def with_own_vectors(
 
     def update(gradient: PyTree, states: tuple, params: PyTree = None, **extras: Any) -> tuple:
         state, vector_state = states
-        matrices = is_matrix(gradient)
-        others = jax.tree.map(lambda mark: not mark, matrices)
+        matrices = functools.partial(eqx.filter, filter_spec=is_matrix(gradient))
+        others = functools.partial(matrices, inverse=True)
         if relies_on_its_steps(state):
-            steps, state = _update_part(optimizer, matrices, gradient, state, params, extras)
+            steps, state = stepping.update_part(
+                optimizer, matrices, gradient, state, params, extras
+            )
         else:
-            steps, state = _update(optimizer, gradient, state, params, extras)
-        moved = _update_part(vectors, others, gradient, vector_state, fast_weights(params), extras)
+            steps, state = update_with(optimizer, gradient, state, params, extras)
+        moved = stepping.update_part(
+            vectors, others, gradient, vector_state, fast_weights(params), extras
+        )
         if stepping.skips_bad_batches(state):
             held = optax.tree.zeros_like(moved[0]), vector_state
             moved = select(all_finite(gradient), moved, held)
         vector_steps, vector_state = moved
-        merged = on_fast_and_slow(lambda steps: eqx.combine(vector_steps, steps), steps)
+        merged = stepping.on_fast_and_slow(lambda steps: eqx.combine(vector_steps, steps), steps)
         return merged, (state, vector_state)
 
     return _optimizer(init, update)
@@ -133,42 +141,9 @@ def _optimizer(init: Callable, update: Callable) -> Optimizer:
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _counted_init(optimizer: Optimizer, params: PyTree) -> tuple[Array, PyTree]:
-    return jnp.zeros((), jnp.int32), optimizer.init(params)
-
-
-def _update(
-    optimizer: Optimizer, gradient: PyTree, state: PyTree, params: PyTree, extras: dict
-) -> tuple:
-    return optimizer.update(gradient, state, params, **accepted(optimizer.update, extras, 3))
-
-
-def _update_part(
-    optimizer: Optimizer,
-    part: PyTree[bool],
-    gradient: PyTree,
-    state: PyTree,
-    params: PyTree,
-    extras: dict,
-) -> tuple:
-    """An update of some leaves. The loss that the optimizer can evaluate holds the others fixed."""
-
-    def only_part(tree: PyTree) -> PyTree:
-        return None if tree is None else eqx.filter(tree, part)
-
-    def restricted(name: str) -> Callable:
-        @functools.wraps(extras[name])  # Line searches read the names of its arguments.
-        def of_part(leaves: PyTree, *arguments: Any, **keywords: Any) -> PyTree:
-            result = extras[name](eqx.combine(leaves, fast_weights(params)), *arguments, **keywords)
-            return only_part(result) if name == "grad_fn" else result
-
-        return of_part
-
-    own = {name: restricted(name) for name in ("value_fn", "obj_fn", "grad_fn") if name in extras}
-    if "grad" in extras:
-        own["grad"] = only_part(extras["grad"])
-    own_params = on_fast_and_slow(only_part, params)
-    return _update(optimizer, only_part(gradient), state, own_params, extras | own)
+def _counted_init(optimizer: Optimizer, length: int | None, params: PyTree) -> tuple:
+    marks = () if length is None else (OnSchedule(length),)
+    return jnp.zeros((), jnp.int32), optimizer.init(params), *marks
 
 
 def _reads_rate_at_each_step(factory: Factory, rate: ArrayLike, params: PyTree) -> bool:

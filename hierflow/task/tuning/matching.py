@@ -22,8 +22,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from ..._core.checks import check_count, check_key, check_positive
 from ..._core.results import listing
-from ..._core.signatures import accepted
-from ..._core.stepping import Stepper, TrainingPoint, relies_on_its_steps
+from ..._core.stepping import Stepper, TrainingPoint, relies_on_its_steps, update_with
 from ..._core.tracing import one_trace
 from ..._core.trees import flatten_named
 from ...dynamics.comparison.factories import Factory, at_rate
@@ -82,8 +81,7 @@ class Matched(eqx.Module):
                     f"The steps of {name} cannot be scaled leaf by leaf. Match the optimizer "
                     "inside it, and wrap the result."
                 )
-            wanted = accepted(original.update, extras, 3)
-            steps, inner = original.update(gradient, inner, params, **wanted)
+            steps, inner = update_with(original, gradient, inner, params, extras)
             pace = jnp.exp(jnp.interp(progress, self.progress, jnp.log(self.paces)))
             pace = jnp.where(count == 0, self.first_pace, pace)
             names, leaves, structure = flatten_named(steps)

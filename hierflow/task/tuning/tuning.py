@@ -13,10 +13,11 @@ from jaxtyping import Float, PRNGKeyArray
 
 from ..._core.checks import ArrayOrList, check_choice, check_count, check_key, check_positive
 from ..._core.sharding import memory_budget
-from ..._core.stepping import Stepper, follows_schedule
+from ..._core.stepping import Stepper, schedules
 from ..._core.tracing import one_trace
 from ...dynamics import SampleThreshold, ScalingLaw, Sweep, Transfer
 from ...dynamics.calling import Observables
+from ...dynamics.comparison.aids import PerRow
 from ...dynamics.comparison.factories import Factory, at_rate, built, names_steps, with_steps
 from ...dynamics.comparison.sweeps import Goal
 from ...dynamics.comparison.transfer import best_rate_draws
@@ -167,14 +168,12 @@ class Tuning(eqx.Module):
         """
         ordered, axes = _rising(budgets), self._axes()
         setting = self._setting(tuple(axis.values[0] for axis in axes))
-        short, long = (built(with_steps(factory, steps), setting) for steps in ordered[:2])
-        length = getattr(short, "decay_steps", None)
-        state = eqx.filter_eval_shape(Stepper(short).init, task.parameters)
-        is_fixed = length is not None and length == getattr(long, "decay_steps", None)
-        # The optimizers of `hf.optim` hold a schedule in their rule, and not in their state.
-        own_rate = getattr(getattr(short, "rule", None), "learning_rate", None)
-        is_scheduled = follows_schedule(state) or callable(own_rate)
-        if is_fixed or (is_scheduled and not names_steps(factory)):
+        optimizers = (Stepper(built(with_steps(factory, steps), setting)) for steps in ordered[:2])
+        short, long = (
+            schedules(eqx.filter_eval_shape(x.init, task.parameters)) for x in optimizers
+        )
+        # A schedule that does not tell its length is trusted if the factory is told the budget.
+        if (short & long) - ({None} if names_steps(factory) else set()):
             raise ValueError(
                 "This optimizer has the same schedule at every budget, so most runs would stop in "
                 "the middle of it. Let the factory name steps, as in lambda rate, steps: "
@@ -355,7 +354,7 @@ class Tuning(eqx.Module):
             "edges": search.edges(points[sweep.best]),
             # A lazy matrix is no real cost, so its time is not worth a program of its own.
             "step_seconds": best.job.step_seconds(alone=not task.data.has_first_layer),
-            "per_row": getattr(built(with_steps(factory, self.steps), setting), "per_row", False),
+            "per_row": isinstance(built(with_steps(factory, self.steps), setting), PerRow),
         }
         return dataclasses.replace(sweep, **found), points[sweep.best]
 
