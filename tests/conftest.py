@@ -4,11 +4,12 @@ import gc
 import os
 from pathlib import Path
 
+os.environ.setdefault("MPLBACKEND", "Agg")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 from tests import compiling
 
 compiling.set_environment()
-os.environ.setdefault("MPLBACKEND", "Agg")
-os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 # With a worker for each core, JAX's threads would only take turns with the other workers'.
 CORES = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
@@ -47,6 +48,16 @@ def room_for_programs():
     if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
         jax.clear_caches()
         gc.collect()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def optimisation(request):
+    """A file that computes for much longer than it compiles sets `OPTIMISED = True`."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    wanted = getattr(request.module, "OPTIMISED", False)
+    jax.config.update("jax_disable_most_optimizations", before and not wanted)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose
 import hierflow as hf
 from tests.control.helpers import ridge_solve
 
+OPTIMISED = True  # See conftest.py.
 REAL = dict(np.load(Path(__file__).parents[1] / "data" / "distilgpt2_tangent.npz"))
 ROWS, GATES = 30, 8
 

@@ -7,6 +7,7 @@ import pytest
 import hierflow as hf
 from tests.dmft.helpers import assert_within_errors
 
+OPTIMISED = True  # See conftest.py.
 SPECTRUM = np.arange(1.0, 1001) ** -1.5
 TASK = {"samples": 100, "learning_rate": 0.5, "steps": 400, "noise": 0.3, "modes": [0, 9, 99]}
 

@@ -8,6 +8,8 @@ from scipy import integrate, optimize, stats
 
 import hierflow as hf
 
+OPTIMISED = True  # See conftest.py.
+
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
