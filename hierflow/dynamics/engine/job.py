@@ -19,7 +19,7 @@ from ..._core.sharding import device_count, gather
 from ..._core.tracing import Program, arrays_of, trace, with_arrays
 from ..._core.trees import size_in_bytes
 from .footprint import footprint
-from .loop import INDEX, Layout, Span, Step, advance, for_each_run
+from .loop import INDEX, Layout, Span, Step, advance, draw_each_run, for_each_run
 from .plan import Needs, check_budget, make_plan
 from .process import AbstractProcess, Records, Runs, Schedule
 from .progress import Identity, SavedProgress, progress_bar
@@ -118,7 +118,7 @@ class Job:
     def start(self, run: int) -> tuple:
         """What one run drew."""
         group, index = divmod(run, self._plan.size)
-        rows = for_each_run(self._draw, [self._indices(group)], self._plan.layout)
+        rows = draw_each_run(self._draw, self._indices(group), self._plan.layout)
         return with_arrays(self._start, [row[index] for row in rows])
 
     def state(self, run: int, step: int) -> PyTree:
@@ -169,7 +169,7 @@ class Job:
         return np.arange(group * size, (group + 1) * size, dtype=np.int32)
 
     def _first_states(self, group: int, layout: Layout) -> tuple[list[Array], list[Array]]:
-        starts = for_each_run(self._draw, [self._indices(group, layout)], layout)
+        starts = draw_each_run(self._draw, self._indices(group, layout), layout)
         return starts, for_each_run(self._begin, starts, layout)
 
     def _measured(self, seen: list[Array], starts: list[Array], group: int) -> list[Array]:

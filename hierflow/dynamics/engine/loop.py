@@ -18,7 +18,8 @@ from jax.sharding import Mesh
 from jaxtyping import Array, PyTree
 
 from ..._core.jaxlib import calls_lapack, in_turn
-from ..._core.sharding import gather, on_each_device
+from ..._core.programs import is_being_traced
+from ..._core.sharding import first_device, gather, on_each_device
 from ..._core.stepping import Constant
 from ..._core.tracing import Code, Program, exact_products, trace
 from ..._core.trees import describe
@@ -108,6 +109,19 @@ def for_each_run(program: Program, rows: list, layout: Layout, whole: bool = Fal
     """The program on each run's arrays. With `whole`, every process can read all the results."""
     results = _over_runs(lambda row: _safely(program.code, *program.constants, *row), layout)(rows)
     return gather(results, layout.mesh) if whole else results
+
+
+def draw_each_run(program: Program, runs: np.ndarray, layout: Layout) -> list[Array]:
+    """`for_each_run` for the starts. JAX takes compiler options only outside other programs."""
+    is_plain = is_being_traced() or first_device(layout.mesh).platform != "cpu"
+    return (for_each_run if is_plain else _lightly_optimised)(program, [runs], layout)
+
+
+# At its default level, LLVM spends half a second on each layer's random numbers, which are drawn
+# once. At this level they compile three times as fast, and run about as fast.
+_lightly_optimised = jax.jit(
+    for_each_run, static_argnums=2, compiler_options={"xla_backend_optimization_level": 1}
+)
 
 
 def advance(step: Step, states: list[Array], span: Span, layout: Layout) -> tuple[list, list]:

@@ -19,9 +19,9 @@ from .process import Schedule
 _STEP_OVERHEAD = 5e4  # Of the loop itself, some tens of microseconds.
 _CHUNK_WORK = 3e9  # Ctrl-C and the progress bar wait for a chunk, so it lasts about a second.
 
-# Batching runs shares the overhead of each operation. On a CPU that stops paying once a batch no
-# longer fits into the cache, while an accelerator needs far more work to be filled.
-_BATCH_WORK = {"cpu": 3e5}
+# Batching runs shares the overhead of each operation, and gives a CPU's second core work. Up to
+# eight MLPs of width 128 that saved as much as half of the time. An accelerator needs far more.
+_BATCH_WORK = {"cpu": 1.2e7}
 _ACCELERATOR_BATCH_WORK = 1e9
 
 # The records of a chunk wait on the device. More slots mean fewer calls, and more memory.
