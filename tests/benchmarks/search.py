@@ -1,9 +1,10 @@
 """`Tuning` from a poor start, beside a full grid and Optuna's default sampler over a plain loop.
 
 Run `python -m tests.benchmarks.search`, with Optuna installed. Each search begins 30 times below
-the grid's best rate and decay, and Optuna gets the grid's range. Seconds include compiling.
+the grid's best rate and decay, and Optuna gets the grid's range.
 """
 
+import functools
 import itertools
 import time
 
@@ -34,11 +35,18 @@ def adamw(learning_rate, weight_decay):
     )
 
 
-def plain(task):
+def batches_of(task):
+    """The rows that `Tuning`'s run takes at each step, so that all searches face one function."""
+    run = hf.evolve(task, optax.sgd(0), 0, key=KEY, method=hf.Simulate(1))
+    numbered = hf.Dataset(task.data.x, np.arange(task.data.samples), batch_size=BATCH)
+    order = run.replay()[1].held
+    return np.stack([numbered.batch(order, step, KEY).y for step in range(STEPS)])
+
+
+def plain(task, batches):
     """The validation loss as a function of the settings, from a jitted step in a Python loop."""
-    (x, y), rng = map(np.asarray, (task.data.x, task.data.y)), np.random.default_rng(0)
+    x, y = map(np.asarray, (task.data.x, task.data.y))
     loss = lambda p, x, y: cross_entropy(jax.vmap(task.rebuild(p))(x), y).mean()
-    batches = rng.permuted(np.tile(np.arange(len(y)), (STEPS, 1)), axis=1).ravel()[: STEPS * BATCH]
 
     @jax.jit
     def step(parameters, state, settings, x, y):
@@ -47,7 +55,7 @@ def plain(task):
 
     def train(*settings):
         parameters, state = task.parameters, adamw(*settings).init(task.parameters)
-        for rows in batches.reshape(STEPS, BATCH):
+        for rows in batches:
             parameters, state = step(parameters, state, settings, x[rows], y[rows])
         return float(np.nan_to_num(scored(parameters, *task.data.validation), nan=1e9))
 
@@ -55,8 +63,8 @@ def plain(task):
     return train
 
 
-def with_optuna(task, wanted, seed):
-    start, train = time.perf_counter(), plain(task)
+def with_optuna(train, wanted, seed):
+    start = time.perf_counter()
     study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed))
     for count in range(1, MOST_TRIALS + 1):
         trial = study.ask()
@@ -69,21 +77,30 @@ def with_optuna(task, wanted, seed):
 
 
 def compare(name, task):
-    grid, train = list(itertools.product(RATES.tolist(), DECAYS.tolist())), plain(task)
+    grid, batches = list(itertools.product(RATES.tolist(), DECAYS.tolist())), batches_of(task)
+    train = plain(task, batches)
     losses = [train(*settings) for settings in grid]
     (rate, decay), best = grid[np.argmin(losses)], min(losses)
     settings = {"learning_rate": [rate / 60, rate / 30], "weight_decay": [decay / 90, decay / 30]}
-    start = time.perf_counter()
-    sweep = hf.task.Tuning(STEPS, settings, key=KEY, method=hf.Simulate(1), stride=STEPS)(
-        task, adamw
-    )
-    own, found = time.perf_counter() - start, train(*sweep.settings.values())
-    theirs, trials = np.median([with_optuna(task, NEAR * best, seed) for seed in range(3)], axis=0)
+    tune = hf.task.Tuning(STEPS, settings, key=KEY, method=hf.Simulate(1), stride=STEPS)
+
+    def own():
+        start, sweep = time.perf_counter(), tune(task, adamw)
+        return time.perf_counter() - start, sweep
+
+    def first_and_second(search):
+        jax.clear_caches()
+        return search(), search()
+
+    (first, sweep), (second, _) = first_and_second(own)
+    searches = (functools.partial(with_optuna, train, NEAR * best, seed) for seed in range(5))
+    (their_first, trials), (their_second, _) = np.median(list(map(first_and_second, searches)), 0)
     print(
-        f"{name}: {found / best:.3f} of the best, {len(sweep.tried)} settings in {own:.1f} s; ",
-        end="",
+        f"{name}: {train(*sweep.settings.values()) / best:.3f} of the best, {len(sweep.tried)} "
+        f"settings in {first:.2f} s, and {second:.2f} s once compiled. Optuna takes {trials:g}, "
+        f"so the ratios are {first / their_first:.2f} and {second / their_second:.2f}.",
+        flush=True,
     )
-    print(f"Optuna takes {trials:g} in {theirs:.1f} s, {own / theirs:.2f}x", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Named settings, validation, tables and budgets."""
 
 import dataclasses
+import functools
 
 import equinox as eqx
 import jax
@@ -48,6 +49,20 @@ def test_a_flat_or_bounded_end_is_no_edge_but_a_flat_rate_is():
     assert searched(lambda rate: -1e-9 * rate, 0, learning_rate=[1, 2])[1] == ("learning_rate",)
     with pytest.raises(ValueError, match="within its bounds"):
         Tuning(1, {"b1": Bounded([0.5, 2], high=1)}, key=KEY)
+
+
+@pytest.mark.parametrize("seeds, noise", [(1, 0.01), (2, 0.01), (8, 0.03)])
+def test_noise_does_not_stop_the_way_up_through_a_flat_decay(seeds, noise):
+    def finds_the_gain(trial):
+        rng = np.random.default_rng(trial)
+        gain = lambda decay: (decay > 0.05) * 0.04 * np.log(decay / 0.05) * np.log(decay / 20)
+        score = functools.cache(lambda _, decay: gain(decay) + noise * rng.normal(size=seeds))
+        axes = [Axis.of("learning_rate", 1.0, 20), Axis.of("decay", [3**-6, 3**-5], 20)]
+        search = Search(axes, lambda points: np.array([score(*point) for point in points]))
+        search.run()
+        return search.ranked[0][1] > 0.2
+
+    assert np.mean([finds_the_gain(trial) for trial in range(100)]) >= 0.95
 
 
 def task_of(test_labels):

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
+from ..._core.results import Estimate
+
 Point = tuple
 """One value for each setting."""
 
@@ -22,7 +24,11 @@ _FLAT = (0.003, 0.02)
 
 _FLAT_RUN = 6
 """A setting such as weight decay is flat while it is far too small, so the search goes up through
-this many equal scores before it believes that the setting does nothing."""
+this many values before it believes that the setting does nothing."""
+# On that way it turns back only at a score that is clearly worse: by three paired standard errors,
+# kept within these limits. A false alarm would leave an optimizer untuned, while a late one costs
+# only a run.
+_CLEARLY_WORSE = (0.05, 0.15)
 
 
 class Bounded(NamedTuple):
@@ -150,7 +156,7 @@ class Search:
             if point not in self.points:
                 return point
             may_rise = side > 0 and index != self._rate and passed < _FLAT_RUN
-            if axis.bounds is not None and not (may_rise and self._are_equal(point, best)):
+            if axis.bounds is not None and (not may_rise or self._is_clearly_worse(point, best)):
                 return None
         if not axis.spare or axis.ends_at_bound(side):
             return None
@@ -174,9 +180,17 @@ class Search:
         return index == self._rate or inner not in self.points or not self._are_equal(point, inner)
 
     def _are_equal(self, one: Point, other: Point) -> bool:
-        gaps = np.subtract(*(self._scores[self.points.index(point)] for point in (one, other)))
-        error = gaps.std(ddof=1) / len(gaps) ** 0.5 if len(gaps) > 1 else 0.0
-        return bool(abs(gaps.mean()) <= np.clip(error, *_FLAT))
+        gap, error = self._gap(one, other)
+        return bool(abs(gap) <= np.clip(error, *_FLAT))
+
+    def _is_clearly_worse(self, point: Point, best: Point) -> bool:
+        gap, error = self._gap(point, best)
+        return bool(gap > np.clip(3 * error, *_CLEARLY_WORSE))
+
+    def _gap(self, one: Point, other: Point) -> tuple[float, float]:
+        """The mean paired difference of two scores, and its error, which one seed leaves zero."""
+        gap = Estimate.of(np.subtract(*(self._scores[self.points.index(p)] for p in (one, other))))
+        return gap.mean, np.nan_to_num(gap.error)
 
 
 def _moved(point: Point, index: int, value: Any) -> Point:
