@@ -228,6 +228,7 @@ def compare(
     study: hf.runner.Study, tune: hf.task.Tuning, workload: str, task: hf.Task, rivals: dict
 ) -> dict[str, hf.dynamics.Panel]:
     sweeps = study.stages(f"{workload}, equal steps", functools.partial(tune, task), rivals)
+    sweeps = study.stage(f"{workload}, timing", functools.partial(tune.timed, task, rivals, sweeps))
     seconds = tune.steps * sweeps[BASELINE].step_seconds
 
     def at_equal_seconds(name: str) -> hf.dynamics.Sweep:
@@ -235,7 +236,9 @@ def compare(
         steps = max(1, round(seconds / sweeps[name].step_seconds))
         rate = sweeps[name].settings["learning_rate"]
         rates = {**tune.rates, "learning_rate": [rate, 2 * rate]}  # type: ignore[dict-item]
-        return dataclasses.replace(tune, steps=steps, rates=rates, stride=steps)(task, rivals[name])
+        again = dataclasses.replace(tune, steps=steps, rates=rates, stride=steps)
+        sweep = again(task, rivals[name])
+        return dataclasses.replace(sweep, step_seconds=sweeps[name].step_seconds)
 
     timed = study.stages(f"{workload}, equal seconds", at_equal_seconds, list(rivals)[1:])
     return {"steps": hf.dynamics.Panel(sweeps), "seconds": hf.dynamics.Panel(sweeps | timed)}

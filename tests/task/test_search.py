@@ -12,6 +12,7 @@ import pytest
 
 import hierflow as hf
 from hierflow.dynamics import Aids, Panel, ScalingLaw, Sweep
+from hierflow.dynamics.engine.job import Job
 from hierflow.task import Bounded, Choices, Tuning
 from hierflow.task.tuning.search import Axis, Search
 
@@ -180,6 +181,19 @@ def test_each_budget_completes_its_schedule_and_a_fixed_one_is_refused():
     line = hf.Task(jax.tree_util.Partial(jnp.dot, jnp.ones(1)), data=hf.Dataset([[1.0]], [0.0]))
     law = tune.over_budgets(line, lambda rate, steps: optax.sgd(rate / steps), [2, 4])
     np.testing.assert_allclose([x.value for x in law.risks], [0.95**4 / 2, 0.975**8 / 2])
+
+
+def test_timing_in_turn_removes_a_drift_of_the_machine(monkeypatch):
+    tune, task = Tuning(2, [0.1], key=KEY, method=hf.Simulate(1)), task_of(Y[100:])
+    factories = {"one": optax.sgd, "other": optax.sgd}
+    sweeps = dict.fromkeys(factories, tune(task, optax.sgd))
+    assert all(0 < x.step_seconds < 0.01 for x in tune.timed(task, factories, sweeps).values())
+    # The other is twice as slow, and the machine gets three times slower within the fourth round.
+    clock = iter(np.tile([1.0, 2.0], 7) * np.where(np.arange(14) < 7, 1, 3))
+    monkeypatch.setattr(Job, "step_seconds", lambda job: next(clock))
+    timed = tune.timed(task, factories, sweeps)
+    assert timed["other"].step_seconds == pytest.approx(2 * timed["one"].step_seconds)
+    assert timed["one"].risk == sweeps["one"].risk
 
 
 def test_curves_take_seconds_training_runs_and_dicts():

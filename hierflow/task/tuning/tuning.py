@@ -8,6 +8,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import numpy as np
+import optax
 from jax.sharding import Mesh
 from jaxtyping import Float, PRNGKeyArray
 
@@ -21,6 +22,7 @@ from ...dynamics.comparison.aids import PerRow
 from ...dynamics.comparison.factories import Factory, at_rate, built, names_steps, with_steps
 from ...dynamics.comparison.sweeps import Goal
 from ...dynamics.comparison.transfer import best_rate_draws
+from ...dynamics.engine.job import Job
 from ...dynamics.engine.process import Schedule, Stride
 from ..evolution import Evolution, Evolving, evolve
 from ..method import AbstractMethod, Request
@@ -40,6 +42,7 @@ _OTHER_SEEDS, _SPLIT = 2**31 - 1, 2**31 - 2
 
 _FEWEST_EXTENSIONS = 6
 _RECORDS = 25
+_TIMED_ROUNDS = 7
 
 
 class Pilot(eqx.Module):
@@ -140,12 +143,10 @@ class Tuning(eqx.Module):
             raise TypeError(
                 f"These settings have names, so give a dict such as sweep.settings, not {rate!r}."
             )
-        if isinstance(rate, Mapping) and not isinstance(self.rates, Mapping):
-            rate = np.reshape(list(rate.values()), np.shape(self.rates)[1:])
         recorded = {**observables_for(self.errors), **reported(self.report), **(observables or {})}
         return evolve(
             task,
-            at_rate(with_steps(factory, self.steps), rate),
+            self._optimizer(factory, rate),
             self.steps,
             key=self.key,
             method=self.method,
@@ -281,15 +282,38 @@ class Tuning(eqx.Module):
     def check(self, task: Task, factories: Mapping[str, Factory]) -> None:
         """Refuse at once, by its name, an optimizer that cannot train the task. Nothing is run."""
         setting = self._setting(tuple(axis.values[-1] for axis in self._axes()))
-        schedule = Schedule(self.steps, self._stride)
-        budget = memory_budget(self.max_bytes, self.mesh)
         for name, factory in factories.items():
             try:
-                optimizer = at_rate(with_steps(factory, self.steps), setting)
-                request = Request(task, optimizer, {}, schedule, budget)
-                Evolving(request, self.method, self.key, self.mesh)
+                self._job(task, factory, setting)
             except (TypeError, ValueError, AttributeError, KeyError) as error:
                 raise ValueError(f"The optimizer {name} cannot train this task: {error}") from error
+
+    @one_trace()
+    def timed(
+        self, task: Task, factories: Mapping[str, Factory], sweeps: Mapping[str, Sweep]
+    ) -> dict[str, Sweep]:
+        """The sweeps, with `step_seconds` measured again in turn, so that they can be compared.
+
+        A machine's speed can drift by a third between two searches. Here it is alike for all.
+        """
+        jobs = [self._job(task, factories[name], sweep.settings) for name, sweep in sweeps.items()]
+        rounds = np.array([[job.step_seconds() for job in jobs] for _ in range(_TIMED_ROUNDS)])
+        pace = rounds.mean(1, keepdims=True)  # Of the machine, in each round.
+        seconds = np.median(rounds / pace, axis=0) * np.median(pace)
+        pairs = zip(sweeps.items(), seconds.tolist())
+        return {name: dataclasses.replace(sweep, step_seconds=x) for (name, sweep), x in pairs}
+
+    def _job(self, task: Task, factory: Factory, setting: Any) -> Job:
+        """The runs at one setting, traced and not yet run."""
+        schedule = Schedule(self.steps, self._stride)
+        budget = memory_budget(self.max_bytes, self.mesh)
+        request = Request(task, self._optimizer(factory, setting), {}, schedule, budget)
+        return Evolving(request, self.method, self.key, self.mesh).job
+
+    def _optimizer(self, factory: Factory, setting: Any) -> optax.GradientTransformation:
+        if isinstance(setting, Mapping) and not isinstance(self.rates, Mapping):
+            setting = np.reshape(list(setting.values()), np.shape(self.rates)[1:])
+        return at_rate(with_steps(factory, self.steps), setting)
 
     @property
     def _stride(self) -> Stride:
